@@ -1,0 +1,45 @@
+# Each target makes the virtual environment that it needs.
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+.PHONY: run test test-real lint format bench lock
+
+run: .venv/.run
+	$(BIN)/shepherd quickstart $(ARGS)
+
+test: .venv/.dev
+	$(BIN)/pytest -n 3
+
+test-real: .venv/.dev
+	$(BIN)/pytest -m real --timeout 1200
+
+lint: .venv/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/.dev
+	$(BIN)/ruff format
+	$(BIN)/ruff check --fix
+
+bench: .venv/.dev
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# Needs uv.
+lock:
+	uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header \
+		pyproject.toml --extra local --group build -o requirements/run.txt
+	uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header \
+		pyproject.toml --extra local --group build --group dev -c requirements/run.txt -o requirements/dev.txt
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Shepherd needs Python 3.11 or newer. Try: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+
+.venv/.%: requirements/%.txt pyproject.toml | $(BIN)/python
+	@echo "Installing the locked dependencies into .venv ..."
+	@$(PIP) --require-hashes -r $<
+	@$(PIP) --no-deps --no-build-isolation -e .
+	@touch $@

@@ -1,0 +1,77 @@
+"""Why a call failed, in terms that do not depend on the provider or the client."""
+
+from enum import Enum, auto
+
+from msgspec import Struct
+
+
+class Fault(Enum):
+    BAD_REQUEST = auto()
+    OVERFLOW = auto()
+    CONTENT_FILTER = auto()
+    UNAUTHENTICATED = auto()
+    FORBIDDEN = auto()
+    NOT_FOUND = auto()
+    RATE_LIMIT = auto()
+    QUOTA = auto()
+    PROVIDER_AUTH = auto()
+    OUTAGE = auto()
+    LOOP = auto()
+
+
+USUAL_STATUS = {
+    Fault.BAD_REQUEST: 400,
+    Fault.OVERFLOW: 400,
+    Fault.CONTENT_FILTER: 400,
+    Fault.UNAUTHENTICATED: 401,
+    Fault.FORBIDDEN: 403,
+    Fault.NOT_FOUND: 404,
+    Fault.RATE_LIMIT: 429,
+    Fault.QUOTA: 429,
+    Fault.PROVIDER_AUTH: 502,
+    Fault.OUTAGE: 502,
+    Fault.LOOP: 508,
+}
+
+
+class Original(Struct, frozen=True):
+    """An upstream's own error, for clients that can read it as it is."""
+
+    family: str
+    body: bytes
+
+
+class ChatError(Exception):
+    """A failure that a client is told about. The message never holds a secret."""
+
+    def __init__(
+        self,
+        fault: Fault,
+        message: str,
+        *,
+        status: int | None = None,
+        param: str | None = None,
+        retry_after: float | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.fault = fault
+        self.message = message
+        self.status = status or USUAL_STATUS[fault]
+        self.param = param
+        self.retry_after = retry_after
+        self.original: Original | None = None
+        # Asking the same provider again is known to be of no use.
+        self.retried = False
+
+
+def bad_request(message: str, param: str | None = None) -> ChatError:
+    return ChatError(Fault.BAD_REQUEST, message, param=param)
+
+
+def cannot_carry(what: str) -> ChatError:
+    """The refusal of a field that would change the answer and has no counterpart upstream."""
+    return bad_request(
+        f"`{what}` can't be carried to this model's provider, which speaks another API. "
+        "Leave it out, or choose a model that is served through the API you are calling.",
+        what,
+    )

@@ -1,0 +1,112 @@
+"""A reply is a stream of events. A whole reply is those events folded."""
+
+from collections.abc import Iterable
+from enum import Enum, auto
+from typing import assert_never
+
+from msgspec import Struct
+
+from shepherd_svc.chat.messages import Reasoning, Signature, Text, ToolCall
+
+
+class Usage(Struct, frozen=True):
+    """`input` includes the cached and cache-written tokens; `output` includes reasoning."""
+
+    input: int = 0
+    output: int = 0
+    cached: int = 0
+    cache_written: int = 0
+    reasoning: int = 0
+    estimated: bool = False
+
+
+class Reason(Enum):
+    STOP = auto()
+    LENGTH = auto()
+    TOOL_CALLS = auto()
+    FILTERED = auto()
+
+
+class Start(Struct):
+    id: str
+    model: str
+    usage: Usage = Usage()
+
+
+class TextDelta(Struct):
+    text: str
+
+
+class ReasoningDelta(Struct):
+    text: str
+
+
+class Signed(Struct):
+    """Ends the reasoning so far, of which there may be none."""
+
+    signature: Signature
+
+
+class CallStart(Struct):
+    """Calls are numbered 0, 1, 2 through the whole reply. Their deltas may interleave."""
+
+    index: int
+    id: str
+    name: str
+
+
+class CallDelta(Struct):
+    index: int
+    arguments: str
+
+
+class Finish(Struct):
+    reason: Reason
+    usage: Usage = Usage()
+    stop_sequence: str | None = None
+
+
+Delta = TextDelta | ReasoningDelta | Signed | CallStart | CallDelta
+Event = Start | Delta | Finish
+ReplyPart = Text | Reasoning | ToolCall
+
+
+class Reply(Struct):
+    id: str
+    model: str
+    parts: list[ReplyPart]
+    finish: Finish
+
+
+def fold(start: Start, deltas: Iterable[Delta], finish: Finish) -> Reply:
+    # Pieces are joined once at the end, so that a long reply takes linear time.
+    drafts: list[tuple[ReplyPart, list[str]]] = []
+    arguments: dict[int, list[str]] = {}
+    for delta in deltas:
+        last = drafts[-1][0] if drafts else None
+        match delta:
+            case TextDelta():
+                if not isinstance(last, Text):
+                    drafts.append((Text(""), []))
+                drafts[-1][1].append(delta.text)
+            case ReasoningDelta() | Signed():
+                if not isinstance(last, Reasoning) or last.signature:
+                    last = Reasoning("")
+                    drafts.append((last, []))
+                if isinstance(delta, Signed):
+                    last.signature = delta.signature
+                else:
+                    drafts[-1][1].append(delta.text)
+            case CallStart():
+                arguments[delta.index] = []
+                drafts.append((ToolCall(delta.id, delta.name, ""), arguments[delta.index]))
+            case CallDelta():
+                arguments[delta.index].append(delta.arguments)
+            case _:
+                assert_never(delta)
+    for part, pieces in drafts:
+        if isinstance(part, ToolCall):
+            part.arguments = "".join(pieces)
+        else:
+            part.text = "".join(pieces)
+    return Reply(start.id, start.model, [part for part, _ in drafts], finish)

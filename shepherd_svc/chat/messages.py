@@ -1,0 +1,76 @@
+"""A conversation is a list of messages, and a message is a list of tagged parts."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Role = Literal["system", "user", "assistant"]
+
+# Marks the end of a prefix that the provider should cache, and says for how long.
+CacheMark = Literal["5m", "1h"]
+
+
+class Text(Struct, tag="text"):
+    text: str
+    cache: CacheMark | None = None
+
+
+class Image(Struct, tag="image"):
+    """Holds base64 `data` or a `url`. Shepherd never fetches the URL itself."""
+
+    media_type: str = ""
+    data: str = ""
+    url: str = ""
+    detail: str | None = None
+    cache: CacheMark | None = None
+
+
+class File(Struct, tag="file"):
+    """A PDF or other attachment, held like an image."""
+
+    media_type: str = ""
+    data: str = ""
+    url: str = ""
+    name: str | None = None
+    cache: CacheMark | None = None
+
+
+class Signature(Struct, frozen=True, array_like=True):
+    """A provider's opaque proof of its reasoning. It goes back to its issuer and nowhere else."""
+
+    issuer: str
+    value: str
+    redacted: bool = False
+
+
+class Reasoning(Struct, tag="reasoning"):
+    text: str
+    signature: Signature | None = None
+
+
+class ToolCall(Struct, tag="tool_call"):
+    id: str
+    name: str
+    # Exactly what the model wrote, which a length limit may have cut short of valid JSON.
+    arguments: str
+    cache: CacheMark | None = None
+
+
+Content = Text | Image | File
+
+
+class ToolResult(Struct, tag="tool_result"):
+    call_id: str
+    content: list[Content]
+    is_error: bool = False
+    cache: CacheMark | None = None
+
+
+Part = Text | Image | File | Reasoning | ToolCall | ToolResult
+
+
+class Message(Struct):
+    """Tool results travel in user messages."""
+
+    role: Role
+    parts: list[Part]

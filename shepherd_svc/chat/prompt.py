@@ -1,0 +1,97 @@
+"""Everything that a model is asked: the conversation, the tools and how to answer."""
+
+from itertools import chain
+from typing import Literal
+
+from msgspec import Raw, Struct
+
+from shepherd_svc.chat.messages import CacheMark, Message
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+# Some providers think by effort and others by token budget. This table converts both ways.
+BUDGET_OF_EFFORT: dict[Effort, int] = {
+    "none": 0,
+    "minimal": 1024,
+    "low": 2048,
+    "medium": 8192,
+    "high": 16384,
+    "xhigh": 24576,
+    "max": 24576,
+}
+
+
+class Tool(Struct):
+    name: str
+    description: str
+    # A JSON Schema, left undecoded because most providers take it as it is.
+    parameters: Raw
+    strict: bool | None = None
+    cache: CacheMark | None = None
+    # Takes free text in place of JSON. The model is shown one string parameter, `input`.
+    freeform: bool = False
+
+
+class ToolChoice(Struct, frozen=True):
+    mode: Literal["auto", "none", "required"]
+    name: str | None = None
+
+
+class Thinking(Struct, frozen=True):
+    """With neither field set, the model decides how long to think."""
+
+    effort: Effort | None = None
+    budget: int | None = None
+
+    @property
+    def off(self) -> bool:
+        return self.effort == "none" or self.budget == 0
+
+    def as_budget(self) -> int | None:
+        if self.budget is None and self.effort:
+            return BUDGET_OF_EFFORT[self.effort]
+        return self.budget
+
+    def as_effort(self) -> Effort | None:
+        if self.effort or self.budget is None:
+            return self.effort
+        if self.budget == 0:
+            return "none"
+        if self.budget <= BUDGET_OF_EFFORT["low"]:
+            return "low"
+        return "medium" if self.budget <= BUDGET_OF_EFFORT["medium"] else "high"
+
+
+class JsonOutput(Struct):
+    """Asks for JSON: any object, or one that fits `schema`."""
+
+    schema: Raw | None = None
+    name: str = "response"
+    strict: bool | None = None
+
+
+class Sampling(Struct, frozen=True, omit_defaults=True):
+    max_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    seed: int | None = None
+    stop: list[str] | None = None
+
+
+class Prompt(Struct):
+    messages: list[Message]
+    tools: list[Tool] = []
+    tool_choice: ToolChoice | None = None
+    parallel_tools: bool = True
+    sampling: Sampling = Sampling()
+    thinking: Thinking | None = None
+    output: JsonOutput | None = None
+    # What a translation left out, by name, for the client to be told.
+    dropped: set[str] = set()
+
+    def has_cache_marks(self) -> bool:
+        parts = (part for message in self.messages for part in message.parts)
+        return any(getattr(marked, "cache", None) for marked in chain(self.tools, parts))

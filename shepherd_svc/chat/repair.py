@@ -1,0 +1,111 @@
+"""Puts a history into the shape that every provider accepts, in one pass before it is sent.
+
+Afterwards roles alternate, each tool call is answered at the head of the next message, ids are
+legal and unique, no text is empty, and all reasoning was signed by the model about to read it.
+"""
+
+import hashlib
+import re
+
+from shepherd_svc.chat.messages import Message, Part, Reasoning, Text, ToolCall, ToolResult
+from shepherd_svc.chat.prompt import Prompt, ToolChoice
+
+# Each pattern is the intersection of all providers' rules.
+_LEGAL_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
+_LEGAL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
+
+NO_RESULT = "This tool call was interrupted and has no result."
+
+
+def legal_name(name: str) -> str:
+    """A stable alias. The digest keeps `a.b` and `a:b` apart."""
+    if _LEGAL_NAME.fullmatch(name):
+        return name
+    readable = re.sub(r"[^A-Za-z0-9_-]", "_", name)[-54:]
+    return f"{readable if readable[:1].isalpha() else '_' + readable}_{_digest(name)[:6]}"
+
+
+def repair(prompt: Prompt, issuer: str) -> dict[str, str]:
+    """Repairs the prompt in place, and returns each tool's real name by its alias."""
+    real_names = {}
+    for tool in prompt.tools:
+        alias = legal_name(tool.name)
+        real_names[alias], tool.name = tool.name, alias
+    if prompt.tool_choice and prompt.tool_choice.name:
+        prompt.tool_choice = ToolChoice("required", legal_name(prompt.tool_choice.name))
+
+    history = _History(issuer)
+    for message in prompt.messages:
+        history.add(message)
+    history.close_calls()
+    prompt.messages = history.messages
+    return real_names
+
+
+class _History:
+    def __init__(self, issuer: str) -> None:
+        self.messages: list[Message] = []
+        self._issuer = issuer
+        self._used_ids: set[str] = set()
+        # The last assistant turn's results in call order, and those still owed, by client's id.
+        self._results: list[ToolResult] = []
+        self._owed: dict[str, list[ToolResult]] = {}
+        # What was said since that turn. It has to wait behind the results.
+        self._since: list[Message] = []
+
+    def add(self, message: Message) -> None:
+        if message.role == "assistant" and self._since:
+            self.close_calls()
+        kept: list[Part] = []
+        for part in message.parts:
+            if isinstance(part, Text):
+                if part.text and not part.text.isspace():
+                    kept.append(part)
+            elif isinstance(part, ToolCall):
+                kept.append(self._open_call(part))
+            elif isinstance(part, ToolResult):
+                kept += self._answer(part)
+            elif not isinstance(part, Reasoning) or (
+                part.signature and part.signature.issuer == self._issuer
+            ):
+                kept.append(part)
+        if message.role == "assistant":
+            self._append(Message("assistant", kept))
+        else:
+            self._since.append(Message(message.role, kept))
+
+    def close_calls(self) -> None:
+        self._append(Message("user", list(self._results)))
+        for message in self._since:
+            self._append(message)
+        self._results, self._owed, self._since = [], {}, []
+
+    def _open_call(self, call: ToolCall) -> ToolCall:
+        sent_id = call.id
+        if sent_id in self._used_ids or not _LEGAL_ID.fullmatch(sent_id):
+            sent_id = "call_" + _digest(f"{len(self._used_ids)} {call.id}")
+        self._used_ids.add(sent_id)
+        result = ToolResult(sent_id, [Text(NO_RESULT)], is_error=True)
+        self._results.append(result)
+        self._owed.setdefault(call.id, []).append(result)
+        return ToolCall(sent_id, legal_name(call.name), call.arguments or "{}", call.cache)
+
+    def _answer(self, given: ToolResult) -> list[Part]:
+        """Fills in the awaited result. One that nothing awaits stays, as plain content."""
+        content = [item for item in given.content if not isinstance(item, Text) or item.text]
+        owed = self._owed.get(given.call_id)
+        if not owed:
+            return [Text(f"Result of the earlier tool call {given.call_id}:"), *content]
+        result = owed.pop(0)
+        result.content, result.is_error, result.cache = content, given.is_error, given.cache
+        return []
+
+    def _append(self, message: Message) -> None:
+        if self.messages and self.messages[-1].role == message.role:
+            self.messages[-1].parts += message.parts
+        elif message.parts:
+            self.messages.append(message)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:24]

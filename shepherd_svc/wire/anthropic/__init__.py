@@ -1,0 +1,43 @@
+"""Anthropic's Messages API."""
+
+from shepherd_svc.wire.anthropic import (
+    models,
+    read_reply,
+    read_request,
+    write_reply,
+    write_request,
+)
+from shepherd_svc.wire.body import ARRAY, BOOLEAN, NUMBER, OBJECT, STRING
+from shepherd_svc.wire.dialect import ServedDialect, address_in_body
+from shepherd_svc.wire.framing import BLANK_LINE
+
+ANTHROPIC = ServedDialect(
+    name="anthropic",
+    family=read_reply.FAMILY,
+    knobs=read_request.KNOBS,
+    frame_ending=BLANK_LINE,
+    write_request=write_request.write,
+    address=address_in_body,
+    notable=read_reply.NOTABLE,
+    glance=read_reply.glance,
+    reader=read_reply.Reader,
+    read_models=models.read_models,
+    history="messages",
+    shapes={
+        "model": STRING,
+        "system": STRING + ARRAY,
+        "stream": BOOLEAN,
+        **dict.fromkeys(("messages", "tools", "stop_sequences"), ARRAY),
+        **dict.fromkeys(("thinking", "tool_choice", "output_config"), OBJECT),
+        **dict.fromkeys(("max_tokens", "temperature", "top_p", "top_k"), NUMBER),
+    },
+    relayed_headers=("anthropic-version", "anthropic-beta"),
+    read_request=read_request.read,
+    strip_reasoning=write_request.strip_reasoning,
+    writer=write_reply.Writer,
+    error_body=write_reply.error_body,
+    error_event=write_reply.error_event,
+    model_body=models.model_body,
+    models_body=models.models_body,
+    count_body=lambda tokens: {"input_tokens": tokens},
+)

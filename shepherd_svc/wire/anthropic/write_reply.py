@@ -1,0 +1,126 @@
+"""A reply, written as an Anthropic message or its events."""
+
+from typing import Any
+
+from msgspec import json
+
+from shepherd_svc.chat.errors import ChatError, Fault
+from shepherd_svc.chat.events import Finish, Reason, Reply, ReplyPart, Start, Usage
+from shepherd_svc.chat.messages import Reasoning, Text, ToolCall
+from shepherd_svc.wire.anthropic.write_request import tool_use
+from shepherd_svc.wire.blocks import BlockWriter
+from shepherd_svc.wire.framing import typed_event
+from shepherd_svc.wire.replies import Progress, new_id
+from shepherd_svc.wire.seal import UNSIGNED, seal
+
+_REASONS = {
+    Reason.STOP: "end_turn",
+    Reason.LENGTH: "max_tokens",
+    Reason.TOOL_CALLS: "tool_use",
+    Reason.FILTERED: "refusal",
+}
+_ERROR_TYPES = {
+    401: "authentication_error",
+    402: "billing_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    504: "timeout_error",
+    529: "overloaded_error",
+}
+
+
+class Writer(BlockWriter):
+    keepalive = typed_event({"type": "ping"})
+
+    def start(self, start: Start) -> bytes:
+        message = _message(start.model, [], start.usage)
+        return typed_event({"type": "message_start", "message": message})
+
+    def opened(self, part: ReplyPart) -> bytes:
+        block: dict[str, Any]
+        if isinstance(part, ToolCall):
+            block = {"type": "tool_use", "id": part.id, "name": part.name, "input": {}}
+        elif isinstance(part, Reasoning):
+            block = {"type": "thinking", "thinking": "", "signature": ""}
+        else:
+            block = {"type": "text", "text": ""}
+        event = {"type": "content_block_start", "index": self.index, "content_block": block}
+        return typed_event(event)
+
+    def grew(self, part: ReplyPart, piece: str) -> bytes:
+        if isinstance(part, Text):
+            return self._block_delta({"type": "text_delta", "text": piece})
+        if isinstance(part, Reasoning):
+            return self._block_delta({"type": "thinking_delta", "thinking": piece})
+        return self._block_delta({"type": "input_json_delta", "partial_json": piece})
+
+    def closed(self, part: ReplyPart) -> bytes:
+        stop = typed_event({"type": "content_block_stop", "index": self.index})
+        if isinstance(part, Reasoning):
+            signature = seal(part.signature or UNSIGNED)
+            return self._block_delta({"type": "signature_delta", "signature": signature}) + stop
+        return stop
+
+    def ended(self, finish: Finish) -> bytes:
+        delta = {"type": "message_delta", "delta": _ending(finish), "usage": _usage(finish.usage)}
+        return typed_event(delta) + typed_event({"type": "message_stop"})
+
+    def whole(self, reply: Reply) -> bytes:
+        message = _message(reply.model, [_block(part) for part in reply.parts], reply.finish.usage)
+        return json.encode(message | _ending(reply.finish))
+
+    def _block_delta(self, delta: dict[str, str]) -> bytes:
+        return typed_event({"type": "content_block_delta", "index": self.index, "delta": delta})
+
+
+def error_body(error: ChatError) -> dict[str, Any]:
+    usual = "invalid_request_error" if error.status < 500 else "api_error"
+    message = error.message
+    # These are the words by which Anthropic's clients know to shorten the conversation.
+    if error.fault is Fault.OVERFLOW and "prompt is too long" not in message:
+        message = f"prompt is too long: {message}"
+    kind = _ERROR_TYPES.get(error.status, usual)
+    return {"type": "error", "error": {"type": kind, "message": message}}
+
+
+def error_event(error: ChatError, _: Progress) -> bytes:
+    return typed_event(error_body(error))
+
+
+def _message(model: str, content: list[dict[str, Any]], usage: Usage) -> dict[str, Any]:
+    return {
+        "id": new_id("msg_"),
+        "type": "message",
+        "role": "assistant",
+        "model": model,
+        "content": content,
+        "stop_reason": None,
+        "stop_sequence": None,
+        "usage": _usage(usage),
+    }
+
+
+def _block(part: ReplyPart) -> dict[str, Any]:
+    if isinstance(part, ToolCall):
+        return tool_use(part)
+    if isinstance(part, Reasoning):
+        signature = seal(part.signature or UNSIGNED)
+        return {"type": "thinking", "thinking": part.text, "signature": signature}
+    return {"type": "text", "text": part.text}
+
+
+def _ending(finish: Finish) -> dict[str, Any]:
+    reason = "stop_sequence" if finish.stop_sequence else _REASONS[finish.reason]
+    return {"stop_reason": reason, "stop_sequence": finish.stop_sequence}
+
+
+def _usage(usage: Usage) -> dict[str, Any]:
+    return {
+        "input_tokens": max(usage.input - usage.cached - usage.cache_written, 0),
+        "cache_read_input_tokens": usage.cached,
+        "cache_creation_input_tokens": usage.cache_written,
+        "output_tokens": usage.output,
+        "output_tokens_details": {"thinking_tokens": usage.reasoning},
+    }

@@ -1,0 +1,198 @@
+"""A prompt, written as a Messages request."""
+
+import re
+from typing import Any
+
+from msgspec import Raw, json, structs
+
+from shepherd_svc.chat.errors import cannot_carry
+from shepherd_svc.chat.messages import (
+    CacheMark,
+    File,
+    Image,
+    Message,
+    Part,
+    Reasoning,
+    Text,
+    ToolCall,
+)
+from shepherd_svc.chat.prompt import BUDGET_OF_EFFORT, Prompt, Thinking, Tool
+from shepherd_svc.wire.anthropic.read_request import KNOBS
+from shepherd_svc.wire.body import Body, set_at, value_at
+from shepherd_svc.wire.dialect import Target
+from shepherd_svc.wire.fields import write_sampling
+from shepherd_svc.wire.freeform import arguments_object
+from shepherd_svc.wire.seal import is_foreign
+
+# This API alone demands `max_tokens`. Every model since Claude 4 can write this much.
+_USUAL_MAX_TOKENS = 32000
+_LEAST_BUDGET = 1024
+# From Claude 4.6 on, thinking is adaptive. Earlier models and compatible servers take a budget.
+_ADAPTIVE = re.compile(r"claude-[a-z]+-(4[-.][6-9]\b|[5-9])")
+
+
+def write(prompt: Prompt, target: Target) -> Body:
+    body: Body = {}
+    history = prompt.messages
+    if history and history[0].role == "system":
+        body["system"] = [_block(part) for part in history[0].parts]
+        history = history[1:]
+    body["messages"] = _messages(history)
+    if prompt.tools:
+        body["tools"] = [_tool(tool) for tool in prompt.tools]
+        if prompt.tool_choice or not prompt.parallel_tools:
+            body["tool_choice"] = _tool_choice(prompt)
+    if prompt.output:
+        if not prompt.output.schema:
+            raise cannot_carry("output")
+        schema = _closed(json.decode(prompt.output.schema))
+        set_at(body, "output_config.format", {"type": "json_schema", "schema": schema})
+
+    sampling = prompt.sampling
+    max_tokens = sampling.max_tokens or min(
+        target.max_output or _USUAL_MAX_TOKENS, _USUAL_MAX_TOKENS
+    )
+    unwelcome = ["top_p"] if sampling.temperature is not None else []  # one of the two at most
+    if prompt.thinking and not prompt.thinking.off:
+        if _can_think(prompt, max_tokens):
+            _write_thinking(body, prompt.thinking, target.model, max_tokens)
+            unwelcome = ["temperature", "top_p", "top_k"]
+        else:
+            prompt.dropped.add("thinking")
+    prompt.dropped.update(knob for knob in unwelcome if getattr(sampling, knob) is not None)
+    sampling = structs.replace(sampling, max_tokens=max_tokens, **dict.fromkeys(unwelcome))
+    write_sampling(body, sampling, KNOBS, prompt.dropped)
+    return body
+
+
+def strip_reasoning(body: Body, everything: bool) -> None:
+    def is_stripped(block: Any) -> bool:
+        return (
+            isinstance(block, dict)
+            and block.get("type") in ("thinking", "redacted_thinking")
+            and is_foreign(block.get("signature"), everything)
+        )
+
+    messages = value_at(body, "messages")
+    for message in messages:
+        if isinstance(message, dict) and isinstance(message.get("content"), list):
+            message["content"] = [block for block in message["content"] if not is_stripped(block)]
+    body["messages"] = [
+        each for each in messages if not isinstance(each, dict) or each.get("content")
+    ]
+
+
+def _can_think(prompt: Prompt, max_tokens: int) -> bool:
+    if max_tokens <= _LEAST_BUDGET or (
+        prompt.tool_choice and prompt.tool_choice.mode == "required"
+    ):
+        return False
+    # Thinking can't be switched on in the middle of a tool loop that began without it.
+    looping = thought = False
+    for message in reversed(prompt.messages):
+        if message.role == "assistant":
+            if not any(isinstance(part, ToolCall) for part in message.parts):
+                break
+            looping = True
+            thought = thought or any(isinstance(part, Reasoning) for part in message.parts)
+        elif message.role == "user" and isinstance(message.parts[0], Text | Image | File):
+            break
+    return thought or not looping
+
+
+def _write_thinking(body: Body, thinking: Thinking, model: str, max_tokens: int) -> None:
+    if _ADAPTIVE.search(model):
+        body["thinking"] = {"type": "adaptive"}
+        if effort := thinking.as_effort():
+            set_at(body, "output_config.effort", "low" if effort == "minimal" else effort)
+        return
+    budget = thinking.as_budget() or BUDGET_OF_EFFORT["medium"]
+    if budget >= max_tokens:
+        budget = max_tokens // 2  # the answer needs room too
+    body["thinking"] = {"type": "enabled", "budget_tokens": max(budget, _LEAST_BUDGET)}
+
+
+def _messages(history: list[Message]) -> list[dict[str, Any]]:
+    written: list[dict[str, Any]] = []
+    for message in history:
+        # A later system message stays where it is, as the user's, so that the cache holds.
+        role = "assistant" if message.role == "assistant" else "user"
+        blocks = [_block(part) for part in message.parts]
+        if written and written[-1]["role"] == role:
+            written[-1]["content"] += blocks
+        else:
+            written.append({"role": role, "content": blocks})
+    return written
+
+
+def _block(part: Part) -> dict[str, Any]:
+    block: dict[str, Any]
+    if isinstance(part, Text):
+        block = {"type": "text", "text": part.text}
+    elif isinstance(part, ToolCall):
+        block = tool_use(part)
+    elif isinstance(part, Reasoning):
+        assert part.signature  # repair leaves no other
+        if part.signature.redacted:
+            return {"type": "redacted_thinking", "data": part.signature.value}
+        return {"type": "thinking", "thinking": part.text, "signature": part.signature.value}
+    elif isinstance(part, Image | File):
+        block = _attachment(part)
+    else:
+        content = [_block(item) for item in part.content]
+        block = {"type": "tool_result", "tool_use_id": part.call_id, "content": content}
+        if part.is_error:
+            block["is_error"] = True
+    return _marked(block, part.cache) if part.cache else block
+
+
+def tool_use(call: ToolCall) -> dict[str, Any]:
+    arguments = arguments_object(call.arguments)
+    return {"type": "tool_use", "id": call.id, "name": call.name, "input": arguments}
+
+
+def _attachment(media: Image | File) -> dict[str, Any]:
+    source = {"type": "base64", "media_type": media.media_type, "data": media.data}
+    if media.url:
+        source = {"type": "url", "url": media.url}
+    if isinstance(media, Image):
+        return {"type": "image", "source": source}
+    if media.media_type not in ("", "application/pdf"):
+        raise cannot_carry(f"an attachment of type {media.media_type}")
+    return {"type": "document", "source": source, **({"title": media.name} if media.name else {})}
+
+
+def _tool(tool: Tool) -> dict[str, Any]:
+    written: dict[str, str | bool | Raw] = {"name": tool.name, "input_schema": tool.parameters}
+    if tool.description:
+        written["description"] = tool.description
+    if tool.strict:
+        written["strict"] = True
+    return _marked(written, tool.cache) if tool.cache else written
+
+
+def _tool_choice(prompt: Prompt) -> dict[str, Any]:
+    choice = prompt.tool_choice
+    written: dict[str, Any] = {"type": choice.mode if choice else "auto"}
+    if choice and choice.mode == "required":
+        written = {"type": "tool", "name": choice.name} if choice.name else {"type": "any"}
+    if not prompt.parallel_tools and written["type"] != "none":
+        written["disable_parallel_tool_use"] = True
+    return written
+
+
+def _marked(block: dict[str, Any], mark: CacheMark) -> dict[str, Any]:
+    lifetime = {"ttl": mark} if mark != "5m" else {}
+    return block | {"cache_control": {"type": "ephemeral", **lifetime}}
+
+
+def _closed(schema: Any) -> Any:
+    """This API wants every object closed. Whatever fits the closed schema fits the open one."""
+    if isinstance(schema, list):
+        return [_closed(item) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    closed = {key: _closed(value) for key, value in schema.items()}
+    if closed.get("type") == "object" and "properties" in closed:
+        closed.setdefault("additionalProperties", False)
+    return closed

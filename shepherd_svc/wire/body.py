@@ -1,0 +1,88 @@
+"""A request body of which only the top level is decoded. The history stays bytes."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec import DecodeError, Raw, ValidationError, json
+
+from shepherd_svc.chat.errors import bad_request
+
+# Values are Raw where they came from the client, and plain where Shepherd set them.
+Body = dict[str, Any]
+
+# A JSON value's first byte tells its type, without decoding it.
+ARRAY, BOOLEAN, NUMBER, OBJECT, STRING = b"[", b"tf", b"-0123456789", b"{", b'"'
+_TYPE_NAMES = {
+    ARRAY: "an array",
+    BOOLEAN: "true or false",
+    NUMBER: "a number",
+    OBJECT: "an object",
+    STRING: "a string",
+}
+
+NULL = Raw(b"null")
+TRUE = Raw(b"true")
+TOP_LEVEL = json.Decoder(dict[str, Raw])
+
+_ESCAPE = re.compile(rb"\\(?:ud[89ab]..\\ud[c-f]..|(ud[89a-f]..)|.)", re.IGNORECASE)
+_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
+
+
+def decode_body(content: bytes) -> Body:
+    try:
+        return TOP_LEVEL.decode(content)
+    except ValidationError:
+        raise bad_request("The request body must be a JSON object.") from None
+    except RecursionError:
+        raise bad_request("The request's JSON is nested too deeply.") from None
+    except DecodeError as error:
+        second_try = mended(content)
+        if second_try == content:
+            raise bad_request(f"The request body is not valid JSON: {error}.") from None
+    return decode_body(second_try)
+
+
+def mended(content: bytes) -> bytes:
+    """Drops a BOM, and replaces the half emoji that JavaScript leaves when it cuts a string."""
+    if content.startswith(b"\xef\xbb\xbf") and not content.startswith(b"\xef", 3):
+        content = content[3:]
+    if not _SURROGATE.search(content):
+        return content
+    return _ESCAPE.sub(lambda escape: rb"\ufffd" if escape[1] else escape[0], content)
+
+
+def check_shapes(body: Body, shapes: Mapping[str, bytes]) -> None:
+    """Refuses a top-level field of the wrong JSON type. Null counts as absent."""
+    for name, raw in body.items():
+        allowed = shapes.get(name)
+        if allowed and memoryview(raw)[0] not in allowed and raw != NULL:
+            wanted = " or ".join(text for start, text in _TYPE_NAMES.items() if start in allowed)
+            raise bad_request(f"`{name}` must be {wanted}.", name)
+
+
+def value_at(body: Body, path: str) -> Any:
+    """The decoded value at `name` or `section.name`, or None."""
+    section, _, name = path.rpartition(".")
+    value = (_section(body, section) if section else body).get(name)
+    if not isinstance(value, Raw):
+        return value
+    try:
+        return json.decode(value)
+    except (DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise bad_request(f"`{path}` can't be read: {error}.", path) from None
+
+
+def set_at(body: Body, path: str, value: Any) -> None:
+    section, _, name = path.rpartition(".")
+    if section:
+        body[section] = _section(body, section) | {name: value}
+    else:
+        body[name] = value
+
+
+def _section(body: Body, name: str) -> Body:
+    section = body.get(name, NULL)
+    if isinstance(section, Raw):
+        return {} if section == NULL else decode_body(bytes(section))
+    return dict(section)

@@ -1,0 +1,75 @@
+"""What Shepherd knows of an API. Each sub-package fills these in once."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec import Struct
+
+from shepherd_svc.chat.errors import ChatError
+from shepherd_svc.chat.models import ModelCard
+from shepherd_svc.chat.prompt import Prompt
+from shepherd_svc.wire.body import Body
+from shepherd_svc.wire.fields import Knobs
+from shepherd_svc.wire.replies import Progress, ReplyReader, ReplyWriter, Wishes
+
+
+class Target(Struct, frozen=True):
+    """The model that a request is written for, and its provider's quirks."""
+
+    model: str
+    # Takes OpenAI's own fields and no extensions.
+    strict: bool = False
+    # Takes marks that say which prefix to cache. Others decide that for themselves.
+    cache_marks: bool = False
+    max_output: int | None = None
+    # Optional extras that this model has turned down.
+    refused: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dialect:
+    """An API as Shepherd calls it."""
+
+    name: str
+    # Dialects of one family can read each other's errors.
+    family: str
+    knobs: Knobs
+    frame_ending: re.Pattern[bytes]
+    write_request: Callable[[Prompt, Target], Body]
+    # Says which model is to answer and whether in a stream, if the body is where that goes.
+    address: Callable[[Body, str, bool], None]
+    # Finds the frames that are worth a glance. All others hold only content.
+    notable: re.Pattern[bytes]
+    # Notes the id, usage and ending of a frame or a whole reply, or raises its error.
+    # Returns whether it holds usage and nothing else.
+    glance: Callable[[bytes, Progress], bool]
+    reader: Callable[[str], ReplyReader]
+    read_models: Callable[[bytes], list[ModelCard]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServedDialect(Dialect):
+    """An API that clients may call, too."""
+
+    # The field that holds the conversation, and the JSON types of the well-known fields.
+    history: str
+    shapes: Mapping[str, bytes]
+    # The only request headers that a relay passes on.
+    relayed_headers: tuple[str, ...] = ()
+    read_request: Callable[[Body], Prompt]
+    # Removes reasoning from a relayed history: what other providers wrote, or (True) all.
+    strip_reasoning: Callable[[Body, bool], None] | None = None
+    writer: Callable[[Wishes], ReplyWriter]
+    error_body: Callable[[ChatError], dict[str, Any]]
+    error_event: Callable[[ChatError, Progress], bytes]
+    model_body: Callable[[ModelCard], dict[str, Any]]
+    models_body: Callable[[Sequence[ModelCard]], dict[str, Any]]
+    count_body: Callable[[int], dict[str, Any]] | None = None
+
+
+def address_in_body(body: Body, model: str, stream: bool) -> None:
+    body["model"] = model
+    if stream:
+        body["stream"] = True

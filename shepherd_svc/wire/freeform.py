@@ -1,0 +1,102 @@
+"""The free-form JSON inside a prompt: tool arguments and schemas."""
+
+import re
+from itertools import accumulate
+from typing import Any
+
+from msgspec import DecodeError, Raw, json
+
+from shepherd_svc.chat.errors import bad_request
+from shepherd_svc.chat.messages import ToolCall
+from shepherd_svc.chat.prompt import Prompt
+from shepherd_svc.wire.body import TOP_LEVEL
+
+ABSENT = Raw()
+NO_PARAMETERS = Raw(b'{"type":"object","properties":{}}')
+
+_COMBINATORS = ("anyOf", "oneOf", "allOf")
+_STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+
+
+def given(raw: Raw) -> bool:
+    return len(raw) > 0 and raw != Raw(b"null")
+
+
+def raw_text(raw: Raw) -> str:
+    """Arguments that arrived as a JSON object, as one line of text."""
+    return json.format(raw, indent=-1).decode(errors="replace") if given(raw) else "{}"
+
+
+def parsed_arguments(arguments: str) -> Raw | None:
+    """The arguments as a JSON object on one line, or None if they are not one."""
+    try:
+        compact = json.format(arguments.encode(), indent=-1)
+    except (DecodeError, RecursionError):
+        return None
+    return Raw(compact) if compact.startswith(b"{") else None
+
+
+def arguments_object(arguments: str) -> Raw | dict[str, str]:
+    """Broken arguments are never mended or emptied: a tool must not run on a guess."""
+    return parsed_arguments(arguments) or {"INVALID_JSON": arguments}
+
+
+def object_schema(schema: Raw, tool: str) -> Raw:
+    """Providers want a plain object at the root. A root `anyOf` is folded into one."""
+    if not given(schema):
+        return NO_PARAMETERS
+    try:
+        root = TOP_LEVEL.decode(schema)
+        if "type" in root and "properties" in root and root.keys().isdisjoint(_COMBINATORS):
+            return schema
+        folded = json.decode(schema)
+        return Raw(json.encode(_folded(folded, folded)))
+    except (ValueError, DecodeError, TypeError, AttributeError, KeyError, RecursionError):
+        raise bad_request(f"The parameters of tool '{tool}' are not a JSON Schema.") from None
+
+
+def _folded(schema: dict[str, Any], root: dict[str, Any]) -> dict[str, Any]:
+    properties = dict(schema.get("properties") or {})
+    required = list(schema.get("required") or [])
+    for combinator in _COMBINATORS:
+        branches = [_resolved(branch, root) for branch in schema.get(combinator, ())]
+        for branch in branches:
+            for name, definition in branch.get("properties", {}).items():
+                if properties.setdefault(name, definition) != definition:
+                    both = "allOf" if combinator == "allOf" else "anyOf"
+                    properties[name] = {both: [properties[name], definition]}
+        needs = [set(branch.get("required", ())) for branch in branches] or [set()]
+        needed = set.union(*needs) if combinator == "allOf" else set.intersection(*needs)
+        required += sorted(needed.difference(required))
+    plain = {key: value for key, value in schema.items() if key not in _COMBINATORS}
+    plain |= {"type": "object", "properties": properties}
+    return plain | {"required": required} if required else plain
+
+
+def _resolved(branch: dict[str, Any], root: dict[str, Any]) -> dict[str, Any]:
+    if not branch.get("$ref", "").startswith("#/"):
+        return branch
+    target = root
+    for step in branch["$ref"].split("/")[1:]:
+        target = target[step]
+    return target
+
+
+def check_nesting(prompt: Prompt, limit: int) -> None:
+    values = [bytes(tool.parameters) for tool in prompt.tools]
+    if prompt.output and prompt.output.schema:
+        values.append(bytes(prompt.output.schema))
+    for message in prompt.messages:
+        values += [part.arguments.encode() for part in message.parts if type(part) is ToolCall]
+    for value in values:
+        # Few values have enough brackets to be worth measuring.
+        if len(value) > limit < value.count(b"{") + value.count(b"[") and _depth(value) > limit:
+            raise bad_request(
+                f"A schema or tool call is nested over {limit} levels deep (max_json_depth)."
+            )
+
+
+def _depth(value: bytes) -> int:
+    brackets = _STRING.sub(b"", value).translate(None, _NOT_BRACKETS)
+    return max(accumulate(1 if byte in b"[{" else -1 for byte in brackets), default=0)

@@ -1,0 +1,227 @@
+"""A generateContent request, read into a prompt."""
+
+from collections.abc import Iterator
+from typing import Literal, TypeVar
+
+from msgspec import Raw, Struct, field, json
+
+from shepherd_svc.chat.errors import bad_request, cannot_carry
+from shepherd_svc.chat.messages import Content, Message, Part, Reasoning, Text, ToolCall, ToolResult
+from shepherd_svc.chat.prompt import Effort, JsonOutput, Prompt, Thinking, Tool, ToolChoice
+from shepherd_svc.wire.body import TOP_LEVEL, Body
+from shepherd_svc.wire.fields import COUNT, FLAG, RAW, TEXT, Fields
+from shepherd_svc.wire.freeform import ABSENT, raw_text
+from shepherd_svc.wire.gemini.spelling import camel, json_schema
+from shepherd_svc.wire.media import attachment
+from shepherd_svc.wire.seal import unseal
+
+T = TypeVar("T")
+
+KNOBS = {
+    "max_tokens": ("generationConfig.maxOutputTokens",),
+    "temperature": ("generationConfig.temperature",),
+    "top_p": ("generationConfig.topP",),
+    "top_k": ("generationConfig.topK",),
+    "frequency_penalty": ("generationConfig.frequencyPenalty",),
+    "presence_penalty": ("generationConfig.presencePenalty",),
+    "seed": ("generationConfig.seed",),
+    "stop": ("generationConfig.stopSequences",),
+    "thinking": ("generationConfig.thinkingConfig",),
+    "output": ("generationConfig.responseMimeType",),
+}
+_MODES: dict[str, Literal["auto", "none", "required"]] = {"ANY": "required", "NONE": "none"}
+_LEVELS: dict[str, Effort] = {
+    "MINIMAL": "minimal",
+    "LOW": "low",
+    "MEDIUM": "medium",
+    "HIGH": "high",
+}
+_STANDARD_BASE64 = str.maketrans("-_", "+/")
+
+
+# The API takes each field in two spellings, and its own SDK mixes them.
+class _Blob(Struct):
+    data: str = ""
+    mime_type: str = ""
+    file_uri: str = ""
+    camel_mime_type: str = field(name="mimeType", default="")
+    camel_file_uri: str = field(name="fileUri", default="")
+
+
+class _Function(Struct):
+    """A call or its response."""
+
+    name: str = ""
+    id: str | None = None
+    args: Raw = ABSENT
+    response: Raw = ABSENT
+    parts: "list[_Part] | None" = None
+
+
+class _Part(Struct):
+    text: str | None = None
+    thought: bool | None = None
+    thought_signature: str | None = None
+    inline_data: _Blob | None = None
+    file_data: _Blob | None = None
+    function_call: _Function | None = None
+    function_response: _Function | None = None
+    camel_signature: str | None = field(name="thoughtSignature", default=None)
+    camel_inline_data: _Blob | None = field(name="inlineData", default=None)
+    camel_file_data: _Blob | None = field(name="fileData", default=None)
+    camel_call: _Function | None = field(name="functionCall", default=None)
+    camel_response: _Function | None = field(name="functionResponse", default=None)
+
+
+class _Turn(Struct):
+    role: str | None = None
+    parts: list[_Part] | _Part = []
+
+
+_TURNS = json.Decoder(list[_Turn] | _Turn)
+_INSTRUCTION = json.Decoder(_Turn | str)
+_OBJECTS = json.Decoder(list[dict[str, Raw]] | dict[str, Raw])
+_NAMES = json.Decoder(list[str])
+_ANY = json.Decoder()
+
+
+def read(body: Body) -> Prompt:
+    fields = Fields(body, set(), spell=camel)
+    if "generateContentRequest" in body:  # countTokens may wrap a whole request
+        fields = fields.section("generateContentRequest")
+    prompt = Prompt([], dropped=fields.dropped)
+    if instruction := fields.take("systemInstruction", _INSTRUCTION):
+        parts = [_Part(instruction)] if isinstance(instruction, str) else _listed(instruction.parts)
+        prompt.messages.append(Message("system", [_content(part) for part in parts]))
+    history = _History()
+    for turn in _listed(fields.take("contents", _TURNS)):
+        prompt.messages.append(history.message(turn))
+    for tool in _listed(fields.take("tools", _OBJECTS)):
+        prompt.tools += _tools(Fields(tool, prompt.dropped, "tools.", camel))
+    _read_tool_config(fields.section("toolConfig"), prompt)
+    _read_generation_config(fields.section("generationConfig"), prompt)
+    fields.take("model", RAW)
+    fields.close({"safetySettings", "labels", "serviceTier", "store"}, safetySettings=[])
+    return prompt
+
+
+class _History:
+    """Calls need not have ids here. A response then answers the oldest open call of its name."""
+
+    def __init__(self) -> None:
+        self._calls = 0
+        self._thought: list[str] = []
+        self._last_role: str | None = None
+        self._open: dict[str, list[str]] = {}
+
+    def message(self, turn: _Turn) -> Message:
+        if turn.role == "model" and self._last_role != "model":
+            self._open = {}  # a call that the turn before left unanswered stays so
+        self._last_role = turn.role
+        parts = [read for part in _listed(turn.parts) for read in self._parts(part)]
+        return Message("assistant" if turn.role == "model" else "user", parts)
+
+    def _parts(self, part: _Part) -> Iterator[Part]:
+        signature = unseal(part.camel_signature or part.thought_signature)
+        # A streamed thought comes back in pieces, and its signature covers them all.
+        if part.thought:
+            self._thought.append(part.text or "")
+        if signature:
+            yield Reasoning("".join(self._thought), signature)
+        if signature or not part.thought:
+            self._thought = []
+        if part.thought:
+            return
+        if call := part.camel_call or part.function_call:
+            self._calls += 1
+            call_id = call.id or f"call_{self._calls}"
+            self._open.setdefault(call.name, []).append(call_id)
+            yield ToolCall(call_id, call.name, raw_text(call.args))
+        elif response := part.camel_response or part.function_response:
+            yield self._result(response)
+        elif part.text is not None or not signature:
+            yield _content(part)
+
+    def _result(self, response: _Function) -> ToolResult:
+        waiting = self._open.get(response.name) or [response.id or response.name]
+        call_id = waiting.pop(waiting.index(response.id) if response.id in waiting else 0)
+        text, failed = _response_text(response.response)
+        media = [_content(part) for part in response.parts or ()]
+        return ToolResult(call_id, [Text(text), *media], failed)
+
+
+def _response_text(response: Raw) -> tuple[str, bool]:
+    """A lone `output` or `error` is a wrapper around the result, and no part of it."""
+    text = raw_text(response)
+    wrapper = TOP_LEVEL.decode(text) if text.startswith("{") else {}
+    if len(wrapper) == 1 and wrapper.keys() <= {"output", "error"}:
+        text = raw_text(*wrapper.values())
+        return json.decode(text) if text.startswith('"') else text, "error" in wrapper
+    return text, False
+
+
+def _content(part: _Part) -> Content:
+    if part.text is not None:
+        return Text(part.text)
+    blob = part.camel_inline_data or part.inline_data or part.camel_file_data or part.file_data
+    if blob is None:
+        raise cannot_carry("a part other than text, data, a function call or its response")
+    url = blob.camel_file_uri or blob.file_uri
+    if url and (not url.startswith("http") or "generativelanguage.googleapis.com" in url):
+        raise cannot_carry("fileData.fileUri")
+    data = blob.data.translate(_STANDARD_BASE64)  # the SDKs write the URL-safe alphabet
+    return attachment(blob.camel_mime_type or blob.mime_type, data + "=" * (-len(data) % 4), url)
+
+
+def _tools(tool: Fields) -> Iterator[Tool]:
+    for raw in _listed(tool.take("functionDeclarations", _OBJECTS)):
+        declared = Fields(raw, tool.dropped, "functionDeclarations.", camel)
+        schema = _schema(declared, "parametersJsonSchema", "parameters") or ABSENT
+        yield Tool(
+            declared.take("name", TEXT) or "", declared.take("description", TEXT) or "", schema
+        )
+    # Gemini CLI sends these alone, to have a search done. Without them the answer is invented.
+    tool.close()
+
+
+def _schema(fields: Fields, json_name: str, openapi_name: str) -> Raw | None:
+    plain, openapi = fields.take(json_name, RAW), fields.take(openapi_name, _ANY)
+    try:
+        return plain or (Raw(json.encode(json_schema(openapi))) if openapi else None)
+    except RecursionError:
+        raise bad_request(f"`{openapi_name}` is nested too deeply.") from None
+
+
+def _read_tool_config(config: Fields, prompt: Prompt) -> None:
+    calling = config.section("functionCallingConfig")
+    mode = calling.take("mode", TEXT)
+    allowed = calling.take("allowedFunctionNames", _NAMES) or []
+    if mode:
+        prompt.tool_choice = ToolChoice(_MODES.get(mode.upper(), "auto"))
+    if len(allowed) == 1 and prompt.tool_choice == ToolChoice("required"):
+        prompt.tool_choice = ToolChoice("required", allowed[0])
+    elif allowed:
+        prompt.tools = [tool for tool in prompt.tools if tool.name in allowed]
+    calling.close()
+    config.close()
+
+
+def _read_generation_config(config: Fields, prompt: Prompt) -> None:
+    prompt.sampling = config.sampling(KNOBS)
+    thinking = config.section("thinkingConfig")
+    budget = thinking.take("thinkingBudget", COUNT)
+    effort = _LEVELS.get((thinking.take("thinkingLevel", TEXT) or "").upper())
+    if thinking.take("includeThoughts", FLAG) or effort or budget is not None:
+        prompt.thinking = Thinking(effort, None if budget == -1 else budget)
+    thinking.close()
+    schema = _schema(config, "responseJsonSchema", "responseSchema")
+    kind = config.take("responseMimeType", TEXT)
+    if kind not in (None, "text/plain", "application/json"):
+        raise cannot_carry("generationConfig.responseMimeType")
+    if schema or kind == "application/json":
+        prompt.output = JsonOutput(schema)
+    config.close(candidateCount=1, responseModalities=["TEXT"], responseLogprobs=False)
+
+
+def _listed(value: list[T] | T | None) -> list[T]:
+    return value if isinstance(value, list) else [] if value is None else [value]

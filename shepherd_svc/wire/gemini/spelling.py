@@ -1,0 +1,47 @@
+"""Gemini takes every field in camelCase or snake_case, and schemas in a dialect of OpenAPI."""
+
+from typing import Any
+
+from msgspec import Raw, json
+
+from shepherd_svc.wire.body import Body, decode_body
+
+_COUNTS = {"minItems", "maxItems", "minLength", "maxLength", "minProperties", "maxProperties"}
+
+
+def camel(name: str) -> str:
+    if "_" not in name:
+        return name
+    first, *rest = name.split("_")
+    return first + "".join([word.capitalize() for word in rest])
+
+
+def camel_body(body: Body) -> Body:
+    """One spelling for the fields that the gateway reads or sets."""
+    body = {camel(name): value for name, value in body.items()}
+    config = body.get("generationConfig")
+    if config and memoryview(config)[0] == ord("{") and b"_" in bytes(config):
+        respelt = {camel(name): value for name, value in decode_body(bytes(config)).items()}
+        body["generationConfig"] = Raw(json.encode(respelt))
+    return body
+
+
+def json_schema(schema: Any) -> Any:
+    """An OpenAPI schema as JSON Schema."""
+    if not isinstance(schema, dict):
+        return schema
+    converted = {camel(key): value for key, value in schema.items()}
+    converted.pop("propertyOrdering", None)
+    if isinstance(properties := converted.get("properties"), dict):
+        converted["properties"] = {name: json_schema(each) for name, each in properties.items()}
+    if "items" in converted:
+        converted["items"] = json_schema(converted["items"])
+    if isinstance(branches := converted.get("anyOf"), list):
+        converted["anyOf"] = [json_schema(branch) for branch in branches]
+    for key in _COUNTS & converted.keys():
+        if str(converted[key]).isdecimal():  # protobuf writes 64-bit numbers as strings
+            converted[key] = int(converted[key])
+    nullable = converted.pop("nullable", False)
+    if isinstance(kind := converted.get("type"), str):
+        converted["type"] = [kind.lower(), "null"] if nullable else kind.lower()
+    return converted

@@ -1,0 +1,125 @@
+"""A reply, written as a Gemini response or its chunks."""
+
+from typing import Any
+
+from msgspec import json
+
+from shepherd_svc.chat.errors import ChatError, Fault
+from shepherd_svc.chat.events import Finish, Reason, Reply, ReplyPart, Start, Usage
+from shepherd_svc.chat.messages import Reasoning, Text, ToolCall
+from shepherd_svc.wire.blocks import BlockWriter
+from shepherd_svc.wire.framing import data_event
+from shepherd_svc.wire.freeform import parsed_arguments
+from shepherd_svc.wire.gemini.write_request import function_call
+from shepherd_svc.wire.replies import Progress, Wishes, new_id
+from shepherd_svc.wire.seal import seal
+
+_REASONS = {
+    Reason.STOP: "STOP",
+    Reason.LENGTH: "MAX_TOKENS",
+    Reason.TOOL_CALLS: "STOP",
+    Reason.FILTERED: "SAFETY",
+}
+_STATUS_NAMES = {
+    401: "UNAUTHENTICATED",
+    402: "RESOURCE_EXHAUSTED",
+    403: "PERMISSION_DENIED",
+    404: "NOT_FOUND",
+    408: "DEADLINE_EXCEEDED",
+    429: "RESOURCE_EXHAUSTED",
+    500: "INTERNAL",
+    504: "DEADLINE_EXCEEDED",
+}
+
+
+class Writer(BlockWriter):
+    keepalive = b""  # the SDKs fail on a comment
+
+    def __init__(self, wishes: Wishes) -> None:
+        super().__init__(wishes)
+        self._id = new_id("")
+        self._model = ""
+        self._broken_call: str | None = None
+
+    def start(self, start: Start) -> bytes:
+        self._model = start.model
+        return b""
+
+    def opened(self, part: ReplyPart) -> bytes:
+        return b""
+
+    def grew(self, part: ReplyPart, piece: str) -> bytes:
+        if isinstance(part, ToolCall):
+            return b""  # a call is sent whole
+        written = {"text": piece} if isinstance(part, Text) else {"text": piece, "thought": True}
+        return data_event(self._response([written]))
+
+    def closed(self, part: ReplyPart) -> bytes:
+        if isinstance(part, Reasoning) and part.signature:
+            part = Reasoning("", part.signature)
+        elif not isinstance(part, ToolCall):
+            return b""
+        parts = self._parts(part)
+        return data_event(self._response(parts)) if parts else b""
+
+    def ended(self, finish: Finish) -> bytes:
+        return data_event(self._response([], finish))
+
+    def whole(self, reply: Reply) -> bytes:
+        self._model = reply.model
+        parts = [written for part in reply.parts for written in self._parts(part)]
+        return json.encode(self._response(parts, reply.finish))
+
+    def _parts(self, part: ReplyPart) -> list[dict[str, Any]]:
+        if isinstance(part, Text):
+            return [{"text": part.text}]
+        if isinstance(part, Reasoning):
+            signed = {"thoughtSignature": seal(part.signature)} if part.signature else {}
+            return [{"text": part.text, "thought": True, **signed}]
+        if arguments := parsed_arguments(part.arguments):
+            return [function_call(part, arguments)]
+        self._broken_call = part.name
+        return []
+
+    def _response(
+        self, parts: list[dict[str, Any]], finish: Finish | None = None
+    ) -> dict[str, Any]:
+        candidate: dict[str, Any] = {"content": {"role": "model", "parts": parts}, "index": 0}
+        response = {"candidates": [candidate], "modelVersion": self._model, "responseId": self._id}
+        if finish is None:
+            return response
+        candidate["finishReason"] = _REASONS[finish.reason]
+        if self._broken_call:
+            candidate["finishMessage"] = f"The call to {self._broken_call} is not whole JSON."
+            if finish.reason is not Reason.LENGTH:
+                candidate["finishReason"] = "MALFORMED_FUNCTION_CALL"
+        return response | {"usageMetadata": _usage(finish.usage)}
+
+
+def error_body(error: ChatError) -> dict[str, Any]:
+    usual = "INVALID_ARGUMENT" if error.status < 500 else "UNAVAILABLE"
+    name = _STATUS_NAMES.get(error.status, usual)
+    detail: dict[str, Any] = {"code": error.status, "message": error.message, "status": name}
+    if error.fault is Fault.RATE_LIMIT and error.retry_after is not None:
+        kind = "type.googleapis.com/google.rpc.RetryInfo"
+        detail["details"] = [{"@type": kind, "retryDelay": f"{error.retry_after:g}s"}]
+    return {"error": detail}
+
+
+def error_event(error: ChatError, _: Progress) -> bytes:
+    """Once as an event, and once bare as Gemini sends it: the JavaScript SDK sees only that."""
+    body = error_body(error)
+    return data_event(body) + json.encode(body) + b"\n"
+
+
+def _usage(usage: Usage) -> dict[str, int]:
+    counts = {
+        "promptTokenCount": usage.input,
+        "candidatesTokenCount": max(usage.output - usage.reasoning, 0),
+        "totalTokenCount": usage.input + usage.output,
+    }
+    if usage.reasoning:
+        counts["thoughtsTokenCount"] = min(usage.reasoning, usage.output)
+    if usage.cached:
+        counts["cachedContentTokenCount"] = usage.cached
+    return counts

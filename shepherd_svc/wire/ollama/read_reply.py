@@ -1,0 +1,95 @@
+"""An Ollama reply, read into deltas. A stream's lines have the shape of a whole reply."""
+
+import re
+from collections.abc import Iterator
+
+from msgspec import Raw, Struct, json
+
+from shepherd_svc.chat.events import Delta, Reason, ReasoningDelta, Signed, TextDelta, Usage
+from shepherd_svc.chat.messages import Signature
+from shepherd_svc.chat.models import ModelCard
+from shepherd_svc.wire.faults import classify
+from shepherd_svc.wire.freeform import ABSENT, given, raw_text
+from shepherd_svc.wire.replies import Progress, ReplyReader
+
+FAMILY = "ollama"
+NOTABLE = re.compile(rb'"(?:done"\s*:\s*true|error")')
+
+
+class _Outline(Struct):
+    model: str = ""
+    done: bool = False
+    done_reason: str = ""
+    prompt_eval_count: int = 0
+    eval_count: int = 0
+    error: Raw = ABSENT
+
+
+_OUTLINE = json.Decoder(_Outline)
+
+
+def glance(data: bytes, progress: Progress) -> bool:
+    outline = _OUTLINE.decode(data)
+    if given(outline.error):
+        raise classify(200, data, FAMILY)
+    progress.model = outline.model
+    if outline.done:
+        progress.done = True
+        progress.reason = Reason.LENGTH if outline.done_reason == "length" else Reason.STOP
+        progress.usage = Usage(outline.prompt_eval_count, outline.eval_count)
+    return False
+
+
+class _Function(Struct):
+    name: str
+    arguments: Raw = ABSENT
+
+
+class _Call(Struct):
+    function: _Function
+    id: str | None = None
+
+
+class _Message(Struct):
+    content: str = ""
+    thinking: str = ""
+    tool_calls: list[_Call] | None = None
+
+
+class _Line(Struct):
+    message: _Message | None = None
+
+
+_LINE = json.Decoder(_Line)
+
+
+class Reader(ReplyReader):
+    _thinking = False
+
+    def chunk(self, data: bytes) -> Iterator[Delta]:
+        message = _LINE.decode(data).message or _Message()
+        if message.thinking:
+            self._thinking = True
+            yield ReasoningDelta(message.thinking)
+        if self._thinking and (message.content or message.tool_calls):
+            # Ollama signs nothing. This only marks the text as this model's, to be sent back.
+            self._thinking = False
+            yield Signed(Signature(self.issuer, ""))
+        if message.content:
+            yield TextDelta(message.content)
+        for call in message.tool_calls or ():
+            yield from self.whole_call(
+                call.id, call.function.name, raw_text(call.function.arguments)
+            )
+
+
+class _Model(Struct):
+    name: str
+
+
+class _Models(Struct):
+    models: list[_Model] = []
+
+
+def read_models(body: bytes) -> list[ModelCard]:
+    return [ModelCard(model.name) for model in json.decode(body, type=_Models).models]

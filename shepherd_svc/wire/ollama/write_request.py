@@ -1,0 +1,92 @@
+"""A prompt, written as a request to /api/chat."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from shepherd_svc.chat.errors import cannot_carry
+from shepherd_svc.chat.messages import (
+    Content,
+    Image,
+    Message,
+    Reasoning,
+    Text,
+    ToolCall,
+    ToolResult,
+)
+from shepherd_svc.chat.prompt import Prompt, Tool
+from shepherd_svc.wire.body import Body
+from shepherd_svc.wire.dialect import Target
+from shepherd_svc.wire.fields import write_sampling
+from shepherd_svc.wire.freeform import arguments_object
+from shepherd_svc.wire.media import flagged_result_text, result_media
+
+KNOBS = {
+    "max_tokens": ("options.num_predict",),
+    "temperature": ("options.temperature",),
+    "top_p": ("options.top_p",),
+    "top_k": ("options.top_k",),
+    "frequency_penalty": ("options.frequency_penalty",),
+    "presence_penalty": ("options.presence_penalty",),
+    "seed": ("options.seed",),
+    "stop": ("options.stop",),
+    "context_size": ("options.num_ctx",),
+    "thinking": ("think",),
+}
+
+
+def write(prompt: Prompt, _: Target) -> Body:
+    names: dict[str, str] = {}
+    body: Body = {
+        "messages": [each for message in prompt.messages for each in _messages(message, names)],
+        # Otherwise Ollama drops the start of a long prompt and still answers 200.
+        "truncate": False,
+        "shift": False,
+    }
+    mode = prompt.tool_choice.mode if prompt.tool_choice else "auto"
+    if mode == "required":
+        raise cannot_carry("tool_choice")
+    if prompt.tools and mode == "auto":
+        body["tools"] = [_tool(tool) for tool in prompt.tools]
+        if not prompt.parallel_tools:
+            prompt.dropped.add("parallel_tools")
+    if prompt.thinking:
+        body["think"] = not prompt.thinking.off
+    if prompt.output:
+        body["format"] = prompt.output.schema or "json"
+    write_sampling(body, prompt.sampling, KNOBS, prompt.dropped)
+    return body
+
+
+def address(body: Body, model: str, stream: bool) -> None:
+    body["model"], body["stream"] = model, stream  # it streams unless told not to
+
+
+def _messages(message: Message, names: dict[str, str]) -> Iterator[dict[str, Any]]:
+    written: dict[str, Any] = {}
+    content: list[Content] = []
+    for part in message.parts:
+        if isinstance(part, ToolResult):
+            answered = {"tool_call_id": part.call_id, "tool_name": names[part.call_id]}
+            yield {"role": "tool", "content": flagged_result_text(part), **answered}
+            content += result_media(part)
+        elif isinstance(part, ToolCall):
+            names[part.id] = part.name
+            function = {"name": part.name, "arguments": arguments_object(part.arguments)}
+            written.setdefault("tool_calls", []).append({"id": part.id, "function": function})
+        elif isinstance(part, Reasoning):
+            written["thinking"] = written.get("thinking", "") + part.text
+        else:
+            content.append(part)
+    for item in content:
+        if isinstance(item, Image) and item.data:
+            written.setdefault("images", []).append(item.data)
+        elif not isinstance(item, Text):
+            raise cannot_carry("an image given by URL" if isinstance(item, Image) else "a file")
+    if content or written:
+        text = "\n\n".join([item.text for item in content if isinstance(item, Text)])
+        yield {"role": message.role, "content": text, **written}
+
+
+def _tool(tool: Tool) -> dict[str, Any]:
+    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+    return {"type": "function", "function": function}

@@ -1,0 +1,39 @@
+"""OpenAI's Chat Completions, which most other servers speak as well."""
+
+from shepherd_svc.wire import openai_family
+from shepherd_svc.wire.body import ARRAY, BOOLEAN, NUMBER, OBJECT, STRING
+from shepherd_svc.wire.dialect import ServedDialect, address_in_body
+from shepherd_svc.wire.framing import BLANK_LINE
+from shepherd_svc.wire.openai_chat import read_reply, read_request, write_reply, write_request
+
+CHAT = ServedDialect(
+    name="openai",
+    family=openai_family.FAMILY,
+    knobs=read_request.KNOBS,
+    frame_ending=BLANK_LINE,
+    write_request=write_request.write,
+    address=address_in_body,
+    notable=read_reply.NOTABLE,
+    glance=read_reply.glance,
+    reader=read_reply.Reader,
+    read_models=openai_family.read_models,
+    history="messages",
+    shapes={
+        "model": STRING,
+        "messages": ARRAY,
+        "input": STRING + ARRAY,
+        "tools": ARRAY,
+        "stream": BOOLEAN,
+        "stream_options": OBJECT,
+        "response_format": OBJECT,
+        "stop": STRING + ARRAY,
+        **dict.fromkeys(("max_tokens", "max_completion_tokens", "n", "seed"), NUMBER),
+        **dict.fromkeys(("temperature", "top_p"), NUMBER),
+    },
+    read_request=read_request.read,
+    writer=write_reply.Writer,
+    error_body=openai_family.error_body,
+    error_event=write_reply.error_event,
+    model_body=openai_family.model_body,
+    models_body=openai_family.models_body,
+)

@@ -1,0 +1,195 @@
+"""A Chat Completions request, read into a prompt."""
+
+from msgspec import Raw, Struct, json
+
+from shepherd_svc.chat.errors import bad_request, cannot_carry
+from shepherd_svc.chat.messages import (
+    CacheMark,
+    Content,
+    File,
+    Message,
+    Part,
+    Text,
+    ToolCall,
+    ToolResult,
+)
+from shepherd_svc.chat.prompt import Prompt, Thinking, Tool, ToolChoice
+from shepherd_svc.wire.body import Body
+from shepherd_svc.wire.fields import EFFORT, FLAG, RAW, Fields
+from shepherd_svc.wire.freeform import ABSENT, given
+from shepherd_svc.wire.media import file_from_data, image_from_url
+from shepherd_svc.wire.openai_family import DROPPABLE, SchemaFormat, read_output, read_tool_mode
+
+KNOBS = {
+    "max_tokens": ("max_tokens", "max_completion_tokens"),
+    "temperature": ("temperature",),
+    "top_p": ("top_p",),
+    "top_k": ("top_k",),
+    "frequency_penalty": ("frequency_penalty",),
+    "presence_penalty": ("presence_penalty",),
+    "seed": ("seed",),
+    "stop": ("stop",),
+    "thinking": ("reasoning_effort",),
+    "output": ("response_format",),
+    "parallel_tools": ("parallel_tool_calls",),
+}
+_DROPPABLE = DROPPABLE | {"verbosity", "prediction"}
+
+
+class _CacheControl(Struct):
+    ttl: CacheMark = "5m"
+
+
+class _ImageUrl(Struct):
+    url: str
+    detail: str | None = None
+
+
+class _File(Struct):
+    file_data: str | None = None
+    filename: str | None = None
+
+
+class _Audio(Struct):
+    data: str
+    format: str
+
+
+class _Part(Struct):
+    type: str
+    text: str = ""
+    refusal: str = ""
+    image_url: _ImageUrl | str | None = None
+    file: _File | None = None
+    input_audio: _Audio | None = None
+    cache_control: _CacheControl | None = None
+
+
+class _Function(Struct):
+    name: str
+    arguments: str | None = None
+    description: str | None = None
+    parameters: Raw = ABSENT
+    strict: bool | None = None
+
+
+class _Callable(Struct):
+    """A tool, a call and a tool choice all wrap a function in this way."""
+
+    type: str = "function"
+    id: str = ""
+    function: _Function | None = None
+    cache_control: _CacheControl | None = None
+
+
+class _Message(Struct):
+    role: str
+    content: str | list[_Part] | None = None
+    name: str | None = None
+    refusal: str | None = None
+    tool_calls: list[_Callable] | None = None
+    tool_call_id: str = ""
+    function_call: Raw = ABSENT
+    audio: Raw = ABSENT
+
+
+class _Format(Struct):
+    type: str
+    json_schema: SchemaFormat | None = None
+
+
+_MESSAGES = json.Decoder(list[_Message])
+_TOOLS = json.Decoder(list[_Callable])
+_CHOICE = json.Decoder(str | _Callable)
+_FORMAT = json.Decoder(_Format)
+
+
+def read(body: Body) -> Prompt:
+    fields = Fields(body, set())
+    messages = fields.take("messages", _MESSAGES) or []
+    prompt = Prompt(
+        messages=[_message(message) for message in messages],
+        tools=[_tool(tool) for tool in fields.take("tools", _TOOLS) or ()],
+        parallel_tools=fields.take("parallel_tool_calls", FLAG) is not False,
+        sampling=fields.sampling(KNOBS),
+        dropped=fields.dropped,
+    )
+    if isinstance(choice := fields.take("tool_choice", _CHOICE), str):
+        prompt.tool_choice = read_tool_mode(choice)
+    elif choice:
+        prompt.tool_choice = ToolChoice("required", _function(choice, "tool_choice").name)
+    if effort := fields.take("reasoning_effort", EFFORT):
+        prompt.thinking = Thinking(effort)
+    if wanted := fields.take("response_format", _FORMAT):
+        schema = wanted.json_schema or SchemaFormat()
+        prompt.output = read_output(wanted.type, schema, "response_format")
+    for handled in ("model", "stream", "stream_options"):
+        fields.take(handled, RAW)
+    fields.close(
+        _DROPPABLE, n=1, logprobs=False, top_logprobs=0, logit_bias={}, modalities=["text"]
+    )
+    return prompt
+
+
+def _message(message: _Message) -> Message:
+    content = _content(message.content or message.refusal)
+    if message.role == "tool":
+        cache = content[-1].cache if content else None
+        if cache:
+            content[-1].cache = None
+        return Message("user", [ToolResult(message.tool_call_id, content, cache=cache)])
+    parts: list[Part] = [*content]
+    if message.role == "assistant":
+        if given(message.function_call) or given(message.audio):
+            raise cannot_carry("messages[].audio" if given(message.audio) else "function_call")
+        for call in message.tool_calls or ():
+            function = _function(call, "messages[].tool_calls")
+            parts.append(ToolCall(call.id, function.name, function.arguments or "{}"))
+        return Message("assistant", parts)
+    if message.role == "user":
+        # No other API has a field for the speaker, so the model is told in the text.
+        return Message("user", [Text(f"{message.name}:"), *parts] if message.name else parts)
+    if message.role in ("system", "developer"):
+        return Message("system", parts)
+    raise bad_request(
+        f"A message's role must be system, developer, user, assistant or tool, "
+        f"not '{message.role[:40]}'.",
+        "messages",
+    )
+
+
+def _content(content: str | list[_Part] | None) -> list[Content]:
+    if isinstance(content, str):
+        return [Text(content)]
+    return [_part(part) for part in content or ()]
+
+
+def _part(part: _Part) -> Content:
+    read: Content
+    if part.type in ("text", "refusal"):
+        read = Text(part.text or part.refusal)
+    elif isinstance(part.image_url, str):
+        read = image_from_url(part.image_url)
+    elif part.image_url:
+        read = image_from_url(part.image_url.url, part.image_url.detail)
+    elif part.file and part.file.file_data:
+        read = file_from_data(part.file.file_data, part.file.filename)
+    elif part.input_audio:
+        read = File(f"audio/{part.input_audio.format}", part.input_audio.data)
+    else:
+        raise cannot_carry("file_id" if part.file else f"messages[].content[].{part.type}")
+    read.cache = part.cache_control.ttl if part.cache_control else None
+    return read
+
+
+def _tool(tool: _Callable) -> Tool:
+    function = _function(tool, "tools")
+    cache = tool.cache_control.ttl if tool.cache_control else None
+    description = function.description or ""
+    return Tool(function.name, description, function.parameters, function.strict, cache)
+
+
+def _function(wrapper: _Callable, field: str) -> _Function:
+    if wrapper.function is None:
+        raise cannot_carry(f"{field}.{wrapper.type}")
+    return wrapper.function

@@ -1,0 +1,105 @@
+"""A reply, written as a chat completion or its chunks."""
+
+from typing import Any, assert_never
+
+from msgspec import json
+
+from shepherd_svc.chat.errors import ChatError
+from shepherd_svc.chat.events import (
+    CallDelta,
+    CallStart,
+    Delta,
+    Finish,
+    Reason,
+    ReasoningDelta,
+    Reply,
+    Signed,
+    Start,
+    TextDelta,
+    Usage,
+)
+from shepherd_svc.chat.messages import Reasoning, Text, ToolCall
+from shepherd_svc.wire.framing import data_event
+from shepherd_svc.wire.openai_chat.write_request import tool_call
+from shepherd_svc.wire.openai_family import error_body
+from shepherd_svc.wire.replies import Progress, ReplyWriter, new_id
+
+_REASONS = {
+    Reason.STOP: "stop",
+    Reason.LENGTH: "length",
+    Reason.TOOL_CALLS: "tool_calls",
+    Reason.FILTERED: "content_filter",
+}
+
+
+class Writer(ReplyWriter):
+    _envelope: dict[str, Any]
+
+    def start(self, start: Start) -> bytes:
+        self._envelope = self._head("chat.completion.chunk", start.model)
+        return self._chunk({"role": "assistant", "content": ""})
+
+    def delta(self, delta: Delta) -> bytes:
+        match delta:
+            case TextDelta():
+                return self._chunk({"content": delta.text})
+            case ReasoningDelta():
+                return self._chunk({"reasoning_content": delta.text})
+            case Signed():
+                return b""  # Chat has no place for it; the gateway remembers it by call id
+            case CallStart():
+                call = tool_call(ToolCall(delta.id, delta.name, ""))
+                return self._chunk({"tool_calls": [{"index": delta.index, **call}]})
+            case CallDelta():
+                function = {"arguments": delta.arguments}
+                return self._chunk({"tool_calls": [{"index": delta.index, "function": function}]})
+            case _:
+                assert_never(delta)
+
+    def finish(self, finish: Finish) -> bytes:
+        written = self._chunk({}, _REASONS[finish.reason])
+        if self.wishes.usage_in_stream:
+            written += data_event(self._envelope | {"choices": [], "usage": _usage(finish.usage)})
+        return written + b"data: [DONE]\n\n"
+
+    def whole(self, reply: Reply) -> bytes:
+        text = "".join([part.text for part in reply.parts if isinstance(part, Text)])
+        reasoning = "".join([part.text for part in reply.parts if isinstance(part, Reasoning)])
+        calls = [tool_call(part) for part in reply.parts if isinstance(part, ToolCall)]
+        message: dict[str, Any] = {"role": "assistant", "content": text or (None if calls else "")}
+        if reasoning:
+            message["reasoning_content"] = reasoning
+        if calls:
+            message["tool_calls"] = calls
+        choice = {"index": 0, "message": message, "finish_reason": _REASONS[reply.finish.reason]}
+        body = {"choices": [choice], "usage": _usage(reply.finish.usage)}
+        return json.encode(self._head("chat.completion", reply.model) | body)
+
+    def _head(self, kind: str, model: str) -> dict[str, Any]:
+        return {
+            "id": new_id("chatcmpl-"),
+            "object": kind,
+            "created": self.wishes.now,
+            "model": model,
+        }
+
+    def _chunk(self, delta: dict[str, Any], reason: str | None = None) -> bytes:
+        self._envelope["choices"] = [{"index": 0, "delta": delta, "finish_reason": reason}]
+        return data_event(self._envelope)
+
+
+def error_event(error: ChatError, _: Progress) -> bytes:
+    return data_event(error_body(error))
+
+
+def _usage(usage: Usage) -> dict[str, Any]:
+    return {
+        "prompt_tokens": usage.input,
+        "completion_tokens": usage.output,
+        "total_tokens": usage.input + usage.output,
+        "prompt_tokens_details": {
+            "cached_tokens": usage.cached,
+            "cache_write_tokens": usage.cache_written,
+        },
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning},
+    }

@@ -1,0 +1,136 @@
+"""A prompt, written as a Chat Completions request."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from shepherd_svc.chat.errors import cannot_carry
+from shepherd_svc.chat.messages import (
+    Content,
+    File,
+    Image,
+    Message,
+    Reasoning,
+    Text,
+    ToolCall,
+    ToolResult,
+)
+from shepherd_svc.chat.prompt import Prompt, Tool
+from shepherd_svc.wire.body import Body
+from shepherd_svc.wire.dialect import Target
+from shepherd_svc.wire.fields import write_sampling
+from shepherd_svc.wire.media import as_url, flagged_result_text, result_media
+from shepherd_svc.wire.openai_chat.read_reply import RETURN_AS_TEXT
+from shepherd_svc.wire.openai_chat.read_request import KNOBS
+from shepherd_svc.wire.openai_family import reasoning_effort, schema_format
+
+_STRICT_KNOBS = {knob: paths for knob, paths in KNOBS.items() if knob != "top_k"}
+
+
+def write(prompt: Prompt, target: Target) -> Body:
+    messages: list[dict[str, Any]] = []
+    for message in prompt.messages:
+        if message.role == "assistant":
+            messages.append(_assistant(message))
+        else:
+            # Many local models' templates refuse a system message that is not the first.
+            role = "user" if messages and not target.strict else message.role
+            messages += _others(role, message, target)
+    body: Body = {"messages": messages}
+    if prompt.tools:
+        body["tools"] = [_tool(tool) for tool in prompt.tools]
+        if (choice := prompt.tool_choice) and choice.name:
+            body["tool_choice"] = {"type": "function", "function": {"name": choice.name}}
+        elif choice:
+            body["tool_choice"] = choice.mode
+        if not prompt.parallel_tools:
+            body["parallel_tool_calls"] = False
+    if effort := reasoning_effort(prompt):
+        body["reasoning_effort"] = effort
+    if prompt.output and prompt.output.schema:
+        schema = schema_format(prompt.output)
+        body["response_format"] = {"type": "json_schema", "json_schema": schema}
+    elif prompt.output:
+        body["response_format"] = {"type": "json_object"}
+    write_sampling(body, prompt.sampling, _STRICT_KNOBS if target.strict else KNOBS, prompt.dropped)
+    return body
+
+
+def tool_call(call: ToolCall) -> dict[str, Any]:
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id, "type": "function", "function": function}
+
+
+def _assistant(message: Message) -> dict[str, Any]:
+    texts, calls, signature = [], [], ""
+    written: dict[str, Any] = {"role": "assistant"}
+    for part in message.parts:
+        if isinstance(part, Text):
+            texts.append(part.text)
+        elif isinstance(part, ToolCall):
+            calls.append(tool_call(part))
+            if signature:
+                calls[-1]["extra_content"] = {"google": {"thought_signature": signature}}
+                signature = ""
+        elif isinstance(part, Reasoning):
+            if part.signature and part.signature.value == RETURN_AS_TEXT:
+                written[RETURN_AS_TEXT] = written.get(RETURN_AS_TEXT, "") + part.text
+            elif part.signature:
+                signature = part.signature.value
+        else:
+            raise cannot_carry("an attachment in an assistant message")
+    written["content"] = "\n\n".join(texts) or (None if calls else "")
+    return written | {"tool_calls": calls} if calls else written
+
+
+def _others(role: str, message: Message, target: Target) -> Iterator[dict[str, Any]]:
+    content: list[Content] = []
+    for part in message.parts:
+        if isinstance(part, ToolResult):
+            text = _content([Text(flagged_result_text(part), part.cache)], target)
+            yield {"role": "tool", "tool_call_id": part.call_id, "content": text}
+            # A tool message holds only text. Its images follow the whole run of results.
+            content += result_media(part)
+        elif isinstance(part, Content):
+            content.append(part)
+    if content:
+        yield {"role": role, "content": _content(content, target)}
+
+
+def _content(content: Sequence[Content], target: Target) -> str | list[dict[str, Any]]:
+    texts = [part.text for part in content if isinstance(part, Text)]
+    marked = target.cache_marks and any(part.cache for part in content)
+    if len(texts) == len(content) and not marked:
+        return "\n\n".join(texts)  # the one form that every server takes
+    parts = [_part(part) for part in content]
+    for part, written in zip(content, parts, strict=True):
+        if marked and part.cache:
+            written["cache_control"] = {"type": "ephemeral", "ttl": part.cache}
+    return parts
+
+
+def _part(part: Content) -> dict[str, Any]:
+    if isinstance(part, Text):
+        return {"type": "text", "text": part.text}
+    if isinstance(part, Image):
+        detail = {"detail": part.detail} if part.detail else {}
+        return {"type": "image_url", "image_url": {"url": as_url(part), **detail}}
+    return _file(part)
+
+
+def _file(file: File) -> dict[str, Any]:
+    if file.url:
+        raise cannot_carry("a file given by URL")
+    kind, _, subtype = file.media_type.partition("/")
+    if kind == "audio":
+        audio = {"data": file.data, "format": "mp3" if subtype == "mpeg" else subtype}
+        return {"type": "input_audio", "input_audio": audio}
+    name = file.name or f"attachment.{subtype}"
+    return {"type": "file", "file": {"filename": name, "file_data": as_url(file)}}
+
+
+def _tool(tool: Tool) -> dict[str, Any]:
+    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+    return {
+        "type": "function",
+        "function": function | {"strict": True} if tool.strict else function,
+    }

@@ -1,0 +1,122 @@
+"""What Chat Completions and Responses share: errors, model lists and a few request fields."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec import Raw, Struct, json
+
+from shepherd_svc.chat.errors import ChatError, Fault, bad_request, cannot_carry
+from shepherd_svc.chat.models import ModelCard
+from shepherd_svc.chat.prompt import JsonOutput, Prompt, ToolChoice
+from shepherd_svc.wire.freeform import ABSENT, given
+
+FAMILY = "openai"
+
+# Book-keeping and hints that leave the answer as it is.
+DROPPABLE = {
+    *("metadata", "store", "user", "safety_identifier", "service_tier"),
+    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+}
+
+_TOOL_MODES = {
+    "auto": ToolChoice("auto"),
+    "none": ToolChoice("none"),
+    "required": ToolChoice("required"),
+}
+_TYPE_AND_CODE = {
+    Fault.BAD_REQUEST: ("invalid_request_error", "invalid_request"),
+    Fault.OVERFLOW: ("invalid_request_error", "context_length_exceeded"),
+    Fault.CONTENT_FILTER: ("invalid_request_error", "content_filter"),
+    Fault.UNAUTHENTICATED: ("authentication_error", "invalid_api_key"),
+    Fault.FORBIDDEN: ("permission_error", "forbidden"),
+    Fault.NOT_FOUND: ("invalid_request_error", "not_found"),
+    Fault.RATE_LIMIT: ("rate_limit_error", "rate_limit_exceeded"),
+    Fault.QUOTA: ("insufficient_quota", "insufficient_quota"),
+    Fault.PROVIDER_AUTH: ("server_error", "provider_auth_failed"),
+    Fault.OUTAGE: ("server_error", "server_error"),
+    Fault.LOOP: ("server_error", "loop_detected"),
+}
+
+
+def error_body(error: ChatError) -> dict[str, Any]:
+    kind, code = _TYPE_AND_CODE[error.fault]
+    if error.fault is Fault.NOT_FOUND and error.param == "model":
+        code = "model_not_found"
+    return {"error": {"message": error.message, "type": kind, "param": error.param, "code": code}}
+
+
+def model_body(card: ModelCard) -> dict[str, Any]:
+    body = {"id": card.id, "object": "model", "created": card.created, "owned_by": "shepherd"}
+    return body | {"max_model_len": card.context_size} if card.context_size else body
+
+
+def models_body(cards: Sequence[ModelCard]) -> dict[str, Any]:
+    return {"object": "list", "data": [model_body(card) for card in cards]}
+
+
+class _Meta(Struct):
+    n_ctx: int | None = None
+
+
+class _Model(Struct):
+    id: str
+    created: float | None = None
+    max_model_len: int | None = None  # vLLM, Shepherd
+    context_window: int | None = None  # Groq
+    context_length: int | None = None  # OpenRouter, Together
+    meta: _Meta | None = None  # llama.cpp
+
+
+class _Models(Struct):
+    data: list[_Model]
+
+
+_MODELS = json.Decoder(_Models | list[_Model])  # Together sends a bare list
+
+
+def read_models(body: bytes) -> list[ModelCard]:
+    listing = _MODELS.decode(body)
+    return [
+        ModelCard(
+            model.id,
+            model.max_model_len
+            or model.context_window
+            or model.context_length
+            or (model.meta.n_ctx if model.meta else None),
+            int(model.created or 0),
+        )
+        for model in (listing if isinstance(listing, list) else listing.data)
+    ]
+
+
+class SchemaFormat(Struct):
+    name: str = "response"
+    schema: Raw = ABSENT
+    strict: bool | None = None
+
+
+def read_output(kind: str, schema: SchemaFormat, field: str) -> JsonOutput | None:
+    if kind == "text":
+        return None
+    if kind == "json_object":
+        return JsonOutput()
+    if kind == "json_schema" and given(schema.schema):
+        return JsonOutput(schema.schema, schema.name, schema.strict)
+    raise cannot_carry(field)
+
+
+def schema_format(output: JsonOutput) -> dict[str, Any]:
+    written = {"name": output.name, "schema": output.schema}
+    return written if output.strict is None else written | {"strict": output.strict}
+
+
+def read_tool_mode(mode: str) -> ToolChoice:
+    if mode not in _TOOL_MODES:
+        raise bad_request("`tool_choice` must be auto, none, required or a tool.", "tool_choice")
+    return _TOOL_MODES[mode]
+
+
+def reasoning_effort(prompt: Prompt) -> str | None:
+    effort = prompt.thinking.as_effort() if prompt.thinking else None
+    # Few models know the two highest levels, and one that doesn't refuses the request.
+    return "high" if effort in ("xhigh", "max") else effort

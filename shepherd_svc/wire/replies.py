@@ -1,0 +1,108 @@
+"""What the dialects' reply readers and writers have in common."""
+
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from shepherd_svc.chat.events import (
+    CallDelta,
+    CallStart,
+    Delta,
+    Finish,
+    Reason,
+    Reply,
+    Start,
+    Usage,
+)
+
+
+class Progress(Struct):
+    """What is known of a reply so far, without reading its content. It outlives a failure."""
+
+    id: str = ""
+    model: str = ""
+    usage: Usage | None = None
+    reason: Reason | None = None
+    stop_sequence: str | None = None
+    # The dialect's last event has arrived.
+    done: bool = False
+    # How many events the client has been sent.
+    events: int = 0
+    # Ids of objects that the provider has stored, until their owner has been recorded.
+    stored: tuple[str, ...] = ()
+
+
+class Wishes(Struct):
+    """What a writer has to know of the request that it answers."""
+
+    # The names of the tools that take free text.
+    freeform: set[str]
+    usage_in_stream: bool
+    now: int
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
+
+
+class ReplyReader(ABC):
+    """Turns one reply's content into deltas. The rest of it is read by the dialect's `glance`."""
+
+    def __init__(self, issuer: str) -> None:
+        self.issuer = issuer
+        self.calls = 0
+        self._without_arguments: list[int] = []
+
+    @abstractmethod
+    def chunk(self, data: bytes) -> Iterator[Delta]: ...
+
+    def whole(self, body: bytes) -> Iterator[Delta]:
+        return self.chunk(body)
+
+    def end(self, reason: Reason) -> Iterator[Delta]:
+        if reason is Reason.LENGTH and self.calls - 1 in self._without_arguments:
+            self._without_arguments.pop()  # it was cut, so its arguments are not known to be empty
+        return self.fill_empty_calls()
+
+    def start_call(self, call_id: str | None, name: str) -> CallStart:
+        self._without_arguments.append(self.calls)
+        self.calls += 1
+        return CallStart(self.calls - 1, call_id or new_id("call_"), name)
+
+    def add_arguments(self, index: int, arguments: str | None) -> Iterator[Delta]:
+        if arguments:
+            if index in self._without_arguments:
+                self._without_arguments.remove(index)
+            yield CallDelta(index, arguments)
+
+    def whole_call(self, call_id: str | None, name: str, arguments: str) -> Iterator[Delta]:
+        yield self.start_call(call_id, name)
+        yield from self.add_arguments(self.calls - 1, arguments)
+
+    def fill_empty_calls(self) -> Iterator[Delta]:
+        while self._without_arguments:
+            yield CallDelta(self._without_arguments.pop(0), "{}")
+
+
+class ReplyWriter(ABC):
+    """Writes one reply to a client, as a stream or whole."""
+
+    # Tells the client, and any proxy on the way, that the model is still at work.
+    keepalive = b": keepalive\n\n"
+
+    def __init__(self, wishes: Wishes) -> None:
+        self.wishes = wishes
+
+    @abstractmethod
+    def start(self, start: Start) -> bytes: ...
+
+    @abstractmethod
+    def delta(self, delta: Delta) -> bytes: ...
+
+    @abstractmethod
+    def finish(self, finish: Finish) -> bytes: ...
+
+    @abstractmethod
+    def whole(self, reply: Reply) -> bytes: ...

@@ -1,0 +1,163 @@
+"""A response, whole or streamed, read into deltas."""
+
+import re
+from collections.abc import Iterator
+
+from msgspec import Raw, Struct, json
+
+from shepherd_svc.chat.events import Delta, Reason, ReasoningDelta, Signed, TextDelta, Usage
+from shepherd_svc.chat.messages import Signature
+from shepherd_svc.wire.faults import classify
+from shepherd_svc.wire.freeform import ABSENT, given
+from shepherd_svc.wire.openai_family import FAMILY
+from shepherd_svc.wire.replies import Progress, ReplyReader
+
+NOTABLE = re.compile(rb'"(?:response"|error")')
+
+
+class _Details(Struct):
+    cached_tokens: int | None = None
+    cache_write_tokens: int | None = None
+    reasoning_tokens: int | None = None
+    reason: str | None = None
+
+
+class _Usage(Struct):
+    input_tokens: int = 0
+    output_tokens: int = 0
+    input_tokens_details: _Details | None = None
+    output_tokens_details: _Details | None = None
+
+
+class _Stored(Struct):
+    id: str | None = None
+
+
+class _Outline(Struct):
+    """A response, or an event that holds one."""
+
+    type: str = ""
+    id: str = ""
+    model: str = ""
+    status: str | None = None
+    store: bool | None = None
+    error: Raw = ABSENT
+    incomplete_details: _Details | None = None
+    usage: _Usage | None = None
+    output: list[_Stored] | None = None
+    response: "_Outline | None" = None
+
+
+_OUTLINE = json.Decoder(_Outline)
+_NO_DETAILS = _Details()
+
+
+def glance(data: bytes, progress: Progress) -> bool:
+    if data == b"[DONE]":  # some imitators add it
+        return False
+    event = _OUTLINE.decode(data)
+    response = event.response or event
+    progress.id = progress.id or response.id
+    progress.model = progress.model or response.model
+    if response.id and response.store is not False:
+        progress.stored = (response.id, *(item.id for item in response.output or () if item.id))
+    if usage := response.usage:
+        given_in = usage.input_tokens_details or _NO_DETAILS
+        progress.usage = Usage(
+            usage.input_tokens,
+            usage.output_tokens,
+            given_in.cached_tokens or 0,
+            given_in.cache_write_tokens or 0,
+            (usage.output_tokens_details or _NO_DETAILS).reasoning_tokens or 0,
+        )
+    if event.type == "error" or response.status == "failed" or given(response.error):
+        raise classify(200, data, FAMILY)
+    if response.status == "incomplete" or event.type == "response.incomplete":
+        filtered = (response.incomplete_details or _NO_DETAILS).reason == "content_filter"
+        progress.reason, progress.done = Reason.FILTERED if filtered else Reason.LENGTH, True
+    elif response.status == "completed" or event.type == "response.completed":
+        progress.reason, progress.done = Reason.STOP, True
+    return False
+
+
+class _Part(Struct):
+    text: str = ""
+    refusal: str = ""
+
+
+class _Item(Struct):
+    type: str
+    content: list[_Part] | None = None
+    summary: list[_Part] | None = None
+    encrypted_content: str | None = None
+    call_id: str | None = None
+    name: str = ""
+    arguments: str = ""
+
+
+class _Event(Struct):
+    type: str = ""
+    output_index: int = 0
+    summary_index: int = 0
+    delta: str = ""
+    item: _Item | None = None
+
+
+class _Response(Struct):
+    output: list[_Item]
+
+
+_EVENT = json.Decoder(_Event)
+_RESPONSE = json.Decoder(_Response)
+_TEXT_DELTAS = ("response.output_text.delta", "response.refusal.delta")
+_REASONING_DELTAS = ("response.reasoning_summary_text.delta", "response.reasoning_text.delta")
+
+
+class Reader(ReplyReader):
+    def __init__(self, issuer: str) -> None:
+        super().__init__(issuer)
+        self._call_of_item: dict[int, int] = {}
+        self._streamed: set[int] = set()
+
+    def chunk(self, data: bytes) -> Iterator[Delta]:
+        if data == b"[DONE]":
+            return
+        event = _EVENT.decode(data)
+        position, item = event.output_index, event.item
+        if event.delta:
+            self._streamed.add(position)
+            if event.type in _TEXT_DELTAS:
+                yield TextDelta(event.delta)
+            elif event.type in _REASONING_DELTAS:
+                yield ReasoningDelta(event.delta)
+            elif position in self._call_of_item:
+                yield from self.add_arguments(self._call_of_item[position], event.delta)
+        elif event.type == "response.reasoning_summary_part.added" and event.summary_index:
+            yield ReasoningDelta("\n\n")
+        elif item and event.type == "response.output_item.done":
+            yield from self._finished(position, item)
+        elif item:
+            yield from self._begun(position, item)
+
+    def whole(self, body: bytes) -> Iterator[Delta]:
+        for position, item in enumerate(_RESPONSE.decode(body).output):
+            yield from self._finished(position, item)
+
+    def _begun(self, position: int, item: _Item) -> Iterator[Delta]:
+        if item.type == "function_call" and position not in self._call_of_item:
+            self._call_of_item[position] = self.calls
+            yield self.start_call(item.call_id, item.name)
+
+    def _finished(self, position: int, item: _Item) -> Iterator[Delta]:
+        """Whatever of a finished item did not come as deltas."""
+        yield from self._begun(position, item)
+        if position not in self._streamed:
+            if item.type == "function_call":
+                yield from self.add_arguments(self._call_of_item[position], item.arguments)
+            elif item.type == "reasoning":
+                if text := "\n\n".join([part.text for part in item.summary or item.content or ()]):
+                    yield ReasoningDelta(text)
+            elif text := "".join([part.text or part.refusal for part in item.content or ()]):
+                yield TextDelta(text)
+        if item.encrypted_content:
+            yield Signed(Signature(self.issuer, item.encrypted_content))

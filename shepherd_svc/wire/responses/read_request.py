@@ -1,0 +1,197 @@
+"""A Responses request, read into a prompt."""
+
+from collections.abc import Iterator
+
+from msgspec import Raw, Struct, json
+
+from shepherd_svc.chat.errors import bad_request, cannot_carry
+from shepherd_svc.chat.messages import (
+    Content,
+    File,
+    Message,
+    Reasoning,
+    Role,
+    Text,
+    ToolCall,
+    ToolResult,
+)
+from shepherd_svc.chat.prompt import Prompt, Thinking, Tool, ToolChoice
+from shepherd_svc.wire.body import Body
+from shepherd_svc.wire.fields import EFFORT, FLAG, RAW, TEXT, Fields
+from shepherd_svc.wire.freeform import ABSENT
+from shepherd_svc.wire.media import file_from_data, image_from_url
+from shepherd_svc.wire.openai_family import DROPPABLE, SchemaFormat, read_output, read_tool_mode
+from shepherd_svc.wire.responses.tool_names import flat_name
+from shepherd_svc.wire.seal import unseal
+
+KNOBS = {
+    "max_tokens": ("max_output_tokens",),
+    "temperature": ("temperature",),
+    "top_p": ("top_p",),
+    "thinking": ("reasoning",),
+    "output": ("text.format",),
+    "parallel_tools": ("parallel_tool_calls",),
+}
+_DROPPABLE = DROPPABLE | {"client_metadata", "context_management", "stream_options", "truncation"}
+_HOSTED_TOOLS = ("web_search", "tool_search")
+_ROLES: dict[str | None, Role] = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "assistant": "assistant",
+}
+_FREEFORM = Raw(
+    b'{"type":"object","properties":{"input":{"type":"string"}},"required":["input"],'
+    b'"additionalProperties":false}'
+)
+
+
+class _Part(Struct):
+    type: str
+    text: str = ""
+    refusal: str = ""
+    image_url: str | None = None
+    detail: str | None = None
+    file_data: str | None = None
+    file_url: str | None = None
+    filename: str | None = None
+    file_id: str | None = None
+
+
+class _Grammar(Struct):
+    syntax: str = ""
+    definition: str = ""
+
+
+class _Tool(Struct):
+    type: str
+    name: str = ""
+    namespace: str | None = None
+    description: str | None = None
+    parameters: Raw = ABSENT
+    strict: bool | None = None
+    format: _Grammar | None = None
+    tools: "list[_Tool]" = []
+
+
+class _Item(Struct):
+    type: str | None = None
+    role: str | None = None
+    content: str | list[_Part] | None = None
+    call_id: str | None = None
+    name: str | None = None
+    namespace: str | None = None
+    arguments: str | None = None
+    input: str | None = None
+    output: str | list[_Part] | None = None
+    summary: list[_Part] | None = None
+    encrypted_content: str | None = None
+    tools: list[_Tool] = []
+
+
+class _Format(SchemaFormat):
+    type: str = "text"
+
+
+_INPUT = json.Decoder(str | list[_Item])
+_TOOLS = json.Decoder(list[_Tool])
+_CHOICE = json.Decoder(str | _Tool)
+_FORMAT = json.Decoder(_Format)
+_INCLUDE = json.Decoder(list[str])
+
+
+def read(body: Body) -> Prompt:
+    fields = Fields(body, set())
+    prompt = Prompt([], sampling=fields.sampling(KNOBS), dropped=fields.dropped)
+    prompt.tools += _tools(fields.take("tools", _TOOLS) or [], None, prompt.dropped)
+    prompt.parallel_tools = fields.take("parallel_tool_calls", FLAG) is not False
+    if instructions := fields.take("instructions", TEXT):
+        prompt.messages.append(Message("system", [Text(instructions)]))
+    items = fields.take("input", _INPUT) or []
+    for item in [_Item(role="user", content=items)] if isinstance(items, str) else items:
+        if item.type == "additional_tools":
+            prompt.tools += _tools(item.tools, None, prompt.dropped)
+        elif item.type == "web_search_call":
+            prompt.dropped.add(item.type)
+        else:
+            prompt.messages.append(_message(item))
+
+    if isinstance(choice := fields.take("tool_choice", _CHOICE), str):
+        prompt.tool_choice = read_tool_mode(choice)
+    elif choice and choice.type in ("function", "custom"):
+        prompt.tool_choice = ToolChoice("required", flat_name(choice.namespace, choice.name))
+    elif choice:
+        raise cannot_carry(f"tool_choice.{choice.type}")
+
+    reasoning = fields.section("reasoning")
+    if effort := reasoning.take("effort", EFFORT):
+        prompt.thinking = Thinking(effort)
+    reasoning.close({"summary", "generate_summary", "context"}, mode="standard")
+    text = fields.section("text")
+    if wanted := text.take("format", _FORMAT):
+        prompt.output = read_output(wanted.type, wanted, "text.format")
+    text.close({"verbosity"})
+    for extra in fields.take("include", _INCLUDE) or ():
+        if extra != "reasoning.encrypted_content":  # which is always sent
+            raise cannot_carry(f"include.{extra}")
+    fields.take("model", RAW)
+    fields.take("stream", RAW)
+    fields.close(_DROPPABLE, store=False, background=False, truncation="disabled", top_logprobs=0)
+    return prompt
+
+
+def _message(item: _Item) -> Message:
+    call_id = item.call_id or ""
+    if item.type in ("function_call", "custom_tool_call"):
+        freeform = item.type == "custom_tool_call"
+        arguments = json.encode({"input": item.input}).decode() if freeform else item.arguments
+        name = flat_name(item.namespace, item.name or "")
+        return Message("assistant", [ToolCall(call_id, name, arguments or "{}")])
+    if item.type in ("function_call_output", "custom_tool_call_output"):
+        return Message("user", [ToolResult(call_id, _content(item.output))])
+    if item.type == "reasoning":
+        text = "\n\n".join([part.text for part in item.summary or ()])
+        return Message("assistant", [Reasoning(text, unseal(item.encrypted_content))])
+    if item.type not in (None, "message"):
+        raise cannot_carry(f"input[].{item.type}")
+    if item.role not in _ROLES:
+        raise bad_request("A message's role must be system, developer, user or assistant.", "input")
+    return Message(_ROLES[item.role], [*_content(item.content)])
+
+
+def _content(content: str | list[_Part] | None) -> list[Content]:
+    if isinstance(content, str):
+        return [Text(content)]
+    return [_part(part) for part in content or ()]
+
+
+def _part(part: _Part) -> Content:
+    if part.type in ("input_text", "output_text", "refusal"):
+        return Text(part.text or part.refusal)
+    if part.image_url:
+        return image_from_url(
+            part.image_url, part.detail if part.detail in ("low", "high") else None
+        )
+    if part.file_data:
+        return file_from_data(part.file_data, part.filename)
+    if part.file_url:
+        return File(url=part.file_url, name=part.filename)
+    raise cannot_carry("file_id" if part.file_id else f"input[].content[].{part.type}")
+
+
+def _tools(tools: list[_Tool], namespace: str | None, dropped: set[str]) -> Iterator[Tool]:
+    for tool in tools:
+        name, description = flat_name(namespace, tool.name), tool.description or ""
+        if tool.type == "function":
+            yield Tool(name, description, tool.parameters, tool.strict)
+        elif tool.type == "custom":
+            if (grammar := tool.format) and grammar.definition:
+                description += f"\n\n`input` must match this {grammar.syntax} grammar:\n"
+                description += grammar.definition
+            yield Tool(name, description, _FREEFORM, freeform=True)
+        elif tool.type == "namespace" and namespace is None:
+            yield from _tools(tool.tools, tool.name, dropped)
+        elif tool.type.startswith(_HOSTED_TOOLS):
+            dropped.add("web_search" if tool.type.startswith("web_search") else "tool_search")
+        else:
+            raise cannot_carry(f"tools.{tool.type}")

@@ -1,0 +1,137 @@
+"""A prompt, written as a Responses request."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec import structs
+
+from shepherd_svc.chat.errors import cannot_carry
+from shepherd_svc.chat.messages import (
+    Content,
+    Image,
+    Message,
+    Reasoning,
+    Text,
+    ToolCall,
+    ToolResult,
+)
+from shepherd_svc.chat.prompt import Prompt, Tool
+from shepherd_svc.wire.body import Body, value_at
+from shepherd_svc.wire.dialect import Target
+from shepherd_svc.wire.fields import write_sampling
+from shepherd_svc.wire.media import as_url, flagged_result_text, result_media
+from shepherd_svc.wire.openai_family import reasoning_effort, schema_format
+from shepherd_svc.wire.responses.read_request import KNOBS
+from shepherd_svc.wire.seal import is_foreign
+
+# Marks the item ids that Shepherd made up, which no provider would know.
+OWN_ID = "_shep"
+_LEAST_MAX_TOKENS = 16
+
+
+def write(prompt: Prompt, target: Target) -> Body:
+    # The client holds the whole history, so the provider is asked to keep none of it.
+    body: Body = {
+        "input": [item for message in prompt.messages for item in _items(message)],
+        "store": False,
+    }
+    if "include" not in target.refused:
+        body["include"] = ["reasoning.encrypted_content"]
+    if prompt.tools:
+        body["tools"] = [_tool(tool) for tool in prompt.tools]
+        if choice := prompt.tool_choice:
+            named = {"type": "function", "name": choice.name}
+            body["tool_choice"] = named if choice.name else choice.mode
+        if not prompt.parallel_tools:
+            body["parallel_tool_calls"] = False
+    if prompt.thinking:
+        effort = reasoning_effort(prompt)
+        body["reasoning"] = {"effort": effort} if effort else {}
+        if not prompt.thinking.off and "summary" not in target.refused:
+            body["reasoning"]["summary"] = "auto"
+    if prompt.output and prompt.output.schema:
+        body["text"] = {"format": {"type": "json_schema", **schema_format(prompt.output)}}
+    elif prompt.output:
+        body["text"] = {"format": {"type": "json_object"}}
+    sampling = prompt.sampling
+    if sampling.max_tokens and sampling.max_tokens < _LEAST_MAX_TOKENS:
+        # The API refuses less, and Claude Code tests its connection with a limit of 1.
+        sampling = structs.replace(sampling, max_tokens=_LEAST_MAX_TOKENS)
+    write_sampling(body, sampling, KNOBS, prompt.dropped)
+    return body
+
+
+def strip_reasoning(body: Body, everything: bool) -> None:
+    items = value_at(body, "input")
+    if not isinstance(items, list):
+        return
+    body["input"] = kept = []
+    for item in items:
+        if isinstance(item, dict):
+            foreign = is_foreign(item.get("encrypted_content"), everything)
+            if item.get("type") == "reasoning" and foreign:
+                continue
+            # With its id, a call is refused unless the reasoning before it is sent as well.
+            if item.get("type") in ("message", "function_call", "custom_tool_call") and (
+                everything or OWN_ID in str(item.get("id"))
+            ):
+                item.pop("id", None)
+        kept.append(item)
+
+
+def _items(message: Message) -> Iterator[dict[str, Any]]:
+    content = []
+    for part in message.parts:
+        if isinstance(part, ToolCall):
+            call = {"call_id": part.id, "name": part.name, "arguments": part.arguments}
+            yield {"type": "function_call", **call}
+        elif isinstance(part, ToolResult):
+            yield {"type": "function_call_output", "call_id": part.call_id, "output": _output(part)}
+        elif isinstance(part, Reasoning):
+            assert part.signature  # repair leaves no other
+            yield reasoning_item(part.text, part.signature.value)
+        elif message.role != "assistant":
+            content.append(_part(part))
+        elif isinstance(part, Text):
+            yield {"type": "message", "role": "assistant", "content": part.text}
+        else:
+            raise cannot_carry("an attachment in an assistant message")
+    if content:
+        yield {"type": "message", "role": message.role, "content": content}
+
+
+def reasoning_item(text: str, encrypted: str | None) -> dict[str, Any]:
+    summary = [{"type": "summary_text", "text": text}] if text else []
+    return {"type": "reasoning", "summary": summary, "encrypted_content": encrypted}
+
+
+def _output(result: ToolResult) -> str | list[dict[str, Any]]:
+    text, media = flagged_result_text(result), result_media(result)
+    if not media:
+        return text
+    return [_part(part) for part in ([Text(text), *media] if text else media)]
+
+
+def _part(part: Content) -> dict[str, Any]:
+    if isinstance(part, Text):
+        return {"type": "input_text", "text": part.text}
+    if isinstance(part, Image):
+        return {"type": "input_image", "image_url": as_url(part), "detail": part.detail or "auto"}
+    if part.url:
+        return {"type": "input_file", "file_url": part.url}
+    kind, _, subtype = part.media_type.partition("/")
+    if kind in ("audio", "video"):
+        raise cannot_carry(f"an attachment of type {part.media_type}")
+    name = part.name or f"attachment.{subtype}"
+    return {"type": "input_file", "filename": name, "file_data": as_url(part)}
+
+
+def _tool(tool: Tool) -> dict[str, Any]:
+    return {
+        "type": "function",
+        "name": tool.name,
+        "description": tool.description,
+        "parameters": tool.parameters,
+        # Here, unlike everywhere else, a tool is strict unless it says otherwise.
+        "strict": bool(tool.strict),
+    }
