@@ -1,0 +1,3 @@
+from shepherd_svc.cli.main import main
+
+main()

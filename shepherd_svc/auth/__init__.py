@@ -1,0 +1,1 @@
+"""Who may call what: client keys, runtime keys and usage."""

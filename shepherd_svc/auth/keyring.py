@@ -1,0 +1,57 @@
+"""The keys that a running server accepts, held in memory and kept up with the stores."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Protocol
+
+from shepherd_svc.auth.keys import ClientKey
+from shepherd_svc.system.errors import SetupError
+from shepherd_svc.system.files import fingerprint
+
+log = logging.getLogger(__name__)
+
+# File times are coarse. A file this fresh may change again without showing it.
+_UNSETTLED_NS = 50_000_000
+
+
+class KeySource(Protocol):
+    path: Path
+
+    def read(self) -> list[ClientKey]: ...
+
+
+class Keyring:
+    def __init__(self, sources: Sequence[KeySource], built_in: Sequence[ClientKey]) -> None:
+        """Where two sources hold the same key, the later one's rules apply."""
+        self.stored = 0
+        self._sources = sources
+        self._built_in = built_in
+        self._by_digest: dict[str, ClientKey] = {}
+        self._seen: list[tuple[int, ...]] | None = None
+
+    def find(self, digest: str) -> ClientKey | None:
+        """The key, whether or not it has expired."""
+        return self._by_digest.get(digest)
+
+    async def refresh(self) -> None:
+        await asyncio.to_thread(self._reload_if_changed)
+
+    def _reload_if_changed(self) -> None:
+        marks = [fingerprint(source.path) for source in self._sources]
+        if marks == self._seen:
+            return
+        settled = all(time.time_ns() - mark[0] > _UNSETTLED_NS for mark in marks if mark)
+        self._seen = marks if settled else None
+        keys = []
+        for source in self._sources:
+            try:
+                keys += source.read()
+            except (SetupError, OSError) as error:
+                log.error("No key in %s is accepted until it can be read. %s", source.path, error)
+        self.stored = len(keys)
+        self._by_digest = {
+            secret.digest: key for key in (*keys, *self._built_in) for secret in key.secrets
+        }

@@ -1,0 +1,52 @@
+"""Client keys and what each may do."""
+
+import hashlib
+import secrets
+from fnmatch import fnmatchcase
+from typing import Literal
+
+from msgspec import Struct
+
+Grant = Literal["tools", "session", "metrics", "admin"]
+
+
+class KeySecret(Struct, frozen=True):
+    """All that is kept of a key's text. It is random and long, so a plain hash is enough."""
+
+    digest: str
+    hint: str
+
+
+class ClientKey(Struct, frozen=True, kw_only=True):
+    id: str
+    name: str
+    secrets: tuple[KeySecret, ...] = ()
+    notes: str = ""
+    grants: tuple[Grant, ...] = ()
+    # Glob patterns. With none, every model is allowed.
+    models: tuple[str, ...] = ()
+    created: float | None = None
+    expires: float | None = None
+
+    def has(self, grant: Grant) -> bool:
+        return grant in self.grants or "admin" in self.grants
+
+    def may_use(self, *names: str) -> bool:
+        """Whether any of a model's names is allowed."""
+        return not self.models or any(
+            name == pattern or fnmatchcase(name, pattern)
+            for name in names
+            for pattern in self.models
+        )
+
+
+def new_token() -> str:
+    return "sk-shep-" + secrets.token_hex(24)
+
+
+def digest_of(token: str) -> str:
+    return hashlib.sha256(token.encode(errors="replace")).hexdigest()
+
+
+def secret_of(token: str) -> KeySecret:
+    return KeySecret(digest_of(token), f"...{token[-4:]}" if len(token) >= 20 else "...")

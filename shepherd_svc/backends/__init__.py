@@ -1,0 +1,1 @@
+"""Provider connections, local engines, routing and failover."""

@@ -1,0 +1,92 @@
+"""What a backend is given, and where it writes its answer."""
+
+import asyncio
+from collections.abc import Callable
+from enum import Enum, auto
+from typing import Protocol
+
+from msgspec import Struct
+
+from shepherd_svc.auth.keys import ClientKey
+from shepherd_svc.chat.errors import ChatError
+from shepherd_svc.chat.events import Usage
+from shepherd_svc.chat.models import ModelCard
+from shepherd_svc.wire.body import Body
+from shepherd_svc.wire.dialect import ServedDialect
+from shepherd_svc.wire.replies import Progress
+
+BYTES_PER_TOKEN = 4
+# An image's base64 says little about its tokens, so no estimate goes beyond a usual window.
+_LARGEST_ESTIMATE = 200_000
+
+
+class Operation(Enum):
+    GENERATE = auto()
+    EMBED = auto()
+    COUNT = auto()
+    # Makes, reads or changes an object that the provider stores, such as a conversation.
+    STORED = auto()
+
+
+class Call(Struct):
+    """A client's request, decoded no further than its top level."""
+
+    dialect: ServedDialect
+    operation: Operation
+    body: Body
+    size: int
+    model: str
+    stream: bool
+    key: ClientKey
+    # How many Shepherds it has passed through already.
+    hops: int = 0
+    # Header lines that go upstream on a relay.
+    relayed_headers: bytes = b""
+    # For a stored object: the method, and the path below the API's root.
+    method: str = "POST"
+    path: str = ""
+    # The names by which a key may be allowed this call's model. Routing sets them.
+    model_names: tuple[str, ...] = ()
+
+    def estimated_usage(self, progress: Progress) -> Usage:
+        """For a reply whose provider did not say, or did not get to say, what it used."""
+        known = progress.usage or Usage()
+        return Usage(
+            known.input or min(self.size // BYTES_PER_TOKEN + 1, _LARGEST_ESTIMATE),
+            max(known.output, progress.events),
+            known.cached,
+            known.cache_written,
+            known.reasoning,
+            estimated=True,
+        )
+
+
+class Sink(Protocol):
+    """Takes a reply in the client's dialect."""
+
+    # Header lines for the reply, or for its error.
+    headers: bytes
+    # Once anything has been sent, no other backend can take over.
+    started: bool
+
+    def send(self, body: bytes) -> None:
+        """Sends a whole reply."""
+
+    def stream(
+        self, source: asyncio.ReadTransport | None, farewell: Callable[[ChatError], bytes]
+    ) -> None:
+        """Readies a stream. `source` pauses while the client lags; `farewell` words a failure."""
+
+    def write(self, data: bytes) -> None: ...
+
+
+class Backend(Protocol):
+    async def start(self) -> None:
+        """Gets ready now, where that is slow, in place of on the first call."""
+
+    async def answer(self, call: Call, model: str, sink: Sink, progress: Progress) -> None:
+        """Writes the reply or raises ChatError. Either way, `progress` holds the usage so far."""
+
+    async def models(self, hops: int) -> list[ModelCard]: ...
+
+    async def close(self) -> None: ...

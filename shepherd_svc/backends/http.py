@@ -1,0 +1,256 @@
+"""The HTTP client for providers: aiohttp's connector, with replies parsed in callbacks.
+
+aiohttp still pools connections and does DNS, TLS and proxies. What is left out is ClientSession,
+whose work was two fifths of a small request, and the waking of a task for each chunk of a stream.
+"""
+
+import asyncio
+import ssl
+from collections.abc import Callable
+from functools import partial
+from time import monotonic
+
+import aiohttp
+import httptools
+from aiohttp.client_proto import ResponseHandler
+from msgspec import Struct
+from yarl import URL
+
+from shepherd_svc.chat.errors import ChatError, Fault
+from shepherd_svc.config.settings import Settings
+
+Headers = dict[bytes, bytes]
+
+_MOST_HEAD_BYTES = 256 * 1024
+
+
+class Response(Struct):
+    status: int
+    # By lower-case name.
+    headers: Headers
+    # None if it went to a stream's reader.
+    body: bytes | None
+
+
+# Is shown a 200's headers. Returns what is to take each chunk, or None to have the body whole.
+StreamReader = Callable[[Headers, asyncio.Transport], Callable[[bytes], None] | None]
+
+
+class _StaleError(Exception):
+    """The server closed an idle connection just as it was reused."""
+
+
+class _Connection(ResponseHandler):
+    """Acts as aiohttp's own protocol, as for a proxy's CONNECT, except during an exchange."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, most_body_bytes: int) -> None:
+        super().__init__(loop)
+        # Header lines that this connection's peer is sent with each request.
+        self.greeting: bytes | None = None
+        self.heard_at = 0.0
+        self._most_body_bytes = most_body_bytes
+        self._http = httptools.HttpResponseParser(self)
+        self._result: asyncio.Future[Response] | None = None
+        self._exchanges = 0
+
+    def exchange(
+        self, head: bytes, body: bytes, reader: StreamReader | None
+    ) -> asyncio.Future[Response]:
+        self._exchanges += 1
+        self._reader = reader
+        self._headers: Headers = {}
+        self._status = self._head_bytes = self._body_bytes = 0
+        self._chunks: list[bytes] | None = []
+        self._take: Callable[[bytes], None] = self._collect
+        self._result = result = self._loop.create_future()
+        self.heard_at = monotonic()
+        if self.transport is None or self.transport.is_closing():
+            self.connection_lost(None)
+        else:
+            self.transport.writelines((head, body))
+        return result
+
+    def fail(self, error: BaseException) -> None:
+        result, self._result = self._result, None
+        if result and not result.done():
+            result.set_exception(error)
+        self.abort()
+
+    def data_received(self, data: bytes) -> None:
+        if self._result is None:
+            return self.abort() if self._exchanges else super().data_received(data)
+        self.heard_at = monotonic()
+        try:
+            self._http.feed_data(data)
+        except httptools.HttpParserCallbackError as error:
+            self.fail(error.__context__ or error)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            self.fail(_outage("answered with something that is not HTTP. Check its address"))
+        if not self._status:
+            self._head_bytes += len(data)
+            if self._head_bytes > _MOST_HEAD_BYTES:
+                self.fail(_outage("sent headers without end"))
+        return None
+
+    def connection_lost(self, exc: BaseException | None) -> None:
+        if self._result:
+            framed = b"content-length" in self._headers or b"transfer-encoding" in self._headers
+            if self._status and not framed and exc is None:
+                self._finish(reusable=False)  # an HTTP/1.0 body ends with its connection
+            elif self._exchanges > 1 and not self._status and not self._head_bytes:
+                self.fail(_StaleError())
+            else:
+                self.fail(_outage("closed the connection before its reply was complete"))
+        super().connection_lost(exc)
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._headers[name.lower()] = value
+
+    def on_headers_complete(self) -> None:
+        status = self._http.get_status_code()
+        if status < 200:
+            return
+        self._status = status
+        if self._headers.get(b"content-encoding", b"identity").lower() != b"identity":
+            raise _outage("compressed its reply, though it was asked not to")
+        reader = self._reader if status == 200 else None
+        if reader and self.transport and (take := reader(self._headers, self.transport)):
+            self._take, self._chunks = take, None
+
+    def on_body(self, chunk: bytes) -> None:
+        self._take(chunk)
+
+    def on_message_complete(self) -> None:
+        if self._status:
+            self._finish(reusable=self._http.should_keep_alive())
+
+    def _collect(self, chunk: bytes) -> None:
+        assert self._chunks is not None
+        self._chunks.append(chunk)
+        self._body_bytes += len(chunk)
+        if self._body_bytes > self._most_body_bytes:
+            raise _outage(f"sent over {self._most_body_bytes} bytes (max_reply_size)")
+
+    def _finish(self, *, reusable: bool) -> None:
+        result, self._result = self._result, None
+        if result is None or not reusable or not self.transport:
+            self.force_close()
+        elif self.transport.get_write_buffer_size():  # it answered before it had read everything
+            self.abort()
+        body = None if self._chunks is None else b"".join(self._chunks)
+        # An idle connection keeps nothing of its last client.
+        self._reader, self._chunks, self._take = None, [], self._collect
+        if result and not result.done():
+            result.set_result(Response(self._status, self._headers, body))
+
+
+class Upstream:
+    """The connections to one server."""
+
+    def __init__(
+        self,
+        url: URL,
+        connector: aiohttp.BaseConnector,
+        settings: Settings,
+        *,
+        tls: ssl.SSLContext | bool = True,
+        proxy: URL | None = None,
+        greet: Callable[[str], bytes] | None = None,
+    ) -> None:
+        """`greet` gives extra header lines for a new connection, by the IP address it reached."""
+        self._loop = loop = asyncio.get_running_loop()
+        factory: Callable[..., ResponseHandler] = _Connection
+        connector._factory = partial(factory, loop, settings.max_reply_size)
+        self._connector = connector
+        self._greet = greet
+        self._silence = settings.upstream_timeout
+        self._timeout = aiohttp.ClientTimeout(connect=settings.connect_timeout)
+        self._destination = aiohttp.ClientRequest("POST", url, ssl=tls, proxy=proxy, loop=loop)
+        self._busy: set[_Connection] = set()
+        self._watchdog: asyncio.Handle | None = None
+
+        lines = f"Host: {url.host_port_subcomponent}\r\nAccept-Encoding: identity\r\n"
+        self._origin = b""
+        if proxy and url.scheme == "http":  # a plain proxy reads the request itself
+            self._origin = str(url.origin()).encode()
+            if proxy.user:
+                basic = aiohttp.encode_basic_auth(proxy.user, proxy.password or "")
+                lines += f"Proxy-Authorization: {basic}\r\n"
+        self._lines = lines.encode()
+
+    async def request(
+        self,
+        method: bytes,
+        path: bytes,
+        lines: bytes,
+        body: bytes,
+        reader: StreamReader | None = None,
+    ) -> Response:
+        stale = False
+        while True:
+            try:
+                lease = await self._connector.connect(self._destination, [], self._timeout)
+            except (aiohttp.ClientError, OSError, aiohttp.http.HttpProcessingError) as error:
+                raise _unreachable(error) from None
+            connection = lease.protocol
+            assert isinstance(connection, _Connection)
+            if connection.greeting is None:
+                peer = lease.transport and lease.transport.get_extra_info("peername")
+                connection.greeting = self._greet(peer[0]) if self._greet and peer else b""
+            head = b"%b %b%b HTTP/1.1\r\n%b%b%bContent-Length: %d\r\n\r\n" % (
+                *(method, self._origin, path),
+                *(self._lines, connection.greeting, lines, len(body)),
+            )
+            self._busy.add(connection)
+            if self._watchdog is None:
+                self._watchdog = self._loop.call_soon(self._watch)
+            try:
+                return await connection.exchange(head, body, reader)
+            except _StaleError:
+                # Twice in a row, it is likelier that this request brings the server down.
+                if stale:
+                    raise _outage("closed the connection without an answer") from None
+                stale = True
+            except BaseException:
+                connection.abort()  # at once, so that a provider stops work for a client that left
+                raise
+            finally:
+                self._busy.discard(connection)
+                if reader and connection.is_connected() and connection.transport:
+                    connection.transport.resume_reading()  # a slow client may have paused it
+                lease.release()
+
+    async def close(self) -> None:
+        if self._watchdog:
+            self._watchdog.cancel()
+        await self._connector.close()
+
+    def _watch(self) -> None:
+        """One timer serves all connections, where a timer each would be reset by every chunk."""
+        deadline = monotonic() - self._silence
+        for connection in [each for each in self._busy if each.heard_at < deadline]:
+            message = f"was silent for {self._silence:g} s (upstream_timeout)"
+            connection.fail(_outage(message, status=504))
+        period = min(self._silence / 4, 5)
+        self._watchdog = self._loop.call_later(period, self._watch) if self._busy else None
+
+
+def _outage(what: str, status: int = 502) -> ChatError:
+    return ChatError(Fault.OUTAGE, f"The provider {what}.", status=status)
+
+
+def _unreachable(error: Exception) -> ChatError:
+    """Names the cause in our own words: aiohttp's may quote a proxy's password."""
+    if isinstance(error, TimeoutError):
+        return _outage("did not accept a connection in time (connect_timeout)", status=504)
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        cause = getattr(error.certificate_error, "verify_message", "it is not trusted")
+        return _outage(f"has a bad certificate: {cause}. For a private CA, set ca_bundle_path")
+    if isinstance(error, aiohttp.ClientHttpProxyError):
+        return _outage(f"can't be reached: the HTTP proxy answered {error.status}")
+    if isinstance(error, aiohttp.ClientProxyConnectionError):
+        return _outage("can't be reached: the HTTP proxy does not answer")
+    if isinstance(error, aiohttp.ClientConnectorDNSError):
+        return _outage("can't be reached: its host name is not found. Check its address")
+    cause = error.strerror if isinstance(error, OSError) else None
+    return _outage(f"can't be reached: {cause or type(error).__name__}")

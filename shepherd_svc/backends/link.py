@@ -1,0 +1,106 @@
+"""The authenticated line to one provider: its key goes out, and never comes back."""
+
+import logging
+import math
+import time
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+
+from shepherd_svc import __version__
+from shepherd_svc.backends.endpoints import Endpoints
+from shepherd_svc.backends.http import Headers, Response, StreamReader, Upstream
+from shepherd_svc.backends.redact import Redactor
+from shepherd_svc.chat.errors import ChatError, Fault
+from shepherd_svc.config.providers import SENSITIVE
+from shepherd_svc.system.terminal import printable
+from shepherd_svc.wire.faults import classify
+
+log = logging.getLogger(__name__)
+
+# The only headers that reach the client. Others may name the account or set a cookie.
+_PASSED_ON = (
+    *(b"retry-after", b"x-should-retry", b"x-ratelimit-", b"anthropic-ratelimit-"),
+    *(b"x-request-id", b"request-id", b"apim-request-id", b"x-shepherd-dropped"),
+)
+
+
+class Link:
+    def __init__(
+        self, name: str, upstream: Upstream, endpoints: Endpoints, key: str, extra: dict[str, str]
+    ) -> None:
+        self._name = name
+        self._upstream = upstream
+        self._key = key
+        self._extra = extra
+        secret_values = [value for header, value in extra.items() if SENSITIVE.search(header)]
+        self.redactor = Redactor([key, *(value.split()[-1] for value in secret_values if value)])
+        # A Microsoft Entra token, unlike an Azure key, is a bearer token.
+        entra = endpoints.azure and key.startswith("eyJ")
+        self.lines = self.lines_with_key_in("Authorization" if entra else endpoints.key_header)
+
+    def lines_with_key_in(self, header: str) -> bytes:
+        headers = {"user-agent": f"shepherd/{__version__}", "content-type": "application/json"}
+        if self._key:
+            headers[header.lower()] = (
+                f"Bearer {self._key}" if header == "Authorization" else self._key
+            )
+        headers |= {name.lower(): value for name, value in self._extra.items()}
+        return "".join([f"{name}: {value}\r\n" for name, value in headers.items()]).encode()
+
+    async def request(
+        self,
+        method: bytes,
+        path: bytes,
+        lines: bytes,
+        hops: int,
+        body: bytes = b"",
+        reader: StreamReader | None = None,
+    ) -> Response:
+        lines = b"%bx-shepherd-hops: %d\r\n" % (lines, hops + 1)
+        return await self._upstream.request(method, path, lines, body, reader)
+
+    def passed_on(self, headers: Headers) -> bytes:
+        lines = [
+            b"%b: %b\r\n" % (name.title(), value)
+            for name, value in headers.items()
+            if name.startswith(_PASSED_ON)
+        ]
+        return self.redactor.error(b"".join(lines)) if lines else b""
+
+    def error_of(self, response: Response, family: str) -> ChatError:
+        if response.status < 400:
+            message = f"The provider redirects ({response.status}). Give its final address."
+            return ChatError(Fault.OUTAGE, message)
+        error = classify(response.status, self.redactor.error(response.body or b""), family)
+        error.retry_after = retry_after(response.headers) or error.retry_after
+        # Another Shepherd has made its own retries. Ours would multiply them along the chain.
+        chained = b"x-shepherd-provider" in response.headers
+        error.retried = chained or response.headers.get(b"x-should-retry") == b"false"
+        if error.fault is not Fault.PROVIDER_AUTH:
+            return error
+        # The provider's words may quote part of the key, so they stay in our log.
+        log.error("Provider '%s' refused our key: %s", self._name, printable(error.message[:300]))
+        cause = (
+            "refused the gateway's key" if self._key else "wants a key, and the gateway has none"
+        )
+        return ChatError(
+            Fault.PROVIDER_AUTH,
+            f"Provider '{self._name}' {cause}. Your own key is fine: tell the gateway's operator.",
+        )
+
+    async def close(self) -> None:
+        await self._upstream.close()
+
+
+def retry_after(headers: Headers) -> float | None:
+    """The longest of the waits that are named: Azure can say both 1 s and 0 ms."""
+    waits = []
+    text = headers.get(b"retry-after", b"").decode("latin-1")
+    with suppress(ValueError):
+        waits.append(float(headers.get(b"retry-after-ms", b"")) / 1000)
+    try:
+        waits.append(float(text))
+    except ValueError:
+        with suppress(ValueError, OverflowError):
+            waits.append(parsedate_to_datetime(text).timestamp() - time.time())
+    return max((wait for wait in waits if 0 <= wait < math.inf), default=None)

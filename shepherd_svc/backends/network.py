@@ -1,0 +1,101 @@
+"""How a provider's server is reached: the proxy, the trusted CAs, and a local chain's key."""
+
+import os
+import socket
+import ssl
+from ipaddress import ip_address, ip_network
+from pathlib import Path
+from urllib.request import getproxies_environment
+
+import aiohttp
+from aiohttp.abc import ResolveResult
+from yarl import URL
+
+from shepherd_svc.auth.runtime import running_servers
+from shepherd_svc.backends.http import Upstream
+from shepherd_svc.config.providers import Provider
+from shepherd_svc.config.settings import Settings
+from shepherd_svc.system.addresses import is_loopback
+from shepherd_svc.system.errors import SetupError
+from shepherd_svc.system.paths import runtime_dir
+
+_IDLE_SECONDS = 60
+
+
+def reach(url: URL, provider: Provider, settings: Settings, *, has_key: bool) -> Upstream:
+    tls, proxy = _trust(provider), proxy_for(url)
+    # With no key of its own, a provider on this machine may be another Shepherd of this user's.
+    chain = _LocalChain(url.port or 0) if not (has_key or proxy) and is_loopback(url.host) else None
+    connector = aiohttp.TCPConnector(
+        limit=0,  # the keys' limits bound the calls; a queue here would only hide them
+        keepalive_timeout=_IDLE_SECONDS,
+        resolver=chain,
+        use_dns_cache=chain is None,
+    )
+    greet = chain.greet if chain else None
+    return Upstream(url, connector, settings, tls=tls, proxy=proxy, greet=greet)
+
+
+def proxy_for(url: URL) -> URL | None:
+    proxies = getproxies_environment()
+    proxy = proxies.get(url.scheme) or proxies.get("all")
+    # A proxy's loopback is not ours, and plain HTTP would show it the key.
+    if not proxy or (url.scheme == "http" and is_loopback(url.host)):
+        return None
+    if any(_exempts(entry.strip().lower(), url) for entry in proxies.get("no", "").split(",")):
+        return None
+    try:
+        address = URL(proxy.strip() if "://" in proxy else f"http://{proxy.strip()}")
+    except ValueError:
+        address = URL()
+    if address.scheme not in ("http", "https") or not address.host:
+        name = f"{url.scheme.upper()}_PROXY" if url.scheme in proxies else "ALL_PROXY"
+        raise SetupError(f"{name} must look like http://HOST:PORT. SOCKS is not supported.")
+    return address
+
+
+def _exempts(entry: str, url: URL) -> bool:
+    """An entry of NO_PROXY: *, a domain, a host with or without its port, or a network."""
+    host = url.host or ""
+    try:
+        return ip_address(host) in ip_network(entry.strip("[]"), strict=False)
+    except ValueError:
+        domain = entry.lstrip("*.")
+        names = (f".{host}", f".{host}:{url.port}")
+        return entry == "*" or (bool(domain) and any(name.endswith(f".{domain}") for name in names))
+
+
+def _trust(provider: Provider) -> ssl.SSLContext | bool:
+    bundle = provider.ca_bundle_path or os.environ.get("REQUESTS_CA_BUNDLE")
+    if not provider.ssl_verify or not bundle or provider.base_url.startswith("http:"):
+        return provider.ssl_verify
+    context = ssl.create_default_context()
+    try:
+        context.load_verify_locations(Path(bundle).expanduser())
+    except ssl.SSLError:
+        raise SetupError(f"{bundle} holds no PEM certificate. Give the CA's .pem file.") from None
+    except OSError as error:
+        raise SetupError(f"Can't read the CA bundle {bundle}: {error.strerror}.") from None
+    return context
+
+
+class _LocalChain(aiohttp.ThreadedResolver):
+    """Looks the server up for each new connection, so its key goes to that process alone."""
+
+    def __init__(self, port: int) -> None:
+        super().__init__()
+        self._port = port
+
+    def greet(self, peer: str) -> bytes:
+        for server in running_servers(runtime_dir(), self._port):
+            if server.address == peer:
+                return b"Authorization: Bearer %b\r\n" % server.models_key.encode()
+        return b""
+
+    async def resolve(
+        self, host: str, port: int = 0, family: socket.AddressFamily = socket.AF_INET
+    ) -> list[ResolveResult]:
+        """`localhost` means the address on record, whoever may listen on its twin."""
+        servers = running_servers(runtime_dir(), self._port)
+        recorded = next((each.address for each in servers if is_loopback(each.address)), host)
+        return await super().resolve(recorded, port, family)

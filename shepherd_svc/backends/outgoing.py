@@ -1,0 +1,182 @@
+"""Builds the request for one attempt: the client's own on a relay, or else its translation."""
+
+from msgspec import Struct, json, structs
+
+from shepherd_svc.backends.backend import Call, Operation
+from shepherd_svc.backends.habits import Habits, Sent
+from shepherd_svc.backends.signatures import SignatureMemory
+from shepherd_svc.chat.errors import ChatError, bad_request, cannot_carry
+from shepherd_svc.chat.prompt import Prompt
+from shepherd_svc.chat.repair import repair
+from shepherd_svc.wire.body import Body, set_at, value_at
+from shepherd_svc.wire.dialect import Dialect, Target
+from shepherd_svc.wire.freeform import check_nesting, object_schema
+from shepherd_svc.wire.openai_chat import CHAT
+from shepherd_svc.wire.seal import MARK
+
+_SEAL_MARK = MARK.encode()
+_LIMIT_FIELDS = CHAT.knobs["max_tokens"]
+
+
+class Outgoing(Struct):
+    content: bytes
+    sent: Sent
+    # Both are None on a relay.
+    prompt: Prompt | None = None
+    real_names: dict[str, str] | None = None
+
+
+class Composer:
+    """Writes the requests for one model of one provider."""
+
+    def __init__(
+        self,
+        dialect: Dialect,
+        target: Target,
+        issuer: str,
+        defaults: dict[str, object],
+        signatures: SignatureMemory,
+        max_depth: int,
+    ) -> None:
+        self.issuer = issuer
+        self._dialect = dialect
+        self._target = target
+        self._signatures = signatures
+        self._max_depth = max_depth
+        unsendable = {"top_k"} if target.strict else set()
+        sendable = dialect.knobs.keys() - unsendable
+        self._defaults = {knob: value for knob, value in defaults.items() if knob in sendable}
+
+    def compose(self, call: Call, habits: Habits) -> Outgoing:
+        if call.operation is Operation.STORED:
+            return Outgoing(json.encode(call.body) if call.method == "POST" else b"", Sent())
+        if call.operation is Operation.EMBED:
+            return Outgoing(json.encode(call.body | {"model": self._target.model}), Sent())
+        if call.dialect is self._dialect:
+            return self._relay(call, habits)
+        try:
+            return self._translate(call, habits)
+        except ChatError as error:
+            if error.param and error.param in call.dialect.knobs:  # the client's name for it
+                raise cannot_carry(client_name(call, error.param)) from None
+            raise
+
+    def owner(self, call: Call) -> str:
+        """Whose signatures a call may have back."""
+        return f"{call.key.id} {self.issuer}"
+
+    def _relay(self, call: Call, habits: Habits) -> Outgoing:
+        strip = call.dialect.strip_reasoning
+        sent = Sent(may_hold_reasoning=bool(strip) and not habits.without_reasoning)
+        body = dict(call.body)
+        content = self._finish(call, body, habits, sent)
+        # The history is decoded only if another provider's reasoning has to come out of it.
+        if strip and (habits.without_reasoning or _SEAL_MARK in content):
+            strip(body, habits.without_reasoning)
+            content = json.encode(body)
+        return Outgoing(content, sent)
+
+    def _translate(self, call: Call, habits: Habits) -> Outgoing:
+        prompt = call.dialect.read_request(call.body)
+        check_nesting(prompt, self._max_depth)
+        _check_tool_choice(prompt)
+        for tool in prompt.tools:
+            tool.parameters = object_schema(tool.parameters, tool.name)
+        real_names = repair(prompt, "no issuer" if habits.without_reasoning else self.issuer)
+        if not habits.without_reasoning:
+            self._signatures.restore(self.owner(call), prompt.messages)
+        if not prompt.messages:
+            raise bad_request(f"`{call.dialect.history}` holds nothing to answer.")
+
+        if not self._target.cache_marks and prompt.has_cache_marks():
+            prompt.dropped.add("cache_control")
+
+        sent = Sent(may_hold_reasoning=not habits.without_reasoning)
+        sent.optional = _leave_out_refused(prompt, habits)
+        limit = prompt.sampling.max_tokens
+        if limit and (habits.without_limit or limit > (habits.max_output or limit)):
+            limit = None if habits.without_limit else habits.max_output
+            prompt.sampling = structs.replace(prompt.sampling, max_tokens=limit)
+        sent.may_omit_limit = bool(limit) and self._dialect is CHAT
+        refused = frozenset(name for name, _ in habits.refused)
+        target = structs.replace(self._target, max_output=habits.max_output, refused=refused)
+        body = self._dialect.write_request(prompt, target)
+        return Outgoing(self._finish(call, body, habits, sent), sent, prompt, real_names)
+
+    def _finish(self, call: Call, body: Body, habits: Habits, sent: Sent) -> bytes:
+        dialect = self._dialect
+        dialect.address(body, self._target.model, call.stream)
+        if call.operation is not Operation.GENERATE:
+            return json.encode(body)
+        for knob, value in self._defaults.items():
+            if all(value_at(body, path) is None for path in dialect.knobs[knob]):
+                set_at(body, dialect.knobs[knob][0], value)
+        for path in dialect.knobs["max_tokens"]:
+            if (path in body or "." in path) and isinstance(limit := value_at(body, path), int):
+                sent.limit = min(limit, habits.max_output or limit)
+                if sent.limit < limit:
+                    set_at(body, path, sent.limit)
+        if dialect is CHAT:
+            _fit_chat(body, call.stream, habits, sent)
+        return json.encode(body)
+
+
+def client_name(call: Call, knob: str) -> str:
+    return call.dialect.knobs.get(knob, (knob,))[0]
+
+
+def wants_stream_usage(call: Call) -> bool:
+    return "stream_options" in call.body and (
+        value_at(call.body, "stream_options.include_usage") is True
+    )
+
+
+def _fit_chat(body: Body, stream: bool, habits: Habits, sent: Sent) -> None:
+    if sent.limit is not None:
+        if habits.limit_field:
+            for field in _LIMIT_FIELDS:
+                body.pop(field, None)
+            body[habits.limit_field] = sent.limit
+        sent.limit_field = next(field for field in _LIMIT_FIELDS if field in body)
+    # Only on request does a Chat stream say what it used.
+    if stream and habits.takes_stream_options:
+        sent.added_stream_options = True
+        set_at(body, "stream_options.include_usage", True)
+    elif stream:
+        body.pop("stream_options", None)
+
+
+def _leave_out_refused(prompt: Prompt, habits: Habits) -> dict[str, object]:
+    """Returns the optional settings that stay in."""
+    sampling = prompt.sampling
+    optional: dict[str, object] = {
+        "summary": True,
+        "include": True,
+        "temperature": sampling.temperature,
+        "top_p": sampling.top_p,
+        "top_k": sampling.top_k,
+        "parallel_tools": None if prompt.parallel_tools else False,
+        "thinking": prompt.thinking,
+    }
+    for name, _ in habits.refused & optional.items():
+        del optional[name]
+        if name == "thinking":
+            prompt.thinking = None
+        elif name == "parallel_tools":
+            prompt.parallel_tools = True
+        elif hasattr(sampling, name):
+            prompt.sampling = structs.replace(prompt.sampling, **{name: None})
+        else:
+            continue  # Shepherd asked for it, not the client
+        prompt.dropped.add(name)
+    return {name: value for name, value in optional.items() if value is not None}
+
+
+def _check_tool_choice(prompt: Prompt) -> None:
+    """A request that insists on a tool which was dropped would get an invented answer."""
+    choice = prompt.tool_choice
+    if choice and choice.mode == "required":
+        names = [tool.name for tool in prompt.tools]
+        if not names or (choice.name and choice.name not in names):
+            message = "`tool_choice` demands a tool that this model's provider can't be given."
+            raise bad_request(message, "tool_choice")

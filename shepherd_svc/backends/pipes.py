@@ -1,0 +1,252 @@
+"""Carries a provider's reply to the client: as it is on a relay, or else translated."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from time import monotonic
+
+from msgspec import DecodeError, Struct, ValidationError
+
+from shepherd_svc.backends.backend import Call, Sink
+from shepherd_svc.backends.redact import Redactor
+from shepherd_svc.backends.signatures import SignatureRecorder
+from shepherd_svc.chat.errors import ChatError, Fault
+from shepherd_svc.chat.events import CallStart, Delta, Finish, Reason, Start, Usage, fold
+from shepherd_svc.wire.body import mended
+from shepherd_svc.wire.dialect import Dialect
+from shepherd_svc.wire.framing import Framer, payload
+from shepherd_svc.wire.freeform import parsed_arguments
+from shepherd_svc.wire.replies import Progress, ReplyReader, ReplyWriter
+
+_KEEPALIVE_SECONDS = 10
+_UNREADABLE = (DecodeError, UnicodeDecodeError, RecursionError)
+
+
+class Ends(Struct):
+    """What a pipe runs between."""
+
+    upstream: Dialect
+    redactor: Redactor
+    line_limit: int
+    call: Call
+    sink: Sink
+    progress: Progress
+
+
+class Pipe(ABC):
+    def __init__(self, ends: Ends) -> None:
+        self.ends = ends
+        self.framer = Framer(ends.upstream.frame_ending, ends.line_limit)
+
+    @abstractmethod
+    def whole(self, body: bytes) -> None: ...
+
+    @abstractmethod
+    def frame(self, frame: bytes) -> bytes:
+        """Returns what the client is to get for it."""
+
+    def feed(self, data: bytes) -> None:
+        written = []
+        try:
+            for frame in self.framer.feed(data):
+                written.append(self.frame(frame))
+                if not self.ends.sink.started:  # what precedes an error must count as sent
+                    self.send(written.pop())
+        finally:
+            self.send(b"".join(written))
+
+    def end(self) -> None:
+        """The stream's last byte has come."""
+        rest = bytes(self.framer.pending)
+        data = payload(rest)
+        if data == b"[DONE]" or parsed_arguments(data.decode(errors="replace")):
+            self.send(self.frame(rest + b"\n\n"))  # only its ending is missing
+        progress = self.ends.progress
+        if not (progress.done or progress.reason):
+            raise ChatError(Fault.OUTAGE, "The provider's stream ended before the reply did.")
+
+    def farewell(self, error: ChatError) -> bytes:
+        return self.ends.call.dialect.error_event(error, self.ends.progress)
+
+    def send(self, data: bytes) -> None:
+        if data:
+            self.ends.sink.write(self.ends.redactor.answer(data))
+
+    def glance(self, data: bytes) -> bool:
+        ends = self.ends
+        try:
+            return ends.upstream.glance(data, ends.progress)
+        except ChatError:
+            # Raises it again, from bytes that hold no secret.
+            return ends.upstream.glance(ends.redactor.error(data), ends.progress)
+
+
+class Relay(Pipe):
+    """Passes whole frames on, and looks inside only the few that say how the reply went."""
+
+    def __init__(self, ends: Ends, hide_usage: bool, on_stored: Callable[[], None]) -> None:
+        super().__init__(ends)
+        self._hide_usage = hide_usage
+        self._on_stored = on_stored
+        self._notable = ends.upstream.notable.search
+        self._error: ChatError | None = None
+
+    def whole(self, body: bytes) -> None:
+        if not self._look(body) and not body.lstrip().startswith(b"{"):
+            raise ChatError(Fault.OUTAGE, "The provider's reply is not JSON. Check its address.")
+        self.ends.sink.send(self.ends.redactor.answer(body))
+
+    def feed(self, data: bytes) -> None:
+        # Nearly every chunk is one whole event of plain content.
+        if data.endswith(b"}\n\n") and not self.framer.pending and not self._notable(data):
+            ends = self.ends
+            ends.progress.events += 1
+            ends.sink.write(ends.redactor.answer(data))
+        else:
+            super().feed(data)
+
+    def frame(self, frame: bytes) -> bytes:
+        if self._notable(frame) or b"[DONE]" in frame:
+            try:
+                if self._look(payload(frame)) == "usage" and self._hide_usage:
+                    return b""
+            except ChatError as error:
+                if not self.ends.sink.started:
+                    raise
+                # The provider's own error event goes to the client, and so does what follows it.
+                self._error = error
+                frame = self.ends.redactor.error(frame)
+        self.ends.progress.events += 1
+        return frame
+
+    def end(self) -> None:
+        if self._error is None:
+            super().end()
+        if self._error:
+            raise self._error
+
+    def farewell(self, error: ChatError) -> bytes:
+        return b"" if self._error else super().farewell(error)
+
+    def _look(self, data: bytes) -> str | None:
+        """None for what can't be read. That is the client's to judge, so it is passed on."""
+        try:
+            only_usage = self.glance(mended(data))
+        except _UNREADABLE:
+            return None
+        if self.ends.progress.stored:
+            self._on_stored()  # before the client can learn the id and ask for it
+        return "usage" if only_usage else "more"
+
+
+class Translation(Pipe):
+    """Reads the provider's dialect into deltas and writes those in the client's."""
+
+    def __init__(
+        self,
+        ends: Ends,
+        model: str,
+        reader: ReplyReader,
+        writer: ReplyWriter,
+        real_names: dict[str, str],
+        recorder: SignatureRecorder,
+    ) -> None:
+        super().__init__(ends)
+        self._model = model
+        self._reader = reader
+        self._writer = writer
+        self._real_names = real_names
+        self._recorder = recorder
+        # Filled in place of a stream, for a client that wants its reply whole.
+        self._deltas: list[Delta] = []
+        self._started = self._finished = False
+        self._pinged_at = monotonic()
+
+    def whole(self, body: bytes) -> None:
+        progress = self.ends.progress
+        written = self._read(mended(body), self._reader.whole, notable=True)
+        if not (progress.reason or self._deltas or self._started):
+            raise _unreadable("it has no answer and no finish reason")
+        progress.done = True
+        self.send(written)
+        self._finish()
+
+    def frame(self, frame: bytes) -> bytes:
+        ends = self.ends
+        data = mended(payload(frame))
+        written = b""
+        if data and not self._finished:
+            notable = not self._started or data == b"[DONE]" or ends.upstream.notable.search(data)
+            written = self._read(data, self._reader.chunk, notable=bool(notable))
+        if not written and ends.sink.started and monotonic() > self._pinged_at + _KEEPALIVE_SECONDS:
+            self._pinged_at = monotonic()
+            return b"" if self._finished else self._writer.keepalive
+        return written
+
+    def feed(self, data: bytes) -> None:
+        super().feed(data)
+        if self.ends.progress.done:
+            self._finish()
+
+    def end(self) -> None:
+        super().end()
+        self._finish()
+
+    def _read(self, data: bytes, read: Callable[[bytes], Iterator[Delta]], notable: bool) -> bytes:
+        try:
+            if notable:
+                self.glance(data)
+            return self._write(list(read(data)))
+        except _UNREADABLE as error:
+            detail = str(error) if isinstance(error, ValidationError) else "it is not JSON"
+            raise _unreadable(self.ends.redactor.error(detail.encode()).decode()) from None
+
+    def _write(self, deltas: Iterable[Delta]) -> bytes:
+        progress, stream = self.ends.progress, self.ends.call.stream
+        written = []
+        for delta in deltas:
+            if type(delta) is CallStart:
+                delta.name = self._real_names.get(delta.name, delta.name)
+            self._recorder.see(delta)
+            if stream:
+                written.append(self._start() + self._writer.delta(delta))
+            else:
+                self._deltas.append(delta)
+                progress.events += 1
+        # Azure's first chunk has no id or model, and starts nothing.
+        out = b"".join(written) or (self._start() if stream and progress.id else b"")
+        progress.events += out.count(b"\n\n")
+        return out
+
+    def _start(self) -> bytes:
+        if self._started:
+            return b""
+        self._started = True
+        return self._writer.start(self._opening())
+
+    def _opening(self) -> Start:
+        progress = self.ends.progress
+        return Start(progress.id, progress.model or self._model, progress.usage or Usage())
+
+    def _finish(self) -> None:
+        if self._finished:
+            return
+        self._finished = True
+        ends, progress = self.ends, self.ends.progress
+        reason = progress.reason or Reason.STOP
+        written = self._write(self._reader.end(reason))
+        # Many servers say "stop" after a tool call, at which agents quit without running it.
+        if reason in (Reason.STOP, Reason.TOOL_CALLS):
+            reason = Reason.TOOL_CALLS if self._reader.calls else Reason.STOP
+        usage = progress.usage or ends.call.estimated_usage(progress)
+        finish = Finish(reason, usage, progress.stop_sequence)
+        if ends.call.stream:
+            self.send(written + self._start() + self._writer.finish(finish))
+        else:
+            reply = fold(self._opening(), self._deltas, finish)
+            ends.sink.send(ends.redactor.answer(self._writer.whole(reply)))
+
+
+def _unreadable(detail: str) -> ChatError:
+    return ChatError(
+        Fault.OUTAGE, f"The provider's reply can't be read: {detail}. Check its type and address."
+    )

@@ -1,0 +1,30 @@
+"""A token count for providers that can't be asked for one."""
+
+from shepherd_svc.backends.backend import BYTES_PER_TOKEN
+from shepherd_svc.chat.messages import File, Image, Part, Reasoning, Text, ToolCall
+from shepherd_svc.chat.prompt import Prompt
+
+_PER_MESSAGE = 4
+_PER_IMAGE = 1500
+_FILE_BYTES_PER_TOKEN = 50
+
+
+def estimate_tokens(prompt: Prompt) -> int:
+    tools = sum(
+        len(tool.name) + len(tool.description) + len(tool.parameters) for tool in prompt.tools
+    )
+    return tools // BYTES_PER_TOKEN + sum(
+        _PER_MESSAGE + sum(map(_tokens, message.parts)) for message in prompt.messages
+    )
+
+
+def _tokens(part: Part) -> int:
+    if isinstance(part, Text | Reasoning):
+        return len(part.text.encode()) // BYTES_PER_TOKEN + 1
+    if isinstance(part, ToolCall):
+        return (len(part.name) + len(part.arguments.encode())) // BYTES_PER_TOKEN + _PER_MESSAGE
+    if isinstance(part, Image):
+        return _PER_IMAGE
+    if isinstance(part, File):
+        return max(len(part.data) // _FILE_BYTES_PER_TOKEN, _PER_IMAGE)
+    return _PER_MESSAGE + sum(map(_tokens, part.content))

@@ -1,0 +1,1 @@
+"""Flags and subcommands: the one place that wires the parts together."""

@@ -1,0 +1,57 @@
+"""Rewrites the spellings that users know into the one that the parser knows."""
+
+from shepherd_svc.cli.cpp_flags import explain_command
+from shepherd_svc.system.errors import SetupError, nearest, unknown
+
+_ACTIONS = {
+    "provider": ("list", "add", "show", "set", "unset", "use", "next", "remove"),
+    "alias": ("list", "add", "show", "remove"),
+    "apikey": ("list", "add", "create", "show", "set", "remove"),
+    "config": ("show", "get", "set", "unset"),
+    "engine": ("install",),
+}
+
+
+def rewritten(arguments: list[str]) -> list[str]:
+    """`-c FILE` may stand anywhere, and a name may come before its action."""
+    config, words = _without_config(arguments)
+    if words and (advice := explain_command(words[0])):
+        raise SetupError(advice)
+    if words[:1] == ["help"]:
+        return [*words[1:2], "--help"]
+    if not words or words[0] not in _ACTIONS:
+        return config + words
+    return [*config, words[0], *_action_first(words[0], words[1:])]
+
+
+def _without_config(arguments: list[str]) -> tuple[list[str], list[str]]:
+    for position, word in enumerate(arguments):
+        if word == "--":
+            break
+        if word in ("-c", "--config") or word.startswith("--config="):
+            end = position + (1 if "=" in word else 2)
+            if end <= len(arguments):
+                return arguments[position:end], arguments[:position] + arguments[end:]
+    return [], arguments
+
+
+def _action_first(group: str, words: list[str]) -> list[str]:
+    actions = _ACTIONS[group]
+    if words[:1] == ["help"] or words[1:] == ["help"] or (not words and group == "engine"):
+        return ["--help"]
+    if not words or words == ["--json"]:
+        return ["list" if group in ("alias", "apikey") else "show", *words]
+    name, *rest = words
+    if name in actions or name.startswith("-") or group == "engine":
+        return words
+    if group == "config":
+        if nearest(name, actions, 0.75):
+            raise unknown("action", name, actions)
+        return ["set" if rest and rest != ["--json"] else "get", *words]
+    if rest and rest[0] in actions:
+        return [rest[0], name, *rest[1:]]
+    if not rest or rest[0].startswith("-"):
+        return ["about", name] if group == "provider" and not rest else ["show", name, *rest]
+    if rest[0] == "edit":
+        raise SetupError(f"`edit` is replaced by `shepherd {group} {name} set`.")
+    raise unknown("action", name if nearest(name, actions) else rest[0], actions)

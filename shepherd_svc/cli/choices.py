@@ -1,0 +1,79 @@
+"""What to serve: the flags laid over the config file, and failing both, the usual variables."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct, structs
+
+from shepherd_svc.cli.common import key_setting
+from shepherd_svc.commands.home import Home
+from shepherd_svc.commands.providers import find_provider
+from shepherd_svc.config.providers import Provider, from_environment
+from shepherd_svc.config.settings import Config, Settings
+from shepherd_svc.config.values import fields_of, read_value
+from shepherd_svc.system.errors import SetupError, unknown
+
+
+class Choices(Struct, frozen=True):
+    config: Config
+    keyless: bool
+
+
+def choose(
+    home: Home, flags: Mapping[str, Any], last_resort: Callable[[], Provider] | None = None
+) -> Choices:
+    given = {name: value for name, value in flags.items() if value is not None}
+    if given.get("config") and not home.config.path.exists():
+        raise SetupError(f"There is no config file {home.config.path}.")
+    config = home.config.load()
+    settings = structs.replace(config.settings, **_fields(Settings, given))
+
+    key_file = Path(given["api_key_file"]) if "api_key_file" in given else None
+    if key := key_setting(given.pop("api_key", None), key_file):
+        given["api_key"] = key
+    if given.get("insecure"):
+        given["ssl_verify"] = False
+    providers = _providers(config.providers, given) or ([last_resort()] if last_resort else [])
+    if not providers:
+        raise SetupError(
+            "There is no provider to serve. Name one with --backend and --api-key, save one with "
+            "`shepherd provider add`, or try a small local model with `shepherd quickstart`."
+        )
+    return Choices(structs.replace(config, settings=settings, providers=providers), _keyless(given))
+
+
+def _providers(saved: list[Provider], given: dict[str, Any]) -> list[Provider]:
+    fields = _fields(Provider, given)
+    model = fields.get("model", "")
+    if "provider" in given:
+        if "backend" in given:
+            raise SetupError("Give --provider or --backend, not both.")
+        chosen = [find_provider(saved or from_environment(), given["provider"])]
+        if "base_url" in fields and "api_key" not in fields and chosen[0].api_key:
+            raise SetupError("A saved key goes only to its saved address. Add --api-key.")
+    elif "backend" in given or fields.keys() & {"base_url", "api_key"} or model.endswith(".gguf"):
+        local = model.endswith(".gguf") and "base_url" not in fields
+        kind = read_value(Provider, "type", given.get("backend", "llamacpp" if local else "openai"))
+        described = [each for each in from_environment() if each.type == kind]
+        usual = described and "base_url" not in fields
+        chosen = described if usual else [Provider(name=kind, type=kind)]
+    else:
+        chosen = (saved or from_environment())[: 1 if model else None]
+        if model and not chosen:
+            chosen = [Provider(name="llamacpp", type="llamacpp")]
+    return [Provider(**structs.asdict(each) | fields) for each in chosen]
+
+
+def _fields(kind: type[Struct], given: dict[str, Any]) -> dict[str, Any]:
+    return {name: read_value(kind, name, given[name]) for name in fields_of(kind) if name in given}
+
+
+def _keyless(given: dict[str, Any]) -> bool:
+    """Only the flag can turn keys off. Old C++ configs say "none" without anyone choosing it."""
+    mode: str = given.get("auth_mode", "json").lower()
+    if mode == "msi":
+        raise SetupError("--auth-mode msi is the C++ Shepherd's. Use `shepherd apikey add`.")
+    if mode not in ("json", "none"):
+        raise unknown("--auth-mode", mode, ("json", "none"))
+    return mode == "none"

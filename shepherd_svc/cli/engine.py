@@ -1,0 +1,17 @@
+"""`shepherd engine`."""
+
+import typer
+
+from shepherd_svc.system.errors import unknown
+
+app = typer.Typer(name="engine", help="Programs that run models on this machine.")
+
+
+@app.command()
+def install(name: str) -> None:
+    """Install an engine, for the CPU, into Shepherd's own folder. NAME is llamacpp."""
+    if name != "llamacpp":
+        raise unknown("engine", name, ["llamacpp"])
+    from shepherd_svc.backends.local.install import install_llamacpp
+
+    print(f"Installed {install_llamacpp()}")

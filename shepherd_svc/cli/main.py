@@ -1,0 +1,62 @@
+"""The `shepherd` command. Whatever is slow to import is imported by the command that needs it."""
+
+import os
+import sys
+
+import typer
+from typer._click.exceptions import NoSuchOption, UsageError
+
+from shepherd_svc.cli import alias, apikey, config, engine, provider, root
+from shepherd_svc.cli.arguments import rewritten
+from shepherd_svc.cli.cpp_flags import explain_flag
+from shepherd_svc.system.errors import SetupError, nearest
+from shepherd_svc.system.terminal import printable
+
+app = typer.Typer(
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+app.callback(invoke_without_command=True)(root.options)
+app.command()(root.quickstart)
+for group in (provider, alias, apikey, config, engine):
+    app.add_typer(group.app)
+
+
+def main() -> None:
+    arguments = sys.argv[1:]
+    if any("api-key" in word or "api_key" in word for word in arguments):
+        from setproctitle import setproctitle
+
+        setproctitle("shepherd")  # takes the key out of `ps`
+    try:
+        sys.exit(app(rewritten(arguments), prog_name="shepherd", standalone_mode=False))
+    except NoSuchOption as error:
+        problem = explain_flag(error.option_name) or _misspelt(error)
+    except UsageError as error:
+        problem = f"{error.format_message()} See `{_command(error)} --help`."
+    except SetupError as error:
+        problem = str(error)
+    except OSError as error:
+        problem = f"{error.filename or 'A file or socket'}: {error.strerror or error}."
+    except typer.Abort:
+        problem = "Cancelled."
+    print("Error:", os.linesep.join(map(printable, problem.splitlines())), file=sys.stderr)
+    sys.exit(1)
+
+
+def _misspelt(error: NoSuchOption) -> str:
+    flags = [
+        flag
+        for parameter in (error.ctx.command.params if error.ctx else ())
+        for flag in (*parameter.opts, *parameter.secondary_opts)
+    ]
+    begun = [flag for flag in flags if flag.startswith(error.option_name)]
+    guess = min(begun, key=len) if begun else nearest(error.option_name, flags, 0.7)
+    advice = f"Did you mean {guess}?" if guess else f"See `{_command(error)} --help`."
+    return f"There is no flag {error.option_name}. {advice}"
+
+
+def _command(error: UsageError) -> str:
+    return error.ctx.command_path if error.ctx else "shepherd"

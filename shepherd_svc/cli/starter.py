@@ -1,0 +1,30 @@
+"""Gets a small local model ready for `shepherd quickstart`."""
+
+import os
+import sys
+
+from shepherd_svc.backends.local.install import install_llamacpp, require_local_extra
+from shepherd_svc.backends.local.llamacpp import find_engine
+from shepherd_svc.config.providers import Provider
+from shepherd_svc.system.paths import data_dir
+
+
+def starter_provider() -> Provider:
+    model = data_dir() / "models" / "SmolLM2-135M-Instruct.gguf"
+    _say("No provider is configured, so a small model will run on this machine.")
+    if not find_engine():
+        _say("Installing llama.cpp from conda-forge (about 1 GB on disk, once)...")
+        install_llamacpp()
+    if not model.exists():
+        require_local_extra()
+        from shepherd_svc.backends.local import starter_model
+
+        _say(f"Fetching {starter_model.REPOSITORY} (270 MB, once)...")
+        starter_model.fetch(model)
+    # So small a model gains little from more threads, and loses much if they have to share cores.
+    threads = min(max((os.cpu_count() or 1) // 2, 1), 4)
+    return Provider(name="local", type="llamacpp", model=str(model), n_threads=threads)
+
+
+def _say(news: str) -> None:
+    print(news, file=sys.stderr, flush=True)

@@ -1,0 +1,1 @@
+"""What each subcommand does, apart from how it is typed or shown."""

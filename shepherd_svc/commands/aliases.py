@@ -1,0 +1,40 @@
+"""`shepherd alias`: one model name for several deployments."""
+
+from msgspec import structs
+
+from shepherd_svc.commands.home import Home
+from shepherd_svc.config.file import get, put, target_entry
+from shepherd_svc.config.settings import AliasTarget
+from shepherd_svc.config.values import read_struct, storable
+from shepherd_svc.system.errors import SetupError, unknown
+
+
+def add_targets(
+    home: Home, name: str, targets: list[str], priority: int | None, weight: float | None
+) -> None:
+    """Without a priority, each target backs up the one before; with a weight, it shares with it."""
+    if not name.strip() or not name.isprintable():
+        raise SetupError("An alias's name must be printable text.")
+    with home.config.editing() as document:
+        listed = home.config.parse(document).aliases.get(name, [])
+        for target in targets:
+            last = max((each.priority for each in listed), default=0)
+            place = priority if priority is not None else max(last, 1) if weight else last + 1
+            entry = target_entry(target, place) | {"weight": weight}
+            added = read_struct(AliasTarget, entry, f"Alias '{name}'")
+            same = structs.astuple(added)[:2]
+            listed = [each for each in listed if structs.astuple(each)[:2] != same] + [added]
+        put(document, "aliases", (get(document, "aliases") or {}) | {name: storable(listed)})
+
+
+def find_alias(aliases: dict[str, list[AliasTarget]], name: str) -> list[AliasTarget]:
+    if name not in aliases:
+        raise unknown("alias", name, aliases, otherwise="`shepherd alias list` lists them.")
+    return aliases[name]
+
+
+def remove_alias(home: Home, name: str) -> None:
+    with home.config.editing() as document:
+        aliases = get(document, "aliases") or {}
+        find_alias(aliases, name)
+        del aliases[name]

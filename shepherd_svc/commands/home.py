@@ -1,0 +1,30 @@
+"""The files that one Shepherd works with."""
+
+from pathlib import Path
+from urllib.parse import unquote
+
+from shepherd_svc.auth.key_store import KeyDatabase, KeyFile
+from shepherd_svc.config.file import ConfigFile
+from shepherd_svc.config.secrets import SecretStore
+from shepherd_svc.system import paths
+from shepherd_svc.system.errors import SetupError
+
+
+class Home:
+    def __init__(self, config_path: Path | None = None) -> None:
+        self.config = ConfigFile(config_path or paths.default_config_file())
+        self.data = paths.data_dir()
+        self.secrets = SecretStore(paths.config_dir() / "secrets.json", self.data / "master.key")
+        self.key_database = KeyDatabase(self.data / "keys.db")
+
+    def key_file(self, apikey_store: str) -> KeyFile:
+        """The C++ Shepherd's key file, which its `apikey_store` setting can move."""
+        scheme, _, path = apikey_store.partition("://")
+        if apikey_store and scheme != "file":
+            raise SetupError(
+                "apikey_store must be file:// or file:///PATH: this version keeps client keys on "
+                "its own disk. Make them with `shepherd apikey add NAME`."
+            )
+        return KeyFile(
+            Path(unquote(path)).expanduser() if path else paths.config_dir() / "api_keys.json"
+        )

@@ -1,0 +1,167 @@
+"""`shepherd provider`: adds, changes and removes providers. Their keys go to the secret store."""
+
+import json
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from msgspec import structs
+
+from shepherd_svc.commands.home import Home
+from shepherd_svc.config.file import Document, get, put
+from shepherd_svc.config.providers import KEPT_FIELDS, SENSITIVE, Provider
+from shepherd_svc.config.secrets import REFERENCE, checked, masked
+from shepherd_svc.config.values import fields_of, plain_key, read_struct, read_value, storable
+from shepherd_svc.system.errors import SetupError, unknown
+
+ACTIONS = ("list", "add", "show", "set", "unset", "use", "next", "remove", "help")
+_SYNONYMS = {"api_base": "base_url", "key": "api_key", "backend": "type"}
+_ALWAYS_SHOWN = ("name", "type", "model", "base_url", "api_key", "priority")
+
+
+def described(provider: Provider) -> dict[str, Any]:
+    """Its settings, less those at their defaults, with no secret."""
+    plain = structs.asdict(Provider(name="-"))
+    shown = {
+        field: storable(value)
+        for field, value in structs.asdict(provider).items()
+        if value != plain[field] or field in _ALWAYS_SHOWN
+    }
+    shown["api_key"] = masked(provider.api_key)
+    if provider.extra_headers:
+        shown["extra_headers"] = {
+            name: masked(text) for name, text in provider.extra_headers.items()
+        }
+    return shown
+
+
+def wants_key(kind: str) -> bool:
+    return read_value(Provider, "type", kind) not in ("llamacpp", "ollama", "tensorrt")
+
+
+def find_provider(providers: list[Provider], name: str) -> Provider:
+    names = [provider.name for provider in providers]
+    if name not in names:
+        raise _no_such(name, names)
+    return providers[names.index(name)]
+
+
+def add_provider(home: Home, name: str, given: dict[str, Any]) -> Provider:
+    if name in ACTIONS:
+        raise SetupError(f"'{name}' is one of the command's own words. Choose another name.")
+    provider = read_struct(Provider, {"name": name, **given}, f"Provider '{name}'")
+    entry = {field: storable(getattr(provider, field)) for field in ("name", "type", *given)}
+    if provider.type == "llamacpp" and Path(provider.model).expanduser().is_file():
+        entry["model"] = str(Path(provider.model).expanduser().absolute())
+    with _editing(home) as (_, entries):
+        if name in map(_name, entries):
+            raise SetupError(
+                f"Provider '{name}' exists. Change it: `shepherd provider {name} set`."
+            )
+        entries.append(entry)
+        _vault(home, entry)
+    return provider
+
+
+def change_provider(home: Home, name: str, field: str, text: str | None) -> str:
+    """None puts the default back. Returns the field's proper name."""
+    field = field_name(field)
+    value = None if text is None else storable(read_value(Provider, field, text))
+    with _editing(home) as (_, entries):
+        changed = {field: value}
+        entry = _entry(entries, name)
+        read_struct(Provider, {"name": name, **changed}, f"Provider '{name}'")
+        _vault(home, changed)
+        put(entry, field, changed[field])
+    return field
+
+
+def field_name(field: str) -> str:
+    field = _SYNONYMS.get(plain_key(field), plain_key(field))
+    if field in KEPT_FIELDS:
+        raise SetupError(
+            f"'{field}' is the C++ Shepherd's. It stays in config.json and is not used."
+        )
+    if field not in fields_of(Provider):
+        raise unknown("provider field", field, fields_of(Provider))
+    return field
+
+
+def remove_provider(home: Home, name: str) -> None:
+    with _editing(home) as (document, entries):
+        entries.remove(_entry(entries, name))
+        if get(document, "default_provider") == name:
+            put(document, "default_provider", None)
+        for alias, targets in (get(document, "aliases") or {}).items():
+            if any(isinstance(each, dict) and get(each, "provider") == name for each in targets):
+                raise SetupError(
+                    f"Alias '{alias}' uses it. First: `shepherd alias remove {alias}`."
+                )
+
+
+def use_provider(home: Home, name: str | None) -> Provider:
+    """Makes it the default. None means the one after the present default."""
+    providers = home.config.load().providers
+    if name is None and providers:
+        in_turn = sorted(providers, key=lambda provider: (provider.priority, provider.name))
+        name = in_turn[(in_turn.index(providers[0]) + 1) % len(in_turn)].name
+    provider = find_provider(providers, name or "")
+    with home.config.editing() as document:
+        put(document, "default_provider", provider.name)
+    return provider
+
+
+@contextmanager
+def _editing(home: Home) -> Iterator[tuple[Document, list[Document]]]:
+    """A secret is stored before the config that names it, and dropped only after."""
+    with home.config.editing() as document:
+        imported = not get(document, "providers")
+        entries = home.config.provider_entries(document)
+        for entry in entries if imported else ():
+            _vault(home, entry)
+        before = _references(entries)
+        put(document, "providers", entries)
+        yield document, entries
+    folder = home.config.provider_folder
+    if imported and folder.is_dir():  # else its providers would return when the list is empty
+        folder.rename(folder.with_suffix(".migrated"))
+    home.secrets.forget(" ".join(before - _references(entries)))
+
+
+def _vault(home: Home, entry: Document) -> None:
+    """Replaces each secret that is written out with a reference to the store."""
+
+    def stored(text: Any) -> Any:
+        if not isinstance(text, str) or not text or REFERENCE.search(text):
+            return text
+        return home.secrets.put(secrets.token_hex(6), checked(text))
+
+    for field in ("api_key", "client_secret"):
+        if field in entry:
+            entry[field] = stored(entry[field])
+    for header, text in (entry.get("extra_headers") or {}).items():
+        if SENSITIVE.search(header):
+            entry["extra_headers"][header] = stored(text)
+
+
+def _references(entries: list[Document]) -> set[str]:
+    return {found[0] for found in REFERENCE.finditer(json.dumps(entries))}
+
+
+def _entry(entries: list[Document], name: str) -> Document:
+    names = [_name(entry) for entry in entries]
+    if name not in names:
+        raise _no_such(name, names)
+    return entries[names.index(name)]
+
+
+def _name(entry: Any) -> str:
+    return str(get(entry, "name")).strip() if isinstance(entry, dict) else ""
+
+
+def _no_such(name: str, names: list[str]) -> SetupError:
+    if not names:
+        return SetupError("There is no provider yet. Add one: `shepherd provider add NAME TYPE`.")
+    return unknown("provider", name, names)

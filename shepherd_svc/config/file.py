@@ -1,0 +1,129 @@
+"""config.json: read into typed values, and edited without losing what we don't know."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from shepherd_svc.config.providers import KEPT_FIELDS, Provider
+from shepherd_svc.config.settings import KEPT_KEYS, AliasTarget, Config, Settings, SharedSettings
+from shepherd_svc.config.values import check_for_slip, fields_of, plain_key, read_struct
+from shepherd_svc.system.errors import SetupError, unknown
+from shepherd_svc.system.files import locked, read_json_object, write_json_object
+
+Document = dict[str, Any]
+
+# Early C++ versions described their one provider with these top-level keys.
+_SINGLE_PROVIDER = {
+    "backend": "type",
+    "model": "model",
+    "path": "model_path",
+    "model_path": "model_path",
+    "key": "api_key",
+    "api_key": "api_key",
+    "api_base": "base_url",
+    "context_size": "context_size",
+    "ssl_verify": "ssl_verify",
+}
+_SECTIONS = ("providers", "aliases")
+_NO_SLIPS = {
+    *(*_SECTIONS, *KEPT_KEYS, *_SINGLE_PROVIDER, "timeout"),
+    *(*fields_of(Settings), *fields_of(SharedSettings)),
+}
+
+
+class ConfigFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        # Where early C++ versions kept a file for each provider.
+        self.provider_folder = path.parent / "providers"
+
+    def load(self) -> Config:
+        return self.parse(read_json_object(self.path))
+
+    @contextmanager
+    def editing(self) -> Iterator[Document]:
+        """Saves the document if it is valid after the edit, so an edit can mend a broken one."""
+        with locked(self.path):
+            document = read_json_object(self.path)
+            yield document
+            self.parse(document)
+            write_json_object(self.path, document)
+
+    def provider_entries(self, document: Document) -> list[Any]:
+        entries = get(document, "providers") or []
+        if not isinstance(entries, list):
+            raise SetupError(f"{self.path}: 'providers' must be a list, in square brackets.")
+        return entries or [
+            {"name": path.stem} | read_json_object(path)
+            for path in sorted(self.provider_folder.glob("*.json"))
+        ]
+
+    def parse(self, document: Document) -> Config:
+        where = str(self.path)
+        for key in document:
+            if plain_key(key) not in _NO_SLIPS:
+                check_for_slip(key, _SECTIONS, document, where)
+        providers = [
+            read_struct(Provider, entry, f"{where}, provider {number}", KEPT_FIELDS)
+            for number, entry in enumerate(self.provider_entries(document), start=1)
+        ] or self._single_provider(document)
+        names = [provider.name for provider in providers]
+        if repeated := next((name for name in names if names.count(name) > 1), None):
+            raise SetupError(f"{where} has two providers named '{repeated}'. Rename one.")
+        if get(document, "upstream_timeout") is None and get(document, "timeout"):
+            document = document | {"upstream_timeout": get(document, "timeout")}  # its C++ name
+        settings = read_struct(Settings, document, where, _NO_SLIPS)
+        providers.sort(key=lambda each: (each.name != settings.default_provider, each.priority))
+        shared = read_struct(SharedSettings, document, where, _NO_SLIPS)
+        return Config(settings, shared, providers, self._aliases(document, names))
+
+    def _single_provider(self, document: Document) -> list[Provider]:
+        entry = {
+            field: value for key, field in _SINGLE_PROVIDER.items() if (value := get(document, key))
+        }
+        if "model" not in entry and "base_url" not in entry and "api_key" not in entry:
+            return []
+        entry = {"type": "llamacpp", **entry}
+        return [read_struct(Provider, {"name": entry["type"], **entry}, str(self.path))]
+
+    def _aliases(self, document: Document, providers: list[str]) -> dict[str, list[AliasTarget]]:
+        written = get(document, "aliases") or {}
+        if not isinstance(written, dict):
+            raise SetupError(f"{self.path}: 'aliases' must be an object, in braces.")
+        aliases = {}
+        for name, entries in written.items():
+            where = f"{self.path}, alias '{name}'"
+            entries = entries if isinstance(entries, list) else [entries]
+            targets = [
+                read_struct(AliasTarget, target_entry(entry, place), where)
+                for place, entry in enumerate(entries, start=1)
+            ]
+            if not targets:
+                raise SetupError(f"{where} lists no deployment. Add one, or remove the alias.")
+            for target in targets:
+                if target.provider not in providers:
+                    raise SetupError(f"{where}: {unknown('provider', target.provider, providers)}")
+            aliases[name.strip()] = targets
+        return aliases
+
+
+def target_entry(entry: Any, place: int) -> Any:
+    """The short form `provider/model` fails over in the order listed."""
+    if not isinstance(entry, str):
+        return entry
+    provider, _, model = entry.partition("/")
+    return {"provider": provider, "model": model, "priority": place}
+
+
+def get(document: Document, key: str) -> Any:
+    return next((value for written, value in document.items() if plain_key(written) == key), None)
+
+
+def put(document: Document, key: str, value: Any) -> None:
+    """Sets a key however it was spelt. None removes it."""
+    for written in [each for each in document if plain_key(each) == key and each != key]:
+        del document[written]
+    document[key] = value
+    if value is None:
+        del document[key]

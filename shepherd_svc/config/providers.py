@@ -1,0 +1,138 @@
+"""A provider: somewhere that models run, and how to reach it."""
+
+import os
+import re
+from typing import Annotated, Literal
+from urllib.parse import parse_qsl, urlsplit
+
+from msgspec import Meta, Struct
+
+from shepherd_svc.config.presets import ProviderType
+from shepherd_svc.system.errors import SetupError
+
+Count = Annotated[int, Meta(ge=0)]
+
+# The C++ Shepherd's fields that this version keeps in the file and does not read.
+KEPT_FIELDS = (
+    *("memory", "reasoning", "repeat_penalty", "tp", "pp", "gpu_id", "rate_limits", "pricing"),
+    *("client_id", "client_secret", "token_url", "token_scope"),
+)
+SENSITIVE = re.compile(r"key|auth|token|secret|passw|cookie|credential|^sig$|^code$", re.IGNORECASE)
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+
+
+class Provider(Struct, frozen=True, kw_only=True):
+    name: str
+    type: ProviderType = "openai"
+    model: str = ""
+    embedding_model: str = ""
+    display_name: str = ""
+    priority: int = 100
+    context_size: Count = 0
+    max_output_tokens: Count = 0
+
+    base_url: str = ""
+    # A literal key or a reference to one: see config/secrets.py.
+    api_key: str = ""
+    extra_headers: dict[str, str] = {}
+    ssl_verify: bool = True
+    ca_bundle_path: str = ""
+    deployment_name: str = ""
+    api_version: str = ""
+    openai_strict: bool = False
+    max_tokens_param_name: Literal["", "max_tokens", "max_completion_tokens"] = ""
+
+    # For requests that do not set their own. The C++ Shepherd writes -1 or 0 for "not set".
+    sampling: bool = True
+    temperature: float = -1
+    top_p: float = -1
+    frequency_penalty: float = -1
+    presence_penalty: float = -1
+    top_k: int = 0
+    max_tokens: int = 0
+    stop_sequences: list[str] = []
+    num_ctx: Count = 0
+    num_predict: int = -1
+
+    model_path: str = ""
+    chat_template: str = ""
+    gpu_layers: int = -1
+    n_threads: Count = 0
+    n_batch: Count = 0
+    ubatch: Count = 0
+    parallel: Count = 0
+    cache_type: Literal["f16", "f32", "q8_0", "q4_0"] = "f16"
+    flash_attn: bool = False
+    model_draft: str = ""
+    draft_max: Count = 0
+
+    def __post_init__(self) -> None:
+        if not self.name or not self.name.isprintable() or "/" in self.name:
+            raise SetupError("A provider's name must be printable text with no '/'.")
+        if self.base_url:
+            check_url(self.base_url)
+        if not all(map(_HEADER_NAME.fullmatch, self.extra_headers)):
+            raise SetupError(f"Provider '{self.name}' has an extra header with an illegal name.")
+
+    def __repr__(self) -> str:
+        return f"<provider {self.name}>"  # never its key
+
+    def defaults(self) -> dict[str, object]:
+        """The settings, by knob, that a request gets when it gives none."""
+        floats = ("temperature", "top_p", "frequency_penalty", "presence_penalty")
+        # The C++ Shepherd saved these as float32.
+        found: dict[str, object] = {
+            knob: round(value, 6) for knob in floats if (value := getattr(self, knob)) >= 0
+        }
+        found |= {"top_k": max(self.top_k, 0), "stop": self.stop_sequences}
+        found = found if self.sampling else {}
+        found["max_tokens"] = max(self.max_tokens, self.num_predict, 0)
+        found["context_size"] = self.num_ctx or self.context_size
+        return {knob: value for knob, value in found.items() if value or knob in floats}
+
+
+def check_url(url: str) -> None:
+    """The errors never quote the URL, which may hold a password."""
+    try:
+        parts = urlsplit(url)
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        usable = False
+    if not usable or not url.isprintable() or " " in url:
+        raise SetupError("A provider's address must look like https://HOST[:PORT][/PATH].")
+    if "@" in parts.netloc or any(SENSITIVE.search(name) for name, _ in parse_qsl(parts.query)):
+        raise SetupError(
+            "A provider's address must not hold a password or key. "
+            "Give it as api_key or in extra_headers, where it is kept secret."
+        )
+
+
+def from_environment() -> list[Provider]:
+    """The providers that the usual variables describe."""
+
+    def variable(name: str) -> str:
+        return os.environ.get(name, "").strip()
+
+    found = []
+    if variable("AZURE_OPENAI_ENDPOINT") and variable("AZURE_OPENAI_API_KEY"):
+        azure = Provider(
+            name="azure",
+            type="azure",
+            base_url=variable("AZURE_OPENAI_ENDPOINT"),
+            api_key="${AZURE_OPENAI_API_KEY}",
+            api_version=variable("AZURE_OPENAI_API_VERSION") or variable("OPENAI_API_VERSION"),
+            deployment_name=variable("AZURE_OPENAI_DEPLOYMENT")
+            or variable("AZURE_OPENAI_DEPLOYMENT_NAME"),
+        )
+        found.append(azure)
+    rows: list[tuple[ProviderType, str, str]] = [
+        ("openai", "OPENAI_API_KEY", "OPENAI_BASE_URL"),
+        ("anthropic", "ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL"),
+        ("gemini", "GEMINI_API_KEY", "GOOGLE_GEMINI_BASE_URL"),
+    ]
+    for kind, key, url in rows:
+        if variable(key):
+            found.append(
+                Provider(name=kind, type=kind, api_key=f"${{{key}}}", base_url=variable(url))
+            )
+    return found

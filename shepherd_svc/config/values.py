@@ -1,0 +1,114 @@
+"""Reads settings as people write them, in a file or on the command line, into typed values."""
+
+import json
+import re
+from collections.abc import Collection
+from functools import cache
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import inspect
+
+from shepherd_svc.system.errors import SetupError, nearest, unknown
+
+S = TypeVar("S", bound=msgspec.Struct)
+
+_WORDS = {
+    **dict.fromkeys(("true", "yes", "on", "1"), True),
+    **dict.fromkeys(("false", "no", "off", "0"), False),
+}
+_UNITS = "BKMGT"
+_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([KMGT])I?)?B?", re.IGNORECASE)
+# An unknown key this close to a known one that is absent is taken for a slip.
+_SLIP = 0.84
+
+
+class Size(int):
+    """A number of bytes, written like 64M."""
+
+    def __str__(self) -> str:
+        power = max(power for power in range(len(_UNITS)) if self % 1024**power == 0)
+        return f"{self // 1024**power}{_UNITS[power]}"
+
+
+def plain_key(key: str) -> str:
+    return key.strip().lower().replace("-", "_")
+
+
+@cache
+def fields_of(kind: type[msgspec.Struct]) -> dict[str, Any]:
+    return {field.name: field.type for field in msgspec.structs.fields(kind)}
+
+
+def read_struct(kind: type[S], document: Any, where: str, others: Collection[str] = ()) -> S:
+    """Unknown keys are passed over, unless they look like a slip. `others` are never one."""
+    if not isinstance(document, dict):
+        raise SetupError(f"{where} must be a JSON object, in braces.")
+    fields = fields_of(kind)
+    values = {}
+    for written, value in document.items():
+        key = plain_key(written)
+        if key in values:
+            raise SetupError(f"{where} has '{key}' twice, spelt in two ways. Remove one.")
+        if key in fields:
+            if value is not None:
+                values[key] = read_value(kind, key, value, where)
+        elif key not in others:
+            check_for_slip(written, fields, document, where)
+    try:
+        return kind(**values)
+    except TypeError as error:
+        raise SetupError(f"{where}: {str(error).replace('argument', 'key')}. Add it.") from None
+
+
+def check_for_slip(key: str, known: Collection[str], document: dict[str, Any], where: str) -> None:
+    meant = nearest(plain_key(key), known, _SLIP)
+    if meant and meant not in map(plain_key, document):
+        raise SetupError(f"{where} has the unknown key '{key}'. Did you mean '{meant}'?")
+
+
+def read_value(kind: type[msgspec.Struct], key: str, value: Any, where: str = "") -> Any:
+    wanted = fields_of(kind)[key]
+    try:
+        value = _tidied(inspect.type_info(wanted), key, value)
+        return msgspec.convert(value, wanted, strict=False, dec_hook=_size)
+    except (ValueError, msgspec.ValidationError) as error:
+        problem = f"'{key}' is not valid: {str(error).replace('`', '')}."
+    except SetupError as error:
+        problem = str(error)
+    raise SetupError(f"{where}: {problem}" if where else problem)
+
+
+def storable(value: Any) -> Any:
+    return str(value) if isinstance(value, Size) else msgspec.to_builtins(value)
+
+
+def _tidied(wanted: inspect.Type, key: str, value: Any) -> Any:
+    if isinstance(wanted, inspect.UnionType):
+        wanted = wanted.types[0]
+    if isinstance(wanted, inspect.StrType) and type(value) in (int, float):
+        return str(value)
+    if not isinstance(value, str):
+        return value
+    text = value.strip()
+    if isinstance(wanted, inspect.BoolType):
+        if text.lower() not in _WORDS:
+            raise unknown(f"{key} value", text, ("true", "false"))
+        return _WORDS[text.lower()]
+    if isinstance(wanted, inspect.LiteralType):
+        if text.lower() not in wanted.values:
+            raise unknown(f"{key} value", text, map(str, wanted.values))
+        return text.lower()
+    if isinstance(wanted, inspect.DictType | inspect.StructType) or text.startswith('["'):
+        return json.loads(text)
+    if isinstance(wanted, inspect.CollectionType):
+        return [item.strip() for item in text.split(",") if item.strip()]
+    return text
+
+
+def _size(_: type, value: Any) -> Size:
+    written = _SIZE.fullmatch(str(value))
+    size = written and float(written[1]) * 1024 ** _UNITS.index((written[2] or "B").upper())
+    if not size or size < 1:
+        raise ValueError("Expected a size such as 512K, 64M or 10G")
+    return Size(size)

@@ -1,0 +1,60 @@
+"""Opens SQLite databases and brings them to the current format."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import apsw
+
+from shepherd_svc.system.errors import SetupError
+from shepherd_svc.system.files import locked
+
+_BUSY_TIMEOUT_MS = 10_000
+
+
+def connect(path: Path, migrations: Sequence[str], *, wal: bool) -> apsw.Connection:
+    """`migrations` is append-only: a database's format version is how many it has had."""
+    with locked(path), explained(path):
+        if not path.exists():
+            path.touch(mode=0o600)
+        db = apsw.Connection(str(path))
+        db.set_busy_timeout(_BUSY_TIMEOUT_MS)
+        version: int = db.pragma("user_version")
+        if version > len(migrations):
+            db.close()
+            raise SetupError(f"{path} was written by a newer Shepherd. Upgrade this one.")
+        if wal:
+            db.pragma("journal_mode", "wal")
+        for number, script in enumerate(migrations[version:], start=version + 1):
+            with transaction(db):
+                db.execute(script)
+                db.pragma("user_version", number)
+        return db
+
+
+@contextmanager
+def opened(path: Path, migrations: Sequence[str], *, wal: bool) -> Iterator[apsw.Connection]:
+    with closing(connect(path, migrations, wal=wal)) as db, explained(path):
+        yield db
+
+
+@contextmanager
+def transaction(db: apsw.Connection) -> Iterator[None]:
+    """Takes the write lock first, so that a second writer waits instead of failing."""
+    db.execute("BEGIN IMMEDIATE")
+    try:
+        yield
+        db.execute("COMMIT")
+    finally:
+        if db.in_transaction:
+            db.execute("ROLLBACK")
+
+
+@contextmanager
+def explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (apsw.NotADBError, apsw.CorruptError):
+        raise SetupError(f"{path} is damaged. Restore it, or move it away to start anew.") from None
+    except apsw.Error as error:
+        raise SetupError(f"Can't use {path}: {error}. Check its disk and permissions.") from None

@@ -1,0 +1,89 @@
+"""Private files that survive a crash and a second writer."""
+
+import fcntl
+import json
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from shepherd_svc.system.errors import SetupError
+
+
+def private_dir(path: Path) -> Path:
+    path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return path
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Excludes other writers of `path`. The lock is a file beside it, which outlives a rename."""
+    path = path.resolve()
+    lock = os.open(private_dir(path.parent) / f".{path.name}.lock", os.O_RDONLY | os.O_CREAT, 0o644)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(lock)
+
+
+def write_private(path: Path, content: bytes) -> None:
+    """Replaces the file whole, with mode 0600. A symlink keeps pointing at it."""
+    path = path.resolve()
+    descriptor, draft = tempfile.mkstemp(dir=private_dir(path.parent), prefix=f".{path.name}.")
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            # An edit under sudo must not lock the file's owner out.
+            if os.geteuid() == 0 and path.exists():
+                os.fchown(descriptor, path.stat().st_uid, path.stat().st_gid)
+            file.write(content)
+            file.flush()
+            os.fsync(descriptor)
+        Path(draft).replace(path)
+    finally:
+        Path(draft).unlink(missing_ok=True)
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    """Reads a file that people edit. A missing or blank one is an empty object."""
+
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for key, value in pairs:
+            if found.setdefault(key, value) != value:
+                shown = key if len(key) < 24 else key[:7] + "..."  # a long one may be a client key
+                raise SetupError(f"{path} gives '{shown}' two different values. Remove one.")
+        return found
+
+    try:
+        content = path.read_bytes()
+        document = json.loads(content, object_pairs_hook=without_repeats) if content.strip() else {}
+    except FileNotFoundError:
+        return {}
+    except json.JSONDecodeError as error:
+        raise SetupError(
+            f"{path} is not valid JSON: {error.msg} at line {error.lineno}, "
+            f"column {error.colno}. Correct it there."
+        ) from None
+    except UnicodeDecodeError:
+        raise SetupError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except RecursionError:
+        raise SetupError(f"{path} is nested too deeply to be read.") from None
+    if not isinstance(document, dict):
+        raise SetupError(f"{path} must hold one JSON object, in braces.")
+    return document
+
+
+def write_json_object(path: Path, document: dict[str, Any]) -> None:
+    write_private(path, json.dumps(document, indent=4, ensure_ascii=False).encode() + b"\n")
+
+
+def fingerprint(path: Path) -> tuple[int, ...]:
+    """Changes whenever the file is written, replaced, removed or made unreadable."""
+    try:
+        status = path.stat()
+    except OSError:
+        return ()
+    return (status.st_ctime_ns, status.st_size, status.st_ino)
