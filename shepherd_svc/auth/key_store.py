@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import DecodeError, json
 
-from shepherd_svc.auth.keys import ClientKey, digest_of, secret_of
+from shepherd_svc.auth.keys import ClientKey, secret_of
 from shepherd_svc.config.file import get
 from shepherd_svc.store.sqlite import opened, transaction
 from shepherd_svc.system.errors import SetupError
@@ -71,7 +71,11 @@ class KeyFile:
         with locked(self.path):
             entries = read_json_object(self.path)
             digests = {secret.digest for secret in key.secrets}
-            kept = {k: entry for k, entry in entries.items() if digest_of(k.strip()) not in digests}
+            kept = {
+                k: entry
+                for k, entry in entries.items()
+                if secret_of(k.strip()).digest not in digests
+            }
             if len(kept) < len(entries):
                 write_json_object(self.path, kept)
 

@@ -44,9 +44,11 @@ def new_token() -> str:
     return "sk-shep-" + secrets.token_hex(24)
 
 
-def digest_of(token: str) -> str:
-    return hashlib.sha256(token.encode(errors="replace")).hexdigest()
+def digest_of(token: bytes) -> str:
+    return hashlib.sha256(token).hexdigest()
 
 
 def secret_of(token: str) -> KeySecret:
-    return KeySecret(digest_of(token), f"...{token[-4:]}" if len(token) >= 20 else "...")
+    return KeySecret(
+        digest_of(token.encode(errors="replace")), f"...{token[-4:]}" if len(token) >= 20 else "..."
+    )

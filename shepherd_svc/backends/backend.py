@@ -2,8 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from enum import Enum, auto
-from typing import Protocol
+from typing import Literal, Protocol
 
 from msgspec import Struct
 
@@ -20,12 +19,8 @@ BYTES_PER_TOKEN = 4
 _LARGEST_ESTIMATE = 200_000
 
 
-class Operation(Enum):
-    GENERATE = auto()
-    EMBED = auto()
-    COUNT = auto()
-    # Makes, reads or changes an object that the provider stores, such as a conversation.
-    STORED = auto()
+# "stored" makes, reads or changes an object that the provider keeps, such as a conversation.
+Operation = Literal["generate", "embed", "count", "stored"]
 
 
 class Call(Struct):
@@ -43,7 +38,7 @@ class Call(Struct):
     # Header lines that go upstream on a relay.
     relayed_headers: bytes = b""
     # For a stored object: the method, and the path below the API's root.
-    method: str = "POST"
+    method: bytes = b"POST"
     path: str = ""
     # The names by which a key may be allowed this call's model. Routing sets them.
     model_names: tuple[str, ...] = ()

@@ -44,10 +44,10 @@ class Endpoints(Struct, frozen=True):
 
     def path(self, operation: Operation, model: str, stream: bool) -> str | None:
         template = {
-            Operation.GENERATE: (stream and self.stream) or self.generate,
-            Operation.EMBED: self.embed,
-            Operation.COUNT: self.count,
-            Operation.STORED: self.stored,
+            "generate": (stream and self.stream) or self.generate,
+            "embed": self.embed,
+            "count": self.count,
+            "stored": self.stored,
         }[operation]
         if template is None or "{model}" not in template:
             return template

@@ -4,7 +4,8 @@ import os
 
 from msgspec import Struct
 
-from shepherd_svc.backends.api import ApiBackend, Shared
+from shepherd_svc.backends.api import ApiBackend
+from shepherd_svc.backends.attempt import Shared
 from shepherd_svc.backends.backend import Backend
 from shepherd_svc.backends.endpoints import endpoints_of
 from shepherd_svc.backends.link import Link

@@ -3,11 +3,12 @@
 import asyncio
 import logging
 import random
+from itertools import count
 
 from shepherd_svc.auth.owners import Owner
 from shepherd_svc.auth.usage import Meter
-from shepherd_svc.backends.api import Shared
-from shepherd_svc.backends.backend import Call, Operation, Sink
+from shepherd_svc.backends.attempt import Shared
+from shepherd_svc.backends.backend import Call, Sink
 from shepherd_svc.backends.balance import Balancer
 from shepherd_svc.backends.routing import Deployment, Route, Router
 from shepherd_svc.chat.errors import ChatError, Fault
@@ -26,7 +27,7 @@ _WORTH_FAILING_OVER = {
 }
 _PASSING = (Fault.OUTAGE, Fault.RATE_LIMIT)
 _FIRST_WAIT = 0.25
-_METERED = (Operation.GENERATE, Operation.EMBED)
+_METERED = ("generate", "embed")
 
 
 class Gateway:
@@ -41,13 +42,13 @@ class Gateway:
         if call.dialect is RESPONSES:
             route = await self._route_by_stored_objects(call)
         else:
-            route = self.router.route(call.model, call.key, call.operation is Operation.EMBED)
+            route = self.router.route(call.model, call.key, call.operation == "embed")
         call.model_names = route.names
         if call.key.models:
             _check_other_models(call)
 
         deployments, mark = route.deployments, None
-        for retries_made in range(self._settings.retries + 1):
+        for retries_made in count():
             if len(route.deployments) > 1:
                 deployments, mark = self._balancer.order(Route(deployments, ()), call)
             failures = []
@@ -100,7 +101,7 @@ class Gateway:
             if not owner or owner.key != call.key.id or owner.provider not in self.router.providers:
                 message = f"`{field}` names '{object_id[:80]}', which this key did not make here."
                 raise ChatError(Fault.NOT_FOUND, message, param=field)
-        if call.operation is Operation.STORED:
+        if call.operation == "stored":
             return self.router.route_to_store(owner.provider if owner else None)
         route = self.router.route(call.model, call.key)
         if owner is None:

@@ -49,6 +49,9 @@ class _Connection(ResponseHandler):
         self.greeting: bytes | None = None
         self.heard_at = 0.0
         self._most_body_bytes = most_body_bytes
+        # The parser appends here itself, which saves a Python call for each chunk.
+        self._chunks: list[bytes] = []
+        self.on_body = self._chunks.append
         self._http = httptools.HttpResponseParser(self)
         self._result: asyncio.Future[Response] | None = None
         self._exchanges = 0
@@ -59,9 +62,8 @@ class _Connection(ResponseHandler):
         self._exchanges += 1
         self._reader = reader
         self._headers: Headers = {}
-        self._status = self._head_bytes = self._body_bytes = 0
-        self._chunks: list[bytes] | None = []
-        self._take: Callable[[bytes], None] = self._collect
+        self._status = self._received = 0
+        self._take: Callable[[bytes], None] | None = None
         self._result = result = self._loop.create_future()
         self.heard_at = monotonic()
         if self.transport is None or self.transport.is_closing():
@@ -74,6 +76,7 @@ class _Connection(ResponseHandler):
         result, self._result = self._result, None
         if result and not result.done():
             result.set_exception(error)
+        self._reader = self._take = None
         self.abort()
 
     def data_received(self, data: bytes) -> None:
@@ -82,14 +85,19 @@ class _Connection(ResponseHandler):
         self.heard_at = monotonic()
         try:
             self._http.feed_data(data)
+            if self._take:
+                if chunks := self._chunks:
+                    data = b"".join(chunks)
+                    chunks.clear()
+                    self._take(data)
+            elif self._result:
+                self._count(len(data))
         except httptools.HttpParserCallbackError as error:
             self.fail(error.__context__ or error)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self.fail(_outage("answered with something that is not HTTP. Check its address"))
-        if not self._status:
-            self._head_bytes += len(data)
-            if self._head_bytes > _MOST_HEAD_BYTES:
-                self.fail(_outage("sent headers without end"))
+        except Exception as error:
+            self.fail(error)
         return None
 
     def connection_lost(self, exc: BaseException | None) -> None:
@@ -97,11 +105,12 @@ class _Connection(ResponseHandler):
             framed = b"content-length" in self._headers or b"transfer-encoding" in self._headers
             if self._status and not framed and exc is None:
                 self._finish(reusable=False)  # an HTTP/1.0 body ends with its connection
-            elif self._exchanges > 1 and not self._status and not self._head_bytes:
+            elif self._exchanges > 1 and not self._received and not self._status:
                 self.fail(_StaleError())
             else:
                 self.fail(_outage("closed the connection before its reply was complete"))
         super().connection_lost(exc)
+        vars(self).pop("_http", None)  # it refers back to us
 
     def on_header(self, name: bytes, value: bytes) -> None:
         self._headers[name.lower()] = value
@@ -114,34 +123,37 @@ class _Connection(ResponseHandler):
         if self._headers.get(b"content-encoding", b"identity").lower() != b"identity":
             raise _outage("compressed its reply, though it was asked not to")
         reader = self._reader if status == 200 else None
-        if reader and self.transport and (take := reader(self._headers, self.transport)):
-            self._take, self._chunks = take, None
-
-    def on_body(self, chunk: bytes) -> None:
-        self._take(chunk)
+        if reader and self.transport:
+            self._take = reader(self._headers, self.transport)
 
     def on_message_complete(self) -> None:
         if self._status:
             self._finish(reusable=self._http.should_keep_alive())
 
-    def _collect(self, chunk: bytes) -> None:
-        assert self._chunks is not None
-        self._chunks.append(chunk)
-        self._body_bytes += len(chunk)
-        if self._body_bytes > self._most_body_bytes:
+    def on_message_begin(self) -> None:
+        if self._result is None:  # a second reply to one request must not reach the next client
+            self.force_close()
+
+    def _count(self, size: int) -> None:
+        self._received += size
+        if not self._status and self._received > _MOST_HEAD_BYTES:
+            raise _outage("sent headers without end")
+        if self._received > self._most_body_bytes:
             raise _outage(f"sent over {self._most_body_bytes} bytes (max_reply_size)")
 
     def _finish(self, *, reusable: bool) -> None:
-        result, self._result = self._result, None
+        take, body = self._take, b"".join(self._chunks)
+        self._chunks.clear()
+        if take and body:
+            take(body)
+        # An idle connection keeps nothing of its last client.
+        result, self._result, self._reader, self._take = self._result, None, None, None
         if result is None or not reusable or not self.transport:
             self.force_close()
         elif self.transport.get_write_buffer_size():  # it answered before it had read everything
             self.abort()
-        body = None if self._chunks is None else b"".join(self._chunks)
-        # An idle connection keeps nothing of its last client.
-        self._reader, self._chunks, self._take = None, [], self._collect
         if result and not result.done():
-            result.set_result(Response(self._status, self._headers, body))
+            result.set_result(Response(self._status, self._headers, None if take else body))
 
 
 class Upstream:
@@ -216,7 +228,7 @@ class Upstream:
                 raise
             finally:
                 self._busy.discard(connection)
-                if reader and connection.is_connected() and connection.transport:
+                if connection.transport and not connection.transport.is_closing():
                     connection.transport.resume_reading()  # a slow client may have paused it
                 lease.release()
 

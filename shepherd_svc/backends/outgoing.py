@@ -2,7 +2,7 @@
 
 from msgspec import Struct, json, structs
 
-from shepherd_svc.backends.backend import Call, Operation
+from shepherd_svc.backends.backend import Call
 from shepherd_svc.backends.habits import Habits, Sent
 from shepherd_svc.backends.signatures import SignatureMemory
 from shepherd_svc.chat.errors import ChatError, bad_request, cannot_carry
@@ -18,12 +18,19 @@ _SEAL_MARK = MARK.encode()
 _LIMIT_FIELDS = CHAT.knobs["max_tokens"]
 
 
+class Notes(Struct):
+    """What the reply needs of a translated request. The prompt itself is let go at once."""
+
+    real_names: dict[str, str] = {}
+    freeform: set[str] = set()
+    dropped: set[str] = set()
+
+
 class Outgoing(Struct):
     content: bytes
     sent: Sent
-    # Both are None on a relay.
-    prompt: Prompt | None = None
-    real_names: dict[str, str] | None = None
+    # None on a relay.
+    notes: Notes | None = None
 
 
 class Composer:
@@ -48,9 +55,9 @@ class Composer:
         self._defaults = {knob: value for knob, value in defaults.items() if knob in sendable}
 
     def compose(self, call: Call, habits: Habits) -> Outgoing:
-        if call.operation is Operation.STORED:
-            return Outgoing(json.encode(call.body) if call.method == "POST" else b"", Sent())
-        if call.operation is Operation.EMBED:
+        if call.operation == "stored":
+            return Outgoing(json.encode(call.body) if call.method == b"POST" else b"", Sent())
+        if call.operation == "embed":
             return Outgoing(json.encode(call.body | {"model": self._target.model}), Sent())
         if call.dialect is self._dialect:
             return self._relay(call, habits)
@@ -71,7 +78,7 @@ class Composer:
         body = dict(call.body)
         content = self._finish(call, body, habits, sent)
         # The history is decoded only if another provider's reasoning has to come out of it.
-        if strip and (habits.without_reasoning or _SEAL_MARK in content):
+        if strip and (habits.without_reasoning or content.find(_SEAL_MARK) >= 0):
             strip(body, habits.without_reasoning)
             content = json.encode(body)
         return Outgoing(content, sent)
@@ -82,6 +89,7 @@ class Composer:
         _check_tool_choice(prompt)
         for tool in prompt.tools:
             tool.parameters = object_schema(tool.parameters, tool.name)
+        freeform = {tool.name for tool in prompt.tools if tool.freeform}
         real_names = repair(prompt, "no issuer" if habits.without_reasoning else self.issuer)
         if not habits.without_reasoning:
             self._signatures.restore(self.owner(call), prompt.messages)
@@ -101,12 +109,13 @@ class Composer:
         refused = frozenset(name for name, _ in habits.refused)
         target = structs.replace(self._target, max_output=habits.max_output, refused=refused)
         body = self._dialect.write_request(prompt, target)
-        return Outgoing(self._finish(call, body, habits, sent), sent, prompt, real_names)
+        notes = Notes(real_names, freeform, prompt.dropped)
+        return Outgoing(self._finish(call, body, habits, sent), sent, notes)
 
     def _finish(self, call: Call, body: Body, habits: Habits, sent: Sent) -> bytes:
         dialect = self._dialect
         dialect.address(body, self._target.model, call.stream)
-        if call.operation is not Operation.GENERATE:
+        if call.operation != "generate":
             return json.encode(body)
         for knob, value in self._defaults.items():
             if all(value_at(body, path) is None for path in dialect.knobs[knob]):

@@ -30,15 +30,37 @@ class Ends(Struct):
     call: Call
     sink: Sink
     progress: Progress
+    # Records the caller as the owner of `progress.stored`.
+    claim: Callable[[], None]
+
+    def glance(self, data: bytes) -> bool:
+        try:
+            return self.upstream.glance(data, self.progress)
+        except ChatError:
+            # Raises it again, from bytes that hold no secret.
+            return self.upstream.glance(self.redactor.error(data), self.progress)
+
+    def glance_on_relay(self, data: bytes) -> bool | None:
+        """None for what can't be read. That is the client's to judge, so it is passed on."""
+        try:
+            only_usage = self.glance(data)
+        except _UNREADABLE:
+            return self.glance_on_relay(better) if (better := mended(data)) != data else None
+        if self.progress.stored:
+            self.claim()  # before the client can learn the id and ask for it
+        return only_usage
+
+
+def relay_whole(ends: Ends, body: bytes) -> None:
+    if ends.glance_on_relay(body) is None and not body.lstrip().startswith(b"{"):
+        raise ChatError(Fault.OUTAGE, "The provider's reply is not JSON. Check its address.")
+    ends.sink.send(ends.redactor.answer(body))
 
 
 class Pipe(ABC):
     def __init__(self, ends: Ends) -> None:
         self.ends = ends
         self.framer = Framer(ends.upstream.frame_ending, ends.line_limit)
-
-    @abstractmethod
-    def whole(self, body: bytes) -> None: ...
 
     @abstractmethod
     def frame(self, frame: bytes) -> bytes:
@@ -71,33 +93,19 @@ class Pipe(ABC):
         if data:
             self.ends.sink.write(self.ends.redactor.answer(data))
 
-    def glance(self, data: bytes) -> bool:
-        ends = self.ends
-        try:
-            return ends.upstream.glance(data, ends.progress)
-        except ChatError:
-            # Raises it again, from bytes that hold no secret.
-            return ends.upstream.glance(ends.redactor.error(data), ends.progress)
-
 
 class Relay(Pipe):
     """Passes whole frames on, and looks inside only the few that say how the reply went."""
 
-    def __init__(self, ends: Ends, hide_usage: bool, on_stored: Callable[[], None]) -> None:
+    def __init__(self, ends: Ends, hide_usage: bool) -> None:
         super().__init__(ends)
         self._hide_usage = hide_usage
-        self._on_stored = on_stored
         self._notable = ends.upstream.notable.search
         self._error: ChatError | None = None
 
-    def whole(self, body: bytes) -> None:
-        if not self._look(body) and not body.lstrip().startswith(b"{"):
-            raise ChatError(Fault.OUTAGE, "The provider's reply is not JSON. Check its address.")
-        self.ends.sink.send(self.ends.redactor.answer(body))
-
     def feed(self, data: bytes) -> None:
         # Nearly every chunk is one whole event of plain content.
-        if data.endswith(b"}\n\n") and not self.framer.pending and not self._notable(data):
+        if data[-3:] == b"}\n\n" and not self.framer.pending and not self._notable(data):
             ends = self.ends
             ends.progress.events += 1
             ends.sink.write(ends.redactor.answer(data))
@@ -107,7 +115,7 @@ class Relay(Pipe):
     def frame(self, frame: bytes) -> bytes:
         if self._notable(frame) or b"[DONE]" in frame:
             try:
-                if self._look(payload(frame)) == "usage" and self._hide_usage:
+                if self.ends.glance_on_relay(payload(frame)) and self._hide_usage:
                     return b""
             except ChatError as error:
                 if not self.ends.sink.started:
@@ -126,16 +134,6 @@ class Relay(Pipe):
 
     def farewell(self, error: ChatError) -> bytes:
         return b"" if self._error else super().farewell(error)
-
-    def _look(self, data: bytes) -> str | None:
-        """None for what can't be read. That is the client's to judge, so it is passed on."""
-        try:
-            only_usage = self.glance(mended(data))
-        except _UNREADABLE:
-            return None
-        if self.ends.progress.stored:
-            self._on_stored()  # before the client can learn the id and ask for it
-        return "usage" if only_usage else "more"
 
 
 class Translation(Pipe):
@@ -194,7 +192,7 @@ class Translation(Pipe):
     def _read(self, data: bytes, read: Callable[[bytes], Iterator[Delta]], notable: bool) -> bytes:
         try:
             if notable:
-                self.glance(data)
+                self.ends.glance(data)
             return self._write(list(read(data)))
         except _UNREADABLE as error:
             detail = str(error) if isinstance(error, ValidationError) else "it is not JSON"

@@ -13,13 +13,12 @@ _SHORTEST_IN_ANSWERS = 12
 class Redactor:
     def __init__(self, secrets: Iterable[str]) -> None:
         secrets = sorted(set(secrets), key=len, reverse=True)
-        self.in_answers = _spellings(secrets, _SHORTEST_IN_ANSWERS)
+        self._in_answers = _spellings(secrets, _SHORTEST_IN_ANSWERS)
         self._in_errors = _spellings(secrets, _SHORTEST_IN_ERRORS)
 
     def answer(self, data: bytes) -> bytes:
-        for secret in self.in_answers:
-            if secret in data:
-                data = data.replace(secret, _MASK)
+        for secret in self._in_answers:
+            data = data.replace(secret, _MASK)
         return data
 
     def error(self, data: bytes) -> bytes:

@@ -1,6 +1,9 @@
-"""A conversation is a list of messages, and a message is a list of tagged parts."""
+"""A conversation is a list of messages, and a message is a list of tagged parts.
 
-from typing import Literal
+Loops over a history test `type(part) is Text`: with msgspec's metaclass, isinstance is much slower.
+"""
+
+from typing import Literal, final
 
 from msgspec import Struct
 
@@ -10,12 +13,14 @@ Role = Literal["system", "user", "assistant"]
 CacheMark = Literal["5m", "1h"]
 
 
-class Text(Struct, tag="text"):
+@final
+class Text(Struct, tag="text", gc=False):
     text: str
     cache: CacheMark | None = None
 
 
-class Image(Struct, tag="image"):
+@final
+class Image(Struct, tag="image", gc=False):
     """Holds base64 `data` or a `url`. Shepherd never fetches the URL itself."""
 
     media_type: str = ""
@@ -25,7 +30,8 @@ class Image(Struct, tag="image"):
     cache: CacheMark | None = None
 
 
-class File(Struct, tag="file"):
+@final
+class File(Struct, tag="file", gc=False):
     """A PDF or other attachment, held like an image."""
 
     media_type: str = ""
@@ -43,12 +49,14 @@ class Signature(Struct, frozen=True, array_like=True):
     redacted: bool = False
 
 
-class Reasoning(Struct, tag="reasoning"):
+@final
+class Reasoning(Struct, tag="reasoning", gc=False):
     text: str
     signature: Signature | None = None
 
 
-class ToolCall(Struct, tag="tool_call"):
+@final
+class ToolCall(Struct, tag="tool_call", gc=False):
     id: str
     name: str
     # Exactly what the model wrote, which a length limit may have cut short of valid JSON.
@@ -59,7 +67,8 @@ class ToolCall(Struct, tag="tool_call"):
 Content = Text | Image | File
 
 
-class ToolResult(Struct, tag="tool_result"):
+@final
+class ToolResult(Struct, tag="tool_result", gc=False):
     call_id: str
     content: list[Content]
     is_error: bool = False
@@ -69,7 +78,7 @@ class ToolResult(Struct, tag="tool_result"):
 Part = Text | Image | File | Reasoning | ToolCall | ToolResult
 
 
-class Message(Struct):
+class Message(Struct, gc=False):
     """Tool results travel in user messages."""
 
     role: Role

@@ -7,6 +7,7 @@ legal and unique, no text is empty, and all reasoning was signed by the model ab
 import hashlib
 import re
 
+from shepherd_svc.chat.errors import bad_request
 from shepherd_svc.chat.messages import Message, Part, Reasoning, Text, ToolCall, ToolResult
 from shepherd_svc.chat.prompt import Prompt, ToolChoice
 
@@ -48,7 +49,7 @@ class _History:
         self._issuer = issuer
         self._used_ids: set[str] = set()
         # The last assistant turn's results in call order, and those still owed, by client's id.
-        self._results: list[ToolResult] = []
+        self._results: list[Part] = []
         self._owed: dict[str, list[ToolResult]] = {}
         # What was said since that turn. It has to wait behind the results.
         self._since: list[Message] = []
@@ -58,41 +59,46 @@ class _History:
             self.close_calls()
         kept: list[Part] = []
         for part in message.parts:
-            if isinstance(part, Text):
+            if type(part) is Text:
                 if part.text and not part.text.isspace():
                     kept.append(part)
-            elif isinstance(part, ToolCall):
-                kept.append(self._open_call(part))
-            elif isinstance(part, ToolResult):
+            elif type(part) is ToolCall:
+                if message.role != "assistant":
+                    raise bad_request("Only an assistant message can hold a tool call.")
+                self._open_call(part)
+                kept.append(part)
+            elif type(part) is ToolResult:
                 kept += self._answer(part)
-            elif not isinstance(part, Reasoning) or (
+            elif type(part) is not Reasoning or (
                 part.signature and part.signature.issuer == self._issuer
             ):
                 kept.append(part)
+        message.parts = kept
         if message.role == "assistant":
-            self._append(Message("assistant", kept))
+            self._append(message)
         else:
-            self._since.append(Message(message.role, kept))
+            self._since.append(message)
 
     def close_calls(self) -> None:
-        self._append(Message("user", list(self._results)))
+        if self._results:
+            self.messages.append(Message("user", self._results))
         for message in self._since:
-            self._append(message)
+            if message.parts:
+                self._append(message)
         self._results, self._owed, self._since = [], {}, []
 
-    def _open_call(self, call: ToolCall) -> ToolCall:
-        sent_id = call.id
-        if sent_id in self._used_ids or not _LEGAL_ID.fullmatch(sent_id):
-            sent_id = "call_" + _digest(f"{len(self._used_ids)} {call.id}")
-        self._used_ids.add(sent_id)
-        result = ToolResult(sent_id, [Text(NO_RESULT)], is_error=True)
-        self._results.append(result)
-        self._owed.setdefault(call.id, []).append(result)
-        return ToolCall(sent_id, legal_name(call.name), call.arguments or "{}", call.cache)
+    def _open_call(self, call: ToolCall) -> None:
+        owed = self._owed.setdefault(call.id, [])
+        if call.id in self._used_ids or not _LEGAL_ID.fullmatch(call.id):
+            call.id = "call_" + _digest(f"{len(self._used_ids)} {call.id}")
+        self._used_ids.add(call.id)
+        call.name, call.arguments = legal_name(call.name), call.arguments or "{}"
+        owed.append(ToolResult(call.id, [Text(NO_RESULT)], True))
+        self._results.append(owed[-1])
 
     def _answer(self, given: ToolResult) -> list[Part]:
         """Fills in the awaited result. One that nothing awaits stays, as plain content."""
-        content = [item for item in given.content if not isinstance(item, Text) or item.text]
+        content = [item for item in given.content if type(item) is not Text or item.text]
         owed = self._owed.get(given.call_id)
         if not owed:
             return [Text(f"Result of the earlier tool call {given.call_id}:"), *content]

@@ -19,7 +19,7 @@ from shepherd_svc.auth.keyring import Keyring
 from shepherd_svc.auth.owners import Owners
 from shepherd_svc.auth.runtime import ANYONE, RunningServer, published
 from shepherd_svc.auth.usage import Meter
-from shepherd_svc.backends.api import Shared
+from shepherd_svc.backends.attempt import Shared
 from shepherd_svc.backends.factory import Connected, connect
 from shepherd_svc.backends.gateway import Gateway
 from shepherd_svc.backends.routing import Router

@@ -63,8 +63,11 @@ def check_shapes(body: Body, shapes: Mapping[str, bytes]) -> None:
 
 def value_at(body: Body, path: str) -> Any:
     """The decoded value at `name` or `section.name`, or None."""
-    section, _, name = path.rpartition(".")
-    value = (_section(body, section) if section else body).get(name)
+    if "." in path:
+        section, name = path.split(".")
+        value = _section(body, section).get(name)
+    else:
+        value = body.get(path)
     if not isinstance(value, Raw):
         return value
     try:

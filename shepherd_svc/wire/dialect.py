@@ -57,7 +57,7 @@ class ServedDialect(Dialect):
     history: str
     shapes: Mapping[str, bytes]
     # The only request headers that a relay passes on.
-    relayed_headers: tuple[str, ...] = ()
+    relayed_headers: tuple[bytes, ...] = ()
     read_request: Callable[[Body], Prompt]
     # Removes reasoning from a relayed history: what other providers wrote, or (True) all.
     strip_reasoning: Callable[[Body, bool], None] | None = None

@@ -9,7 +9,7 @@ from msgspec import DecodeError, Raw, json
 from shepherd_svc.chat.errors import bad_request
 from shepherd_svc.chat.messages import ToolCall
 from shepherd_svc.chat.prompt import Prompt
-from shepherd_svc.wire.body import TOP_LEVEL
+from shepherd_svc.wire.body import NULL, TOP_LEVEL
 
 ABSENT = Raw()
 NO_PARAMETERS = Raw(b'{"type":"object","properties":{}}')
@@ -20,7 +20,7 @@ _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 
 
 def given(raw: Raw) -> bool:
-    return len(raw) > 0 and raw != Raw(b"null")
+    return len(raw) > 0 and raw != NULL
 
 
 def raw_text(raw: Raw) -> str:
@@ -87,11 +87,15 @@ def check_nesting(prompt: Prompt, limit: int) -> None:
     values = [bytes(tool.parameters) for tool in prompt.tools]
     if prompt.output and prompt.output.schema:
         values.append(bytes(prompt.output.schema))
-    for message in prompt.messages:
-        values += [part.arguments.encode() for part in message.parts if type(part) is ToolCall]
+    values += [
+        part.arguments.encode()
+        for message in prompt.messages
+        for part in message.parts
+        if type(part) is ToolCall and len(part.arguments) > limit
+    ]
     for value in values:
         # Few values have enough brackets to be worth measuring.
-        if len(value) > limit < value.count(b"{") + value.count(b"[") and _depth(value) > limit:
+        if value.count(b"{") + value.count(b"[") > limit and _depth(value) > limit:
             raise bad_request(
                 f"A schema or tool call is nested over {limit} levels deep (max_json_depth)."
             )

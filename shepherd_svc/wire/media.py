@@ -43,7 +43,7 @@ def attachment(kind: str, data: str = "", url: str = "", name: str | None = None
 
 
 def result_text(result: ToolResult) -> str:
-    return "\n".join([item.text for item in result.content if isinstance(item, Text)])
+    return "\n".join([item.text for item in result.content if type(item) is Text])
 
 
 def flagged_result_text(result: ToolResult) -> str:
@@ -53,7 +53,7 @@ def flagged_result_text(result: ToolResult) -> str:
 
 
 def result_media(result: ToolResult) -> list[Content]:
-    return [item for item in result.content if not isinstance(item, Text)]
+    return [item for item in result.content if type(item) is not Text]
 
 
 def _split_data_url(url: str) -> tuple[str, str]:

@@ -12,7 +12,8 @@ from pathlib import Path
 import aiohttp
 from yarl import URL
 
-from shepherd_svc.backends.api import ApiBackend, Shared
+from shepherd_svc.backends.api import ApiBackend
+from shepherd_svc.backends.attempt import Shared
 from shepherd_svc.backends.backend import Call, Sink
 from shepherd_svc.backends.endpoints import Endpoints
 from shepherd_svc.backends.http import Upstream

@@ -1,111 +1,263 @@
-"""One client's connection: its deadlines, its back-pressure, and the call that it has open."""
+"""One client's HTTP/1.1 connection: its requests in turn, its deadlines and its back-pressure.
+
+httptools does the parsing. Times are only noted here; a sweep checks them, which spares each
+request its timers.
+"""
 
 import asyncio
+from collections import deque
+from collections.abc import Awaitable, Callable
 from time import monotonic
-from typing import Any
+from typing import cast
 
-from aiohttp import web
-from msgspec import Struct, json
+import httptools
+from msgspec import Struct
 
 from shepherd_svc.backends.backend import Call
-from shepherd_svc.chat.errors import ChatError, Fault
+from shepherd_svc.chat.errors import ChatError, Fault, bad_request
 from shepherd_svc.config.settings import Settings
-from shepherd_svc.frontends.api_server.reply import CLOSE, JSON, Reply, head
+from shepherd_svc.frontends.api_server.reply import Reply
+from shepherd_svc.frontends.api_server.request import Request
 from shepherd_svc.wire.openai_chat import CHAT
 
+_MOST_HEAD_BYTES = 64 * 1024
+# What is taken in of a body before its request has been let in.
+_MOST_UNASKED_BYTES = 256 * 1024
 # Longer than the 60 s to 5 min for which load balancers keep an idle connection.
 _IDLE_SECONDS = 330
+# Closing on unread input resets the connection, and the client would never see our refusal.
+_LINGER_SECONDS = 10
 
 
 class Exchange(Struct):
     """A request that is being answered."""
 
-    request: web.BaseRequest
+    request: Request
     reply: Reply
-    task: asyncio.Task[Any]
     # Of the key that was shown, which may be withdrawn before the answer ends.
     digest: str | None = None
     call: Call | None = None
     interruption: ChatError | None = None
 
-    def interrupt(self, error: ChatError) -> None:
-        """Stops the work, upstream too, and has the client told why."""
-        if self.interruption is None:
-            self.interruption = error
-            self.task.cancel()
 
-
-class Connection(web.RequestHandler):
-    """Times are only noted here. A sweep checks them, which spares each request its timers."""
-
-    def __init__(self, manager: web.Server) -> None:
-        super().__init__(
-            manager,
-            loop=asyncio.get_running_loop(),
-            keepalive_timeout=_IDLE_SECONDS,
-            access_log=None,  # type: ignore[arg-type]
-        )
+class Connection(asyncio.Protocol):
+    def __init__(
+        self,
+        handle: Callable[["Connection", Request], Awaitable[None]],
+        settings: Settings,
+        everyone: set["Connection"],
+    ) -> None:
         self.exchange: Exchange | None = None
-        self._heard_at = monotonic()
-        # When the next request's headers began to arrive. The first is due from the start.
-        self._head_began: float | None = self._heard_at
+        self._handle = handle
+        self._settings = settings
+        self._everyone = everyone
+        self._loop = asyncio.get_running_loop()
+        self._parser = httptools.HttpRequestParser(self)
+        self._target = b""
+        self._headers: dict[bytes, bytes] = {}
+        self._arriving: Request | None = None
+        self._waiting: deque[Request] = deque()
+        self._news: asyncio.Future[None] | None = None
+        # Bytes since the parser last finished a head or gave us some body.
+        self._head_bytes = 0
+        self._active_at = monotonic()
+        # The first request is due from the start; a later one, from its first byte.
+        self._head_began: float | None = self._active_at
         self._lagging_since: float | None = None
+        self._closing_since: float | None = None
+        self._body_wanted = self._paused = False
 
-    def begin(self, exchange: Exchange) -> None:
-        self.exchange, self._head_began = exchange, None
+    async def body(self, request: Request) -> bytes:
+        if not request.complete and not request.problem:
+            if request.headers.get(b"expect", b"").lower() == b"100-continue":
+                self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            self._body_wanted = True
+            while not (request.complete or request.problem):
+                await self._more_input()
+            self._body_wanted = False
+        return request.body()
+
+    def interrupt(self, error: ChatError) -> None:
+        """Stops the open request's work, upstream too, and has the client told why."""
+        if self.exchange and self.exchange.interruption is None:
+            self.exchange.interruption = error
+            self._task.cancel()
+
+    def close_when_done(self) -> None:
+        if self.exchange:
+            self.exchange.request.keep_alive = False
+        elif not self._waiting:
+            self.transport.close()
+
+    def check_deadlines(self, now: float) -> None:
+        settings = self._settings
+        if self._lagging_since or self._closing_since:
+            # A client that is slow gets as long as a provider that is silent.
+            unsent = self.transport.get_write_buffer_size()
+            since = self._lagging_since or self._closing_since or now
+            if now - since > (settings.upstream_timeout if unsent else _LINGER_SECONDS):
+                self.transport.abort()
+        elif self._body_wanted and now - self._active_at > settings.body_timeout:
+            late = f"The request body stalled for {settings.body_timeout:g} s (body_timeout)."
+            self.interrupt(ChatError(Fault.BAD_REQUEST, late, status=408))
+        elif self.exchange is None and not self._waiting:
+            if self._head_began and now - self._head_began > settings.header_timeout:
+                late = f"The headers took over {settings.header_timeout:g} s (header_timeout)."
+                self._refuse(ChatError(Fault.BAD_REQUEST, late, status=408))
+            elif now - self._active_at > _IDLE_SECONDS:
+                self._close(linger=False)
+
+    # What the event loop calls.
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self._everyone.add(self)
+        self._task = self._loop.create_task(self._serve())
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._everyone.discard(self)
+        self._task.cancel()  # which closes the upstream call of a client that has left
+        del self._parser  # it refers back to us
 
     def data_received(self, data: bytes) -> None:
-        if data:
-            self._heard_at = now = monotonic()
-            if self.exchange is None and self._head_began is None:
-                self._head_began = now
-        super().data_received(data)
+        if self._closing_since:
+            return
+        self._active_at = monotonic()
+        self._head_bytes += len(data)
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserUpgrade as offer:
+            self._decline_upgrade(data[offer.args[0] :])
+        except httptools.HttpParserCallbackError:
+            self._refuse(_head_too_large())
+        except httptools.HttpParserError as error:
+            self._refuse(bad_request(f"The request is not valid HTTP/1.1: {error}."))
+        if self._head_bytes > _MOST_HEAD_BYTES:
+            self._refuse(_head_too_large())
+        if self._waiting or self._arriving:
+            unasked = self._arriving and not self._body_wanted and self._arriving.size
+            if len(self._waiting) > 1 or (unasked or 0) > _MOST_UNASKED_BYTES:
+                self._paused = True
+                self.transport.pause_reading()
 
     def pause_writing(self) -> None:
-        super().pause_writing()
         self._lagging_since = monotonic()
         if (source := self.exchange and self.exchange.reply.source) and not source.is_closing():
             source.pause_reading()
 
     def resume_writing(self) -> None:
-        super().resume_writing()
         self._lagging_since = None
         if (source := self.exchange and self.exchange.reply.source) and not source.is_closing():
             source.resume_reading()
+        self._wake()
 
-    async def caught_up(self) -> None:
-        """Waits until the client has read its earlier replies, so that they can't pile up."""
-        await self._drain_helper()
+    # What the parser calls.
 
-    def check_deadlines(self, now: float, settings: Settings) -> None:
-        exchange = self.exchange
-        if self._lagging_since and now - self._lagging_since > settings.upstream_timeout:
-            if self.transport:
-                self.transport.abort()
-        elif exchange is None:
-            if self._head_began and now - self._head_began > settings.header_timeout:
-                late = f"The headers took over {settings.header_timeout:g} s (header_timeout)."
-                self._refuse(408, late)
-                self.force_close()
-        elif now - self._heard_at > settings.body_timeout and not exchange.request.content.is_eof():
-            late = f"The request body stalled for {settings.body_timeout:g} s (body_timeout)."
-            exchange.interrupt(ChatError(Fault.BAD_REQUEST, late, status=408))
+    def on_url(self, piece: bytes) -> None:
+        self._target += piece
+        self._head_began = self._head_began or self._active_at
 
-    def handle_error(
-        self,
-        request: web.BaseRequest,
-        status: int = 500,
-        exc: BaseException | None = None,
-        message: str | None = None,
-    ) -> web.StreamResponse:
-        """aiohttp's own answer quotes the request, key and all, and logs a traceback."""
-        encoded = "content-encoding" in (message or "").lower()
-        cause = "a Content-Encoding other than gzip or deflate" if encoded else "malformed HTTP"
-        self._refuse(status, f"The request can't be read: it has {cause}.")
-        return CLOSE
+    def on_header(self, name: bytes, value: bytes) -> None:
+        name, headers = name.lower(), self._headers
+        headers[name] = b"%b,%b" % (headers[name], value) if name in headers else value
 
-    def _refuse(self, status: int, message: str) -> None:
-        body = json.encode(CHAT.error_body(ChatError(Fault.BAD_REQUEST, message, status=status)))
-        if self.transport and not self.transport.is_closing():
-            length = b"Content-Length: %d\r\n" % len(body)
-            self.transport.write(head(status, JSON, length, keep_alive=False) + body)
+    def on_headers_complete(self) -> None:
+        parser, headers = self._parser, self._headers
+        if parser.should_upgrade():
+            return
+        if (
+            self._head_bytes
+            > _MOST_HEAD_BYTES
+            < len(self._target) + sum(map(len, headers.values()))
+        ):
+            raise _head_too_large()
+        request = Request(
+            parser.get_method(), self._target, headers, self._settings.max_request_size
+        )
+        request.keep_alive = parser.should_keep_alive()
+        request.http_1_0 = parser.get_http_version() == "1.0"
+        self._target, self._headers, self._head_bytes, self._head_began = b"", {}, 0, None
+        self._arriving = request
+        self._waiting.append(request)
+        self._wake()
+
+    def on_body(self, chunk: bytes) -> None:
+        assert self._arriving
+        self._head_bytes = 0
+        self._arriving.take(chunk)
+        if self._arriving.problem:
+            self._wake()
+
+    def on_message_complete(self) -> None:
+        if self._arriving:
+            self._arriving.complete, self._arriving = True, None
+            self._headers = {}  # trailers are not headers, of this request or the next
+            if self._body_wanted:
+                self._wake()
+
+    async def _serve(self) -> None:
+        while not self._closing_since:
+            # Replies that the client has not read must not pile up.
+            while not self._waiting or self._lagging_since:
+                await self._more_input()
+            request = self._waiting.popleft()
+            await self._handle(self, request)
+            self._active_at = monotonic()
+            if not request.keep_alive:
+                self._close(linger=not request.complete or bool(self._waiting))
+
+    def _more_input(self) -> asyncio.Future[None]:
+        if self._paused and not self._waiting:
+            self._paused, self._active_at = False, monotonic()
+            self.transport.resume_reading()
+        self._news = self._loop.create_future()
+        return self._news
+
+    def _wake(self) -> None:
+        news, self._news = self._news, None
+        if news and not news.done():
+            news.set_result(None)
+
+    def _decline_upgrade(self, rest: bytes) -> None:
+        """Java's client offers HTTP/2 with its first request, at which the parser stops reading."""
+        if self._headers.pop(b"upgrade", None) is None:
+            return self._refuse(bad_request("This server is no tunnel."))
+        lines = [b"%b %b HTTP/1.1" % (self._parser.get_method(), self._target)]
+        lines += [b"%b: %b" % header for header in self._headers.items()]
+        self._target, self._headers, self._head_bytes = b"", {}, 0
+        self._parser = httptools.HttpRequestParser(self)
+        self._loop.call_soon(self._replay, b"\r\n".join([*lines, b"", rest]))
+        return self.transport.pause_reading()
+
+    def _replay(self, data: bytes) -> None:
+        if not self.transport.is_closing():
+            self.transport.resume_reading()
+            self.data_received(data)
+
+    def _refuse(self, error: ChatError) -> None:
+        """Nothing more can be read. What has been asked already is still answered."""
+        unfinished, self._arriving = self._arriving, None
+        last = self._waiting[-1] if self._waiting else self.exchange and self.exchange.request
+        if last:
+            last.keep_alive = False
+            if unfinished:
+                unfinished.problem = error
+            self.transport.pause_reading()
+            self._wake()
+        elif not self._closing_since:
+            request = Request(b"", b"", {}, self._settings.max_request_size)
+            Reply(self.transport, request).fail(error, CHAT)
+            self._close(linger=True)
+
+    def _close(self, linger: bool) -> None:
+        self._closing_since = monotonic()
+        if linger and not self.transport.is_closing():
+            self.transport.write_eof()
+            self.transport.resume_reading()
+        else:
+            self.transport.close()
+
+
+def _head_too_large() -> ChatError:
+    message = f"The request's headers are over {_MOST_HEAD_BYTES // 1024} KiB."
+    return ChatError(Fault.BAD_REQUEST, message, status=431)

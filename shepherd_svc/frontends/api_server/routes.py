@@ -1,92 +1,89 @@
 """The gateway's paths. A request that matches none of them reaches nothing."""
 
 import re
-from enum import Enum, auto
+from typing import Literal
 from urllib.parse import unquote
 
-from aiohttp import web
 from msgspec import Struct, structs
 
 from shepherd_svc.backends.backend import Operation
+from shepherd_svc.frontends.api_server.request import Request
 from shepherd_svc.wire.anthropic import ANTHROPIC
 from shepherd_svc.wire.dialect import ServedDialect
 from shepherd_svc.wire.gemini import GEMINI
 from shepherd_svc.wire.openai_chat import CHAT
 from shepherd_svc.wire.responses import RESPONSES
 
-
-class Page(Enum):
-    HEALTH = auto()
-    STATUS = auto()
-    MODELS = auto()
-    MODEL = auto()
+Page = Literal["health", "status", "models", "model"]
 
 
 class Endpoint(Struct, frozen=True):
-    action: Operation | Page
+    """A call to a provider, or else one of the gateway's own pages."""
+
+    operation: Operation = "generate"
     # None where the client's headers tell which dialect it speaks.
     dialect: ServedDialect | None = None
-    methods: tuple[str, ...] = ("POST",)
+    methods: tuple[bytes, ...] = (b"POST",)
     # The model, or the stored object, that the path names.
     named: str = ""
     stream: bool = False
+    page: Page | None = None
 
 
-_GET = ("GET", "HEAD")
-_CHAT = Endpoint(Operation.GENERATE, CHAT)
-_EMBED = Endpoint(Operation.EMBED, CHAT)
-_STORED = Endpoint(Operation.STORED, RESPONSES, ("GET", "POST", "DELETE"))
+_GET = (b"GET", b"HEAD")
+_CHAT = Endpoint("generate", CHAT)
+_EMBED = Endpoint("embed", CHAT)
+_STORED = Endpoint("stored", RESPONSES, (b"GET", b"POST", b"DELETE"))
 
 # OpenAI's root, Azure's two, and none, for a base URL that was given without /v1.
 _ROOTS = ("/v1", "/openai/v1", "/openai", "")
 _UNDER_ROOT = {
     "/chat/completions": _CHAT,
     "/embeddings": _EMBED,
-    "/responses": Endpoint(Operation.GENERATE, RESPONSES),
-    "/responses/input_tokens": Endpoint(Operation.COUNT, RESPONSES),
-    "/conversations": Endpoint(Operation.STORED, RESPONSES, named="conversations"),
-    "/models": Endpoint(Page.MODELS, methods=_GET),
+    "/responses": Endpoint("generate", RESPONSES),
+    "/responses/input_tokens": Endpoint("count", RESPONSES),
+    "/conversations": Endpoint("stored", RESPONSES, named="conversations"),
+    "/models": Endpoint(page="models", methods=_GET),
 }
 _FIXED = {
     **{root + path: endpoint for root in _ROOTS for path, endpoint in _UNDER_ROOT.items()},
-    "/v1/messages": Endpoint(Operation.GENERATE, ANTHROPIC),
-    "/v1/messages/count_tokens": Endpoint(Operation.COUNT, ANTHROPIC),
-    "/v1beta/models": Endpoint(Page.MODELS, GEMINI, _GET),
+    "/v1/messages": Endpoint("generate", ANTHROPIC),
+    "/v1/messages/count_tokens": Endpoint("count", ANTHROPIC),
+    "/v1beta/models": Endpoint(page="models", dialect=GEMINI, methods=_GET),
     "/v1beta/openai/embeddings": _EMBED,
-    "/health": Endpoint(Page.HEALTH, methods=_GET),
-    "/status": Endpoint(Page.STATUS, methods=_GET),
+    "/health": Endpoint(page="health", methods=_GET),
+    "/status": Endpoint(page="status", methods=_GET),
 }
 _ROOT = "(?:/openai)?(?:/v1)?"
 _GEMINI = "/v1(?:beta|alpha)?/(?:models/)?(.+)(?::|%3A)"
 _PATTERNS = [
-    (f"{_GEMINI}generateContent", Endpoint(Operation.GENERATE, GEMINI)),
-    (f"{_GEMINI}streamGenerateContent", Endpoint(Operation.GENERATE, GEMINI, stream=True)),
-    (f"{_GEMINI}countTokens", Endpoint(Operation.COUNT, GEMINI)),
+    (f"{_GEMINI}generateContent", Endpoint("generate", GEMINI)),
+    (f"{_GEMINI}streamGenerateContent", Endpoint("generate", GEMINI, stream=True)),
+    (f"{_GEMINI}countTokens", Endpoint("count", GEMINI)),
     ("/openai/deployments/(.+)/chat/completions", _CHAT),
     ("/openai/deployments/(.+)/embeddings", _EMBED),
     (rf"{_ROOT}/(responses/[\w-]+(?:/cancel|/input_items)?)", _STORED),
     (rf"{_ROOT}/(conversations/[\w-]+(?:/items(?:/[\w-]+)?)?)", _STORED),
-    ("/v1beta/models/(.+)", Endpoint(Page.MODEL, GEMINI, _GET)),
-    (f"{_ROOT}/models/(.+)", Endpoint(Page.MODEL, methods=_GET)),
+    ("/v1beta/models/(.+)", Endpoint(page="model", dialect=GEMINI, methods=_GET)),
+    (f"{_ROOT}/models/(.+)", Endpoint(page="model", methods=_GET)),
 ]
 _VARIABLE = [(re.compile(pattern, re.ASCII), endpoint) for pattern, endpoint in _PATTERNS]
 
 
-def match(target: str) -> Endpoint | None:
-    path = target.partition("?")[0].removesuffix("/")
-    if endpoint := _FIXED.get(path):
+def match(target: bytes) -> Endpoint | None:
+    path = target.decode(errors="replace")
+    if endpoint := _FIXED.get(path) or _FIXED.get(path := path.partition("?")[0].rstrip("/")):
         return endpoint
     for pattern, endpoint in _VARIABLE:
         if found := pattern.fullmatch(path):
-            named = unquote(found[1].encode(errors="replace"))
-            return structs.replace(endpoint, named=named)
+            return structs.replace(endpoint, named=unquote(found[1]))
     return None
 
 
-def dialect_of(request: web.BaseRequest) -> ServedDialect:
+def dialect_of(request: Request) -> ServedDialect:
     """For a path that several APIs share, or that none has."""
-    if "anthropic-version" in request.headers:
+    if b"anthropic-version" in request.headers:
         return ANTHROPIC
-    if "x-goog-api-key" in request.headers or request.raw_path.startswith("/v1beta"):
+    if b"x-goog-api-key" in request.headers or request.target.startswith(b"/v1beta"):
         return GEMINI
     return CHAT

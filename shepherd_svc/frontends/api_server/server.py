@@ -4,21 +4,20 @@ import asyncio
 import logging
 import socket
 import traceback
-from collections.abc import Iterator
 from time import monotonic
 
-from aiohttp import web
-
 from shepherd_svc.auth.keyring import Keyring
+from shepherd_svc.auth.keys import ClientKey
 from shepherd_svc.backends.gateway import Gateway
 from shepherd_svc.chat.errors import ChatError, Fault
 from shepherd_svc.config.settings import Settings
 from shepherd_svc.frontends.api_server import pages, routes
-from shepherd_svc.frontends.api_server.calls import hops_of, read_body, read_call
+from shepherd_svc.frontends.api_server.calls import hops_of, read_call
 from shepherd_svc.frontends.api_server.connection import Connection, Exchange
 from shepherd_svc.frontends.api_server.guard import Guard
-from shepherd_svc.frontends.api_server.reply import CLOSE, KEEP_OPEN, ArrayReply, Reply
-from shepherd_svc.frontends.api_server.routes import Endpoint, Page
+from shepherd_svc.frontends.api_server.reply import ArrayReply, Reply
+from shepherd_svc.frontends.api_server.request import Request
+from shepherd_svc.frontends.api_server.routes import Endpoint
 from shepherd_svc.wire.dialect import ServedDialect
 from shepherd_svc.wire.gemini import GEMINI
 
@@ -37,14 +36,15 @@ class ApiServer:
         self._keyring = keyring
         self._guard = guard
         self._settings = settings
-        # A client that leaves cancels its handler, and that closes the upstream call.
-        self._web = web.Server(self._handle, handler_cancellation=True)
+        self._connections: set[Connection] = set()
         self._started = monotonic()
         self._answered = 0
 
     async def start(self, listener: socket.socket) -> None:
         self._listener = await asyncio.get_running_loop().create_server(
-            lambda: Connection(self._web), sock=listener, backlog=_BACKLOG
+            lambda: Connection(self._handle, self._settings, self._connections),
+            sock=listener,
+            backlog=_BACKLOG,
         )
         self._sweeping = asyncio.create_task(self._sweep())
 
@@ -52,38 +52,26 @@ class ApiServer:
         """Takes no new requests, and lets open ones end until drain_timeout or `hurry`."""
         self._listener.close()
         await self._close_as_they_finish(self._settings.drain_timeout, hurry)
-        for connection in self._connections():
-            if connection.exchange:
-                stopping = ChatError(
-                    Fault.OUTAGE, "The gateway is stopping. Try again.", status=503
-                )
-                connection.exchange.interrupt(stopping)
+        for connection in self._connections:
+            connection.interrupt(ChatError(Fault.OUTAGE, "The gateway is stopping.", status=503))
         await self._close_as_they_finish(_LAST_WORDS_SECONDS, asyncio.Event())
         self._sweeping.cancel()
 
-    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        connection, task = request.protocol, asyncio.current_task()
-        assert isinstance(connection, Connection)
-        if connection.transport is None or task is None:
-            return CLOSE
-        endpoint = routes.match(request.raw_path)
+    async def _handle(self, connection: Connection, request: Request) -> None:
+        endpoint = routes.match(request.target)
         dialect = (endpoint and endpoint.dialect) or routes.dialect_of(request)
-        as_array = endpoint and endpoint.stream and request.query.get("alt") != "sse"
+        as_array = endpoint and endpoint.stream and ("alt", "sse") not in request.query()
         reply = (ArrayReply if as_array else Reply)(connection.transport, request)
-        exchange = Exchange(request, reply, task)
-        connection.begin(exchange)
+        connection.exchange = exchange = Exchange(request, reply)
         try:
-            if connection.writing_paused:
-                await connection.caught_up()
-            await self._answer(exchange, endpoint, dialect)
+            await self._answer(connection, exchange, endpoint, dialect)
         except ChatError as error:
             reply.fail(error, dialect)
         except asyncio.CancelledError:
-            if exchange.interruption is None or task.uncancel():
-                raise
+            task = asyncio.current_task()
+            if exchange.interruption is None or task is None or task.uncancel():
+                raise  # the client has left
             reply.fail(exchange.interruption, dialect)
-        except ConnectionError:
-            return CLOSE
         except Exception as error:
             # The error's own text is left out: it could quote a prompt or a key.
             trace = "".join(traceback.format_tb(error.__traceback__))
@@ -95,55 +83,59 @@ class ApiServer:
         finally:
             connection.exchange = None
         reply.end()
-        return KEEP_OPEN if reply.keep_alive else CLOSE
 
     async def _answer(
-        self, exchange: Exchange, endpoint: Endpoint | None, dialect: ServedDialect
+        self,
+        connection: Connection,
+        exchange: Exchange,
+        endpoint: Endpoint | None,
+        dialect: ServedDialect,
     ) -> None:
-        request, reply, gateway = exchange.request, exchange.reply, self._gateway
+        request, reply = exchange.request, exchange.reply
         self._guard.check_site(request)
-        if endpoint and endpoint.action is Page.HEALTH and request.method in endpoint.methods:
-            return reply.send_json(pages.HEALTH)
-        key = self._guard.identify(exchange, key_in_query=dialect is GEMINI)
+        if endpoint and endpoint.page == "health" and request.method in endpoint.methods:
+            reply.send_json(pages.HEALTH)
+            return
+        key = self._guard.identify(exchange, dialect is GEMINI)
         if endpoint is None:
             raise ChatError(Fault.NOT_FOUND, "There is no such path. Try /v1/chat/completions.")
         if request.method not in endpoint.methods:
-            reply.headers = b"Allow: %b\r\n" % ", ".join(endpoint.methods).encode()
-            raise ChatError(Fault.BAD_REQUEST, f"Use {endpoint.methods[0]} here.", status=405)
-        hops = hops_of(request, self._settings)
+            reply.headers = b"Allow: %b\r\n" % b", ".join(endpoint.methods)
+            raise ChatError(Fault.BAD_REQUEST, f"Use {endpoint.methods[0].decode()}.", status=405)
+        hops = hops_of(request, self._settings.max_hops)
+        if endpoint.page:
+            reply.send_json(await self._page(endpoint, dialect, key, hops))
+            return
+        exchange.call = read_call(request, await connection.body(request), endpoint, dialect, key)
+        exchange.call.hops = hops
+        self._answered += 1
+        await self._gateway.serve(exchange.call, reply)
 
-        if not isinstance(endpoint.action, Page):
-            content = await read_body(request, self._settings)
-            exchange.call = read_call(request, content, endpoint, key, hops)
-            self._answered += 1
-            await gateway.serve(exchange.call, reply)
-        elif endpoint.action is Page.MODELS:
-            reply.send_json(dialect.models_body(await gateway.router.cards(key, hops)))
-        elif endpoint.action is Page.MODEL:
-            reply.send_json(await pages.model(gateway, dialect, endpoint.named, key, hops))
-        else:
-            reply.send_json(pages.status(gateway, key, self._started, self._answered))
-        return None
+    async def _page(
+        self, endpoint: Endpoint, dialect: ServedDialect, key: ClientKey, hops: int
+    ) -> object:
+        if endpoint.page == "models":
+            return dialect.models_body(await self._gateway.router.cards(key, hops))
+        if endpoint.page == "model":
+            return await pages.model(self._gateway, dialect, endpoint.named, key, hops)
+        return pages.status(self._gateway, key, self._started, self._answered)
 
     async def _sweep(self) -> None:
         while True:
             await asyncio.sleep(_SWEEP_SECONDS)
             await self._keyring.refresh()
             now = monotonic()
-            for connection in self._connections():
-                connection.check_deadlines(now, self._settings)
-                if connection.exchange:
-                    self._guard.recheck(connection.exchange)
+            for connection in list(self._connections):
+                connection.check_deadlines(now)
+                try:
+                    if connection.exchange:
+                        self._guard.recheck(connection.exchange)
+                except ChatError as error:
+                    connection.interrupt(error)
 
     async def _close_as_they_finish(self, patience: float, hurry: asyncio.Event) -> None:
         deadline = monotonic() + patience
-        while self._web.connections and monotonic() < deadline and not hurry.is_set():
+        while self._connections and monotonic() < deadline and not hurry.is_set():
             await asyncio.sleep(0.02)  # first, so that a request that has just arrived is seen
-            for connection in self._connections():
-                if connection.exchange:
-                    connection.exchange.reply.keep_alive = False
-                else:
-                    connection.force_close()
-
-    def _connections(self) -> Iterator[Connection]:
-        return (each for each in self._web.connections if isinstance(each, Connection))
+            for connection in list(self._connections):
+                connection.close_when_done()

@@ -31,7 +31,7 @@ ANTHROPIC = ServedDialect(
         **dict.fromkeys(("thinking", "tool_choice", "output_config"), OBJECT),
         **dict.fromkeys(("max_tokens", "temperature", "top_p", "top_k"), NUMBER),
     },
-    relayed_headers=("anthropic-version", "anthropic-beta"),
+    relayed_headers=(b"anthropic-version", b"anthropic-beta"),
     read_request=read_request.read,
     strip_reasoning=write_request.strip_reasoning,
     writer=write_reply.Writer,

@@ -45,18 +45,18 @@ _HOSTED_BLOCKS = ("server_tool_use", "web_search_tool_result", "tool_search_tool
 _BILLING_NOTE = "x-anthropic-billing-header:"
 
 
-class _CacheControl(Struct):
+class _CacheControl(Struct, gc=False):
     ttl: CacheMark = "5m"
 
 
-class _Source(Struct):
+class _Source(Struct, gc=False):
     type: str
     media_type: str = ""
     data: str = ""
     url: str = ""
 
 
-class _Block(Struct):
+class _Block(Struct, gc=False):
     type: str
     text: str = ""
     source: _Source | str | None = None
@@ -74,12 +74,12 @@ class _Block(Struct):
     cache_control: _CacheControl | None = None
 
 
-class _Message(Struct):
+class _Message(Struct, gc=False):
     role: Role
     content: str | list[_Block]
 
 
-class _Tool(Struct):
+class _Tool(Struct, gc=False):
     name: str = ""
     type: str | None = None
     description: str | None = None
@@ -89,18 +89,18 @@ class _Tool(Struct):
     cache_control: _CacheControl | None = None
 
 
-class _Choice(Struct):
+class _Choice(Struct, gc=False):
     type: Literal["auto", "any", "tool", "none"]
     name: str | None = None
     disable_parallel_tool_use: bool | None = None
 
 
-class _Thinking(Struct):
+class _Thinking(Struct, gc=False):
     type: str
     budget_tokens: int | None = None
 
 
-class _Format(Struct):
+class _Format(Struct, gc=False):
     schema: Raw = ABSENT
 
 

@@ -15,6 +15,7 @@ from shepherd_svc.chat.messages import (
     Reasoning,
     Text,
     ToolCall,
+    ToolResult,
 )
 from shepherd_svc.chat.prompt import BUDGET_OF_EFFORT, Prompt, Thinking, Tool
 from shepherd_svc.wire.anthropic.read_request import KNOBS
@@ -91,10 +92,10 @@ def _can_think(prompt: Prompt, max_tokens: int) -> bool:
     looping = thought = False
     for message in reversed(prompt.messages):
         if message.role == "assistant":
-            if not any(isinstance(part, ToolCall) for part in message.parts):
+            if not any(type(part) is ToolCall for part in message.parts):
                 break
             looping = True
-            thought = thought or any(isinstance(part, Reasoning) for part in message.parts)
+            thought = thought or any(type(part) is Reasoning for part in message.parts)
         elif message.role == "user" and isinstance(message.parts[0], Text | Image | File):
             break
     return thought or not looping
@@ -117,7 +118,7 @@ def _messages(history: list[Message]) -> list[dict[str, Any]]:
     for message in history:
         # A later system message stays where it is, as the user's, so that the cache holds.
         role = "assistant" if message.role == "assistant" else "user"
-        blocks = [_block(part) for part in message.parts]
+        blocks = list(map(_block, message.parts))
         if written and written[-1]["role"] == role:
             written[-1]["content"] += blocks
         else:
@@ -127,22 +128,22 @@ def _messages(history: list[Message]) -> list[dict[str, Any]]:
 
 def _block(part: Part) -> dict[str, Any]:
     block: dict[str, Any]
-    if isinstance(part, Text):
+    if type(part) is Text:
         block = {"type": "text", "text": part.text}
-    elif isinstance(part, ToolCall):
+    elif type(part) is ToolCall:
         block = tool_use(part)
-    elif isinstance(part, Reasoning):
+    elif type(part) is Reasoning:
         assert part.signature  # repair leaves no other
         if part.signature.redacted:
             return {"type": "redacted_thinking", "data": part.signature.value}
         return {"type": "thinking", "thinking": part.text, "signature": part.signature.value}
-    elif isinstance(part, Image | File):
-        block = _attachment(part)
-    else:
-        content = [_block(item) for item in part.content]
+    elif type(part) is ToolResult:
+        content = list(map(_block, part.content))
         block = {"type": "tool_result", "tool_use_id": part.call_id, "content": content}
         if part.is_error:
             block["is_error"] = True
+    else:
+        block = _attachment(part)
     return _marked(block, part.cache) if part.cache else block
 
 

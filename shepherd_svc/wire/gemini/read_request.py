@@ -40,7 +40,7 @@ _STANDARD_BASE64 = str.maketrans("-_", "+/")
 
 
 # The API takes each field in two spellings, and its own SDK mixes them.
-class _Blob(Struct):
+class _Blob(Struct, gc=False):
     data: str = ""
     mime_type: str = ""
     file_uri: str = ""
@@ -48,7 +48,7 @@ class _Blob(Struct):
     camel_file_uri: str = field(name="fileUri", default="")
 
 
-class _Function(Struct):
+class _Function(Struct, gc=False):
     """A call or its response."""
 
     name: str = ""
@@ -58,7 +58,7 @@ class _Function(Struct):
     parts: "list[_Part] | None" = None
 
 
-class _Part(Struct):
+class _Part(Struct, gc=False):
     text: str | None = None
     thought: bool | None = None
     thought_signature: str | None = None
@@ -73,7 +73,7 @@ class _Part(Struct):
     camel_response: _Function | None = field(name="functionResponse", default=None)
 
 
-class _Turn(Struct):
+class _Turn(Struct, gc=False):
     role: str | None = None
     parts: list[_Part] | _Part = []
 

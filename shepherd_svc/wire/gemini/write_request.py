@@ -92,13 +92,13 @@ def function_call(call: ToolCall, arguments: Raw | dict[str, str]) -> dict[str, 
 def _model_parts(message: Message, names: dict[str, str], target: Target) -> list[dict[str, Any]]:
     parts, signature = [], None
     for part in message.parts:
-        if isinstance(part, Reasoning):
+        if type(part) is Reasoning:
             signature = part.signature  # it belongs on the part that follows
             continue
-        if isinstance(part, ToolCall):
+        if type(part) is ToolCall:
             names[part.id] = part.name
             parts.append(function_call(part, arguments_object(part.arguments)))
-        elif not isinstance(part, ToolResult):
+        elif type(part) is not ToolResult:
             parts.append(_part(part))
         if signature:
             parts[-1]["thoughtSignature"], signature = signature.value, None
@@ -116,7 +116,7 @@ def _sign_first_call(parts: list[dict[str, Any]]) -> None:
 def _user_parts(message: Message, names: dict[str, str]) -> Iterator[dict[str, Any]]:
     content: list[Content] = []
     for part in message.parts:
-        if isinstance(part, ToolResult):
+        if type(part) is ToolResult:
             response = {"error" if part.is_error else "output": result_text(part)}
             answer = {"id": part.call_id, "name": names[part.call_id], "response": response}
             yield {"functionResponse": answer}
@@ -127,7 +127,7 @@ def _user_parts(message: Message, names: dict[str, str]) -> Iterator[dict[str, A
 
 
 def _part(part: Content) -> dict[str, Any]:
-    if isinstance(part, Text):
+    if type(part) is Text:
         return {"text": part.text}
     if part.url:
         return {"fileData": {"mimeType": media_type(part), "fileUri": part.url}}

@@ -65,25 +65,25 @@ def _messages(message: Message, names: dict[str, str]) -> Iterator[dict[str, Any
     written: dict[str, Any] = {}
     content: list[Content] = []
     for part in message.parts:
-        if isinstance(part, ToolResult):
+        if type(part) is ToolResult:
             answered = {"tool_call_id": part.call_id, "tool_name": names[part.call_id]}
             yield {"role": "tool", "content": flagged_result_text(part), **answered}
             content += result_media(part)
-        elif isinstance(part, ToolCall):
+        elif type(part) is ToolCall:
             names[part.id] = part.name
             function = {"name": part.name, "arguments": arguments_object(part.arguments)}
             written.setdefault("tool_calls", []).append({"id": part.id, "function": function})
-        elif isinstance(part, Reasoning):
+        elif type(part) is Reasoning:
             written["thinking"] = written.get("thinking", "") + part.text
         else:
             content.append(part)
     for item in content:
-        if isinstance(item, Image) and item.data:
+        if type(item) is Image and item.data:
             written.setdefault("images", []).append(item.data)
-        elif not isinstance(item, Text):
-            raise cannot_carry("an image given by URL" if isinstance(item, Image) else "a file")
+        elif type(item) is not Text:
+            raise cannot_carry("an image given by URL" if type(item) is Image else "a file")
     if content or written:
-        text = "\n\n".join([item.text for item in content if isinstance(item, Text)])
+        text = "\n\n".join([item.text for item in content if type(item) is Text])
         yield {"role": message.role, "content": text, **written}
 
 

@@ -12,7 +12,9 @@ from shepherd_svc.wire.freeform import ABSENT, given, raw_text
 from shepherd_svc.wire.openai_family import FAMILY
 from shepherd_svc.wire.replies import Progress, ReplyReader
 
-NOTABLE = re.compile(rb'"(?:usage"\s*:\s*\{|finish_reason"\s*:\s*"|error")')
+# A finish reason that is not null, "error", or a usage's "prompt_tokens". Starting them all from
+# one letter makes the search twice as fast.
+NOTABLE = re.compile(rb'r(?:eason"\s*:\s*"|ror"|ompt_tokens")')
 
 # Stands in for a signature where a server (DeepSeek, Kimi) wants its reasoning text back.
 RETURN_AS_TEXT = "reasoning_content"

@@ -16,7 +16,7 @@ from shepherd_svc.chat.messages import (
 from shepherd_svc.chat.prompt import Prompt, Thinking, Tool, ToolChoice
 from shepherd_svc.wire.body import Body
 from shepherd_svc.wire.fields import EFFORT, FLAG, RAW, Fields
-from shepherd_svc.wire.freeform import ABSENT, given
+from shepherd_svc.wire.freeform import ABSENT
 from shepherd_svc.wire.media import file_from_data, image_from_url
 from shepherd_svc.wire.openai_family import DROPPABLE, SchemaFormat, read_output, read_tool_mode
 
@@ -36,26 +36,26 @@ KNOBS = {
 _DROPPABLE = DROPPABLE | {"verbosity", "prediction"}
 
 
-class _CacheControl(Struct):
+class _CacheControl(Struct, gc=False):
     ttl: CacheMark = "5m"
 
 
-class _ImageUrl(Struct):
+class _ImageUrl(Struct, gc=False):
     url: str
     detail: str | None = None
 
 
-class _File(Struct):
+class _File(Struct, gc=False):
     file_data: str | None = None
     filename: str | None = None
 
 
-class _Audio(Struct):
+class _Audio(Struct, gc=False):
     data: str
     format: str
 
 
-class _Part(Struct):
+class _Part(Struct, gc=False):
     type: str
     text: str = ""
     refusal: str = ""
@@ -65,7 +65,7 @@ class _Part(Struct):
     cache_control: _CacheControl | None = None
 
 
-class _Function(Struct):
+class _Function(Struct, gc=False):
     name: str
     arguments: str | None = None
     description: str | None = None
@@ -73,7 +73,7 @@ class _Function(Struct):
     strict: bool | None = None
 
 
-class _Callable(Struct):
+class _Callable(Struct, gc=False):
     """A tool, a call and a tool choice all wrap a function in this way."""
 
     type: str = "function"
@@ -82,18 +82,18 @@ class _Callable(Struct):
     cache_control: _CacheControl | None = None
 
 
-class _Message(Struct):
+class _Message(Struct, gc=False):
     role: str
     content: str | list[_Part] | None = None
     name: str | None = None
     refusal: str | None = None
     tool_calls: list[_Callable] | None = None
     tool_call_id: str = ""
-    function_call: Raw = ABSENT
-    audio: Raw = ABSENT
+    function_call: object = None
+    audio: object = None
 
 
-class _Format(Struct):
+class _Format(Struct, gc=False):
     type: str
     json_schema: SchemaFormat | None = None
 
@@ -140,8 +140,8 @@ def _message(message: _Message) -> Message:
         return Message("user", [ToolResult(message.tool_call_id, content, cache=cache)])
     parts: list[Part] = [*content]
     if message.role == "assistant":
-        if given(message.function_call) or given(message.audio):
-            raise cannot_carry("messages[].audio" if given(message.audio) else "function_call")
+        if message.function_call or message.audio:
+            raise cannot_carry("messages[].audio" if message.audio else "function_call")
         for call in message.tool_calls or ():
             function = _function(call, "messages[].tool_calls")
             parts.append(ToolCall(call.id, function.name, function.arguments or "{}"))

@@ -64,14 +64,14 @@ def _assistant(message: Message) -> dict[str, Any]:
     texts, calls, signature = [], [], ""
     written: dict[str, Any] = {"role": "assistant"}
     for part in message.parts:
-        if isinstance(part, Text):
+        if type(part) is Text:
             texts.append(part.text)
-        elif isinstance(part, ToolCall):
+        elif type(part) is ToolCall:
             calls.append(tool_call(part))
             if signature:
                 calls[-1]["extra_content"] = {"google": {"thought_signature": signature}}
                 signature = ""
-        elif isinstance(part, Reasoning):
+        elif type(part) is Reasoning:
             if part.signature and part.signature.value == RETURN_AS_TEXT:
                 written[RETURN_AS_TEXT] = written.get(RETURN_AS_TEXT, "") + part.text
             elif part.signature:
@@ -85,7 +85,7 @@ def _assistant(message: Message) -> dict[str, Any]:
 def _others(role: str, message: Message, target: Target) -> Iterator[dict[str, Any]]:
     content: list[Content] = []
     for part in message.parts:
-        if isinstance(part, ToolResult):
+        if type(part) is ToolResult:
             text = _content([Text(flagged_result_text(part), part.cache)], target)
             yield {"role": "tool", "tool_call_id": part.call_id, "content": text}
             # A tool message holds only text. Its images follow the whole run of results.
@@ -97,7 +97,7 @@ def _others(role: str, message: Message, target: Target) -> Iterator[dict[str, A
 
 
 def _content(content: Sequence[Content], target: Target) -> str | list[dict[str, Any]]:
-    texts = [part.text for part in content if isinstance(part, Text)]
+    texts = [part.text for part in content if type(part) is Text]
     marked = target.cache_marks and any(part.cache for part in content)
     if len(texts) == len(content) and not marked:
         return "\n\n".join(texts)  # the one form that every server takes
@@ -109,9 +109,9 @@ def _content(content: Sequence[Content], target: Target) -> str | list[dict[str,
 
 
 def _part(part: Content) -> dict[str, Any]:
-    if isinstance(part, Text):
+    if type(part) is Text:
         return {"type": "text", "text": part.text}
-    if isinstance(part, Image):
+    if type(part) is Image:
         detail = {"detail": part.detail} if part.detail else {}
         return {"type": "image_url", "image_url": {"url": as_url(part), **detail}}
     return _file(part)

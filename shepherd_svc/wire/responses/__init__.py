@@ -27,7 +27,7 @@ RESPONSES = ServedDialect(
         **dict.fromkeys(("reasoning", "text"), OBJECT),
         **dict.fromkeys(("max_output_tokens", "temperature", "top_p"), NUMBER),
     },
-    relayed_headers=("openai-beta", "x-openai-internal-codex-responses-lite"),
+    relayed_headers=(b"openai-beta", b"x-openai-internal-codex-responses-lite"),
     read_request=read_request.read,
     strip_reasoning=write_request.strip_reasoning,
     writer=write_reply.Writer,

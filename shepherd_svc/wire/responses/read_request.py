@@ -46,7 +46,7 @@ _FREEFORM = Raw(
 )
 
 
-class _Part(Struct):
+class _Part(Struct, gc=False):
     type: str
     text: str = ""
     refusal: str = ""
@@ -58,12 +58,12 @@ class _Part(Struct):
     file_id: str | None = None
 
 
-class _Grammar(Struct):
+class _Grammar(Struct, gc=False):
     syntax: str = ""
     definition: str = ""
 
 
-class _Tool(Struct):
+class _Tool(Struct, gc=False):
     type: str
     name: str = ""
     namespace: str | None = None
@@ -74,7 +74,7 @@ class _Tool(Struct):
     tools: "list[_Tool]" = []
 
 
-class _Item(Struct):
+class _Item(Struct, gc=False):
     type: str | None = None
     role: str | None = None
     content: str | list[_Part] | None = None

@@ -82,17 +82,17 @@ def strip_reasoning(body: Body, everything: bool) -> None:
 def _items(message: Message) -> Iterator[dict[str, Any]]:
     content = []
     for part in message.parts:
-        if isinstance(part, ToolCall):
+        if type(part) is ToolCall:
             call = {"call_id": part.id, "name": part.name, "arguments": part.arguments}
             yield {"type": "function_call", **call}
-        elif isinstance(part, ToolResult):
+        elif type(part) is ToolResult:
             yield {"type": "function_call_output", "call_id": part.call_id, "output": _output(part)}
-        elif isinstance(part, Reasoning):
+        elif type(part) is Reasoning:
             assert part.signature  # repair leaves no other
             yield reasoning_item(part.text, part.signature.value)
         elif message.role != "assistant":
             content.append(_part(part))
-        elif isinstance(part, Text):
+        elif type(part) is Text:
             yield {"type": "message", "role": "assistant", "content": part.text}
         else:
             raise cannot_carry("an attachment in an assistant message")
@@ -113,9 +113,9 @@ def _output(result: ToolResult) -> str | list[dict[str, Any]]:
 
 
 def _part(part: Content) -> dict[str, Any]:
-    if isinstance(part, Text):
+    if type(part) is Text:
         return {"type": "input_text", "text": part.text}
-    if isinstance(part, Image):
+    if type(part) is Image:
         return {"type": "input_image", "image_url": as_url(part), "detail": part.detail or "auto"}
     if part.url:
         return {"type": "input_file", "file_url": part.url}

@@ -1,0 +1,43 @@
+"""`make bench ARGS="relay --seconds 5"`. Linux only: it runs in a namespace with only loopback."""
+
+import argparse
+import asyncio
+import compileall
+import os
+import subprocess
+import sys
+
+import uvloop
+
+from benchmarks import gateways
+from benchmarks.suites import SUITES, Bench
+from benchmarks.upstream import Upstream
+
+
+async def run(options):
+    server = await asyncio.get_running_loop().create_server(Upstream, "127.0.0.1", 0, backlog=8192)
+    url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/v1"
+    for name in options.suites or SUITES:
+        await SUITES[name](Bench(url, options.seconds, options.rounds))
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="*", help=f"any of: {', '.join(SUITES)} (all)")
+    parser.add_argument("--seconds", type=float, default=2, help="for each measurement")
+    parser.add_argument("--rounds", type=int, default=3, help="of which the median is taken")
+    options = parser.parse_args()
+    if unknown := set(options.suites) - SUITES.keys():
+        parser.error(f"no such suite: {', '.join(unknown)}")
+
+    if "BENCH_INSIDE" not in os.environ:
+        gateways.install_peers()
+        compileall.compile_dir("shepherd_svc", quiet=1)  # as an install does
+        inside = ["unshare", "--net", "--map-root-user", sys.executable, "-m", "benchmarks"]
+        os.execvpe("unshare", inside + sys.argv[1:], os.environ | {"BENCH_INSIDE": "1"})
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    os.sched_setaffinity(0, {gateways.DRIVER_CORE})
+    uvloop.run(run(options))
+
+
+main()

@@ -1,0 +1,159 @@
+"""Each suite measures and prints one Markdown table."""
+
+import asyncio
+import ssl
+import statistics
+import subprocess
+import time
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+
+import trustme
+
+from benchmarks import gateways
+from benchmarks.gateways import running
+from benchmarks.load import WrongReplyError, measure
+from benchmarks.upstream import Upstream
+from benchmarks.workloads import AGENT, CLIENTS, MODEL, OTHER, SMALL, STREAM, USUAL, request
+from tests.support.replies import DIALECTS
+
+
+@dataclass
+class Bench:
+    upstream: str
+    seconds: float
+    rounds: int
+
+    async def cpu(self, started, workloads, client="openai", model=MODEL):
+        """Median CPU per request, by gateway and workload. The gateways take turns each round."""
+        samples = {name: [[] for _ in workloads] for name in started}
+        for column, workload in enumerate(workloads):
+            path, body = request(client, workload, model)
+            for _ in range(self.rounds):
+                for name, gateway in started.items():
+                    try:
+                        result = await measure(
+                            gateway, path, body, workload.connections, self.seconds
+                        )
+                        samples[name][column].append(result.cpu_us)
+                    except WrongReplyError:
+                        if name.startswith("Shepherd"):
+                            raise
+        return {
+            name: [statistics.median(each) if each else None for each in columns]
+            for name, columns in samples.items()
+        }
+
+
+async def relay(bench):
+    """Chat in, Chat out, beside every peer."""
+    peers = {
+        "Shepherd": gateways.shepherd,
+        "SMG": gateways.smg,
+        "Portkey": gateways.portkey,
+        "LiteLLM": gateways.litellm,
+        "nginx (no JSON, no key)": gateways.nginx,
+    }
+    async with AsyncExitStack() as stack:
+        started = await _start(stack, peers, bench.upstream, "openai")
+        cpu = await bench.cpu(started, USUAL)
+        rows = []
+        for name, gateway in started.items():
+            latency = (await measure(gateway, *request("openai", SMALL), 1, 1)).latency_us
+            rows += [
+                [name, *cpu[name], latency, gateway.resident_mb(), f"{gateway.start_seconds:.2f}"]
+            ]
+    columns = ["small", "agent", "stream", "round trip µs", "resident MB", "start s"]
+    _table(["Chat in, Chat out: CPU µs", *columns], [*rows, _ratios(cpu, "SMG")])
+
+
+async def translation(bench):
+    """Chat in, Anthropic out, beside the peers that translate."""
+    peers = {
+        "Shepherd": gateways.shepherd,
+        "Portkey": gateways.portkey,
+        "LiteLLM": gateways.litellm,
+    }
+    async with AsyncExitStack() as stack:
+        started = await _start(stack, peers, bench.upstream, "anthropic")
+        cpu = await bench.cpu(started, USUAL[:2])
+        started["SMG, relaying"] = await stack.enter_async_context(
+            running(gateways.smg, bench.upstream)
+        )
+        streams = await bench.cpu(started, [STREAM])
+    cpu = {name: [*cpu.get(name, ["", ""]), *streams[name]] for name in streams}
+    rows = [[name, *figures] for name, figures in cpu.items()]
+    rows += [_ratios(cpu, "Portkey"), _ratios(cpu, "SMG, relaying")]
+    _table(["Chat in, Anthropic out: CPU µs", "small", "agent", "stream"], rows)
+
+
+async def pairs(bench):
+    """Every client dialect against every backend."""
+    quick = Bench(bench.upstream, bench.seconds / 2, rounds=1)
+    rows = []
+    async with running(gateways.shepherd, bench.upstream, "all") as gateway:
+        for client in CLIENTS:
+            rows.append([client])
+            for backend in DIALECTS:
+                started, model = {"Shepherd": gateway}, f"{backend}/{MODEL}"
+                cpu = await quick.cpu(started, (SMALL, AGENT, STREAM), client, model)
+                rows[-1].append(" / ".join(map(_cell, cpu["Shepherd"])))
+    _table(["CPU µs: small / agent / stream", *DIALECTS], rows)
+
+
+async def sizes(bench):
+    """Other sizes, and a TLS upstream."""
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    trustme.CA().issue_cert("127.0.0.1").configure_cert(context)
+    secure = await asyncio.get_running_loop().create_server(Upstream, "127.0.0.1", 0, ssl=context)
+    secure_url = f"https://127.0.0.1:{secure.sockets[0].getsockname()[1]}/v1"
+    variants = {
+        "Shepherd": running(gateways.shepherd, bench.upstream),
+        "Shepherd, TLS upstream": running(gateways.shepherd, secure_url),
+        "Shepherd, Anthropic out": running(gateways.shepherd, bench.upstream, "anthropic"),
+        "SMG": running(gateways.smg, bench.upstream),
+    }
+    async with AsyncExitStack() as stack:
+        started = {name: await stack.enter_async_context(each) for name, each in variants.items()}
+        cpu = await Bench(bench.upstream, bench.seconds, rounds=1).cpu(started, OTHER)
+    secure.close()
+    rows = [[name, *figures] for name, figures in cpu.items()]
+    _table(["Chat in: CPU µs", *(each.name for each in OTHER)], [*rows, _ratios(cpu, "SMG")])
+
+
+async def commands(_):
+    """How long a command takes, from start to exit."""
+    seconds = [await asyncio.to_thread(_timed, gateways.SHEPHERD, "--help") for _ in range(9)]
+    _table(["Command", "s"], [["`shepherd --help`", f"{statistics.median(seconds):.2f}"]])
+
+
+SUITES = {suite.__name__: suite for suite in (relay, translation, pairs, sizes, commands)}
+
+
+def _timed(*command):
+    began = time.monotonic()
+    subprocess.run(command, check=True, capture_output=True)
+    return time.monotonic() - began
+
+
+async def _start(stack, peers, upstream, dialect):
+    return {
+        name: await stack.enter_async_context(running(prepare, upstream, dialect))
+        for name, prepare in peers.items()
+    }
+
+
+def _ratios(cpu, peer):
+    both = zip(cpu[peer], cpu["Shepherd"], strict=True)
+    ratios = [f"**{theirs / ours:.2f}**" if theirs else "" for theirs, ours in both]
+    return [f"**{peer} ÷ Shepherd**", *ratios]
+
+
+def _cell(value):
+    return "fails" if value is None else value if isinstance(value, str) else f"{value:,.0f}"
+
+
+def _table(columns, rows):
+    for row in (columns, ["---"] * len(columns), *rows):
+        print("|", " | ".join(map(_cell, [*row, *[""] * (len(columns) - len(row))])), "|")
+    print(flush=True)
