@@ -37,14 +37,13 @@ class Keyring:
         return self._by_digest.get(digest)
 
     async def refresh(self) -> None:
-        await asyncio.to_thread(self._reload_if_changed)
-
-    def _reload_if_changed(self) -> None:
         marks = [fingerprint(source.path) for source in self._sources]
-        if marks == self._seen:
-            return
-        settled = all(time.time_ns() - mark[0] > _UNSETTLED_NS for mark in marks if mark)
-        self._seen = marks if settled else None
+        if marks != self._seen:
+            settled = all(time.time_ns() - mark[0] > _UNSETTLED_NS for mark in marks if mark)
+            self._seen = marks if settled else None
+            await asyncio.to_thread(self._reload)
+
+    def _reload(self) -> None:
         keys = []
         for source in self._sources:
             try:

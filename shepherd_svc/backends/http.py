@@ -47,7 +47,8 @@ class _Connection(ResponseHandler):
         super().__init__(loop)
         # Header lines that this connection's peer is sent with each request.
         self.greeting: bytes | None = None
-        self.heard_at = 0.0
+        # When the watchdog first saw it with nothing new.
+        self.silent_since: float | None = None
         self._most_body_bytes = most_body_bytes
         # The parser appends here itself, which saves a Python call for each chunk.
         self._chunks: list[bytes] = []
@@ -65,7 +66,7 @@ class _Connection(ResponseHandler):
         self._status = self._received = 0
         self._take: Callable[[bytes], None] | None = None
         self._result = result = self._loop.create_future()
-        self.heard_at = monotonic()
+        self.silent_since = None
         if self.transport is None or self.transport.is_closing():
             self.connection_lost(None)
         else:
@@ -82,7 +83,7 @@ class _Connection(ResponseHandler):
     def data_received(self, data: bytes) -> None:
         if self._result is None:
             return self.abort() if self._exchanges else super().data_received(data)
-        self.heard_at = monotonic()
+        self.silent_since = None
         try:
             self._http.feed_data(data)
             if self._take:
@@ -239,11 +240,13 @@ class Upstream:
 
     def _watch(self) -> None:
         """One timer serves all connections, where a timer each would be reset by every chunk."""
-        deadline = monotonic() - self._silence
-        for connection in [each for each in self._busy if each.heard_at < deadline]:
-            message = f"was silent for {self._silence:g} s (upstream_timeout)"
-            connection.fail(_outage(message, status=504))
-        period = min(self._silence / 4, 5)
+        now = monotonic()
+        for connection in list(self._busy):
+            connection.silent_since = connection.silent_since or now
+            if now - connection.silent_since > self._silence:
+                message = f"was silent for {self._silence:g} s (upstream_timeout)"
+                connection.fail(_outage(message, status=504))
+        period = min(self._silence / 10, 5)
         self._watchdog = self._loop.call_later(period, self._watch) if self._busy else None
 
 

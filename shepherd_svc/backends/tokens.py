@@ -27,4 +27,4 @@ def _tokens(part: Part) -> int:
         return _PER_IMAGE
     if isinstance(part, File):
         return max(len(part.data) // _FILE_BYTES_PER_TOKEN, _PER_IMAGE)
-    return _PER_MESSAGE + sum(map(_tokens, part.content))
+    return _PER_MESSAGE + sum(map(_tokens, part.parts()))

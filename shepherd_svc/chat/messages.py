@@ -5,7 +5,7 @@ Loops over a history test `type(part) is Text`: with msgspec's metaclass, isinst
 
 from typing import Literal, final
 
-from msgspec import Struct
+from msgspec import Raw, Struct, json
 
 Role = Literal["system", "user", "assistant"]
 
@@ -70,9 +70,16 @@ Content = Text | Image | File
 @final
 class ToolResult(Struct, tag="tool_result", gc=False):
     call_id: str
-    content: list[Content]
+    # Results are most of an agent's history. One that is plain text may stay the JSON string it
+    # came as, which every dialect can take undecoded.
+    content: list[Content] | Raw
     is_error: bool = False
     cache: CacheMark | None = None
+
+    def parts(self) -> list[Content]:
+        if isinstance(self.content, list):
+            return self.content
+        return [Text(json.decode(bytes(self.content).decode(errors="replace")))]
 
 
 Part = Text | Image | File | Reasoning | ToolCall | ToolResult

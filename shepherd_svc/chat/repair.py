@@ -98,10 +98,11 @@ class _History:
 
     def _answer(self, given: ToolResult) -> list[Part]:
         """Fills in the awaited result. One that nothing awaits stays, as plain content."""
-        content = [item for item in given.content if type(item) is not Text or item.text]
-        owed = self._owed.get(given.call_id)
-        if not owed:
-            return [Text(f"Result of the earlier tool call {given.call_id}:"), *content]
+        owed, content = self._owed.get(given.call_id), given.content
+        if isinstance(content, list) or not owed:
+            content = [item for item in given.parts() if type(item) is not Text or item.text]
+            if not owed:
+                return [Text(f"Result of the earlier tool call {given.call_id}:"), *content]
         result = owed.pop(0)
         result.content, result.is_error, result.cache = content, given.is_error, given.cache
         return []

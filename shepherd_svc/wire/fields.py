@@ -28,6 +28,14 @@ _SAMPLING: dict[str, json.Decoder[Any]] = {
 } | {"stop": json.Decoder(str | list[str])}
 
 
+def decoded(raw: Raw, decoder: json.Decoder[T], path: str) -> T:
+    try:
+        return decoder.decode(raw or NULL)
+    except (DecodeError, UnicodeDecodeError, RecursionError) as error:
+        detail = str(error).replace("`$", f"`{path}")
+        raise bad_request(f"`{path}` is not valid: {detail}.", path) from None
+
+
 class Fields:
     """The fields of one JSON object that have not been taken yet."""
 
@@ -41,12 +49,7 @@ class Fields:
 
     def take(self, name: str, decoder: json.Decoder[T]) -> T | None:
         raw = self._left.pop(name, None)
-        try:
-            return None if raw is None else decoder.decode(raw)
-        except (DecodeError, UnicodeDecodeError, RecursionError) as error:
-            path = self._prefix + name
-            detail = str(error).replace("`$", f"`{path}")
-            raise bad_request(f"`{path}` is not valid: {detail}.", path) from None
+        return None if raw is None else decoded(raw, decoder, self._prefix + name)
 
     def section(self, name: str) -> Self:
         inner = self.take(name, TOP_LEVEL) or {}

@@ -4,6 +4,8 @@ import binascii
 from base64 import b64decode
 from mimetypes import guess_type
 
+from msgspec import Raw
+
 from shepherd_svc.chat.errors import bad_request
 from shepherd_svc.chat.messages import Content, File, Image, Text, ToolResult
 
@@ -42,18 +44,33 @@ def attachment(kind: str, data: str = "", url: str = "", name: str | None = None
     return File(kind, data, url, name)
 
 
-def result_text(result: ToolResult) -> str:
-    return "\n".join([item.text for item in result.content if type(item) is Text])
+def is_text(raw: Raw) -> bool:
+    """Whether it is a JSON string, and not the empty one."""
+    return len(raw) > 2 and memoryview(raw)[0] == ord('"')
 
 
-def flagged_result_text(result: ToolResult) -> str:
+def result_text(result: ToolResult) -> str | Raw:
+    if isinstance(result.content, Raw):
+        return result.content
+    return _joined_text(result)
+
+
+def flagged_result_text(result: ToolResult) -> str | Raw:
     """For dialects that have no error flag on a result."""
-    text = result_text(result)
-    return f"Error: {text}" if result.is_error and not text.startswith("Error") else text
+    if not result.is_error:
+        return result_text(result)
+    text = _joined_text(result)
+    return text if text.startswith("Error") else f"Error: {text}"
 
 
 def result_media(result: ToolResult) -> list[Content]:
+    if isinstance(result.content, Raw):
+        return []
     return [item for item in result.content if type(item) is not Text]
+
+
+def _joined_text(result: ToolResult) -> str:
+    return "\n".join([item.text for item in result.parts() if type(item) is Text])
 
 
 def _split_data_url(url: str) -> tuple[str, str]:

@@ -20,8 +20,9 @@ from shepherd_svc.chat.messages import (
 )
 from shepherd_svc.chat.prompt import JsonOutput, Prompt, Thinking, Tool, ToolChoice
 from shepherd_svc.wire.body import Body
-from shepherd_svc.wire.fields import EFFORT, RAW, Fields
+from shepherd_svc.wire.fields import EFFORT, RAW, Fields, decoded
 from shepherd_svc.wire.freeform import ABSENT, given, raw_text
+from shepherd_svc.wire.media import is_text
 from shepherd_svc.wire.seal import unseal
 
 KNOBS = {
@@ -66,7 +67,7 @@ class _Block(Struct, gc=False):
     input: Raw = ABSENT
     tool_use_id: str = ""
     tool_name: str = ""
-    content: "str | list[_Block] | _Block | None" = None
+    content: Raw = ABSENT
     is_error: bool | None = None
     thinking: str = ""
     signature: str | None = None
@@ -106,6 +107,7 @@ class _Format(Struct, gc=False):
 
 _MESSAGES = json.Decoder(list[_Message])
 _SYSTEM = json.Decoder(str | list[_Block])
+_RESULT = json.Decoder(str | list[_Block] | None)
 _TOOLS = json.Decoder(list[_Tool])
 _CHOICE = json.Decoder(_Choice)
 _THINKING = json.Decoder(_Thinking)
@@ -168,12 +170,11 @@ def _parts(content: str | list[_Block], dropped: set[str]) -> list[Part]:
     return parts
 
 
-def _result(block: _Block) -> list[Content]:
-    if isinstance(block.content, str):
-        return [Text(block.content)]
-    if isinstance(block.content, _Block):
-        return [_content(block.content)]
-    return [_content(inner) for inner in block.content or ()]
+def _result(block: _Block) -> list[Content] | Raw:
+    if is_text(block.content):
+        return block.content
+    inner = decoded(block.content, _RESULT, "tool_result.content")
+    return [_content(each) for each in inner] if isinstance(inner, list) else []
 
 
 def _content(block: _Block) -> Content:

@@ -138,7 +138,7 @@ def _block(part: Part) -> dict[str, Any]:
             return {"type": "redacted_thinking", "data": part.signature.value}
         return {"type": "thinking", "thinking": part.text, "signature": part.signature.value}
     elif type(part) is ToolResult:
-        content = list(map(_block, part.content))
+        content = list(map(_block, part.content)) if type(part.content) is list else part.content
         block = {"type": "tool_result", "tool_use_id": part.call_id, "content": content}
         if part.is_error:
             block["is_error"] = True

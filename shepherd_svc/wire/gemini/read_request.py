@@ -9,10 +9,10 @@ from shepherd_svc.chat.errors import bad_request, cannot_carry
 from shepherd_svc.chat.messages import Content, Message, Part, Reasoning, Text, ToolCall, ToolResult
 from shepherd_svc.chat.prompt import Effort, JsonOutput, Prompt, Thinking, Tool, ToolChoice
 from shepherd_svc.wire.body import TOP_LEVEL, Body
-from shepherd_svc.wire.fields import COUNT, FLAG, RAW, TEXT, Fields
-from shepherd_svc.wire.freeform import ABSENT, raw_text
+from shepherd_svc.wire.fields import COUNT, FLAG, RAW, TEXT, Fields, decoded
+from shepherd_svc.wire.freeform import ABSENT, given, raw_text
 from shepherd_svc.wire.gemini.spelling import camel, json_schema
-from shepherd_svc.wire.media import attachment
+from shepherd_svc.wire.media import attachment, is_text
 from shepherd_svc.wire.seal import unseal
 
 T = TypeVar("T")
@@ -145,19 +145,16 @@ class _History:
     def _result(self, response: _Function) -> ToolResult:
         waiting = self._open.get(response.name) or [response.id or response.name]
         call_id = waiting.pop(waiting.index(response.id) if response.id in waiting else 0)
-        text, failed = _response_text(response.response)
-        media = [_content(part) for part in response.parts or ()]
-        return ToolResult(call_id, [Text(text), *media], failed)
-
-
-def _response_text(response: Raw) -> tuple[str, bool]:
-    """A lone `output` or `error` is a wrapper around the result, and no part of it."""
-    text = raw_text(response)
-    wrapper = TOP_LEVEL.decode(text) if text.startswith("{") else {}
-    if len(wrapper) == 1 and wrapper.keys() <= {"output", "error"}:
-        text = raw_text(*wrapper.values())
-        return json.decode(text) if text.startswith('"') else text, "error" in wrapper
-    return text, False
+        # A lone `output` or `error` is a wrapper around the result, and no part of it.
+        raw = response.response
+        wrapper = decoded(raw, TOP_LEVEL, "functionResponse.response") if given(raw) else {}
+        if len(wrapper) == 1 and wrapper.keys() <= {"output", "error"}:
+            (raw,) = wrapper.values()
+        text: list[Content] | Raw = raw if is_text(raw) else [Text("" if raw == Raw(b'""') else raw_text(raw))]
+        result = ToolResult(call_id, text, wrapper.keys() == {"error"})
+        if response.parts:
+            result.content = [*result.parts(), *map(_content, response.parts)]
+        return result
 
 
 def _content(part: _Part) -> Content:

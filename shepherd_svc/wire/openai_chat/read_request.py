@@ -15,9 +15,9 @@ from shepherd_svc.chat.messages import (
 )
 from shepherd_svc.chat.prompt import Prompt, Thinking, Tool, ToolChoice
 from shepherd_svc.wire.body import Body
-from shepherd_svc.wire.fields import EFFORT, FLAG, RAW, Fields
+from shepherd_svc.wire.fields import EFFORT, FLAG, RAW, Fields, decoded
 from shepherd_svc.wire.freeform import ABSENT
-from shepherd_svc.wire.media import file_from_data, image_from_url
+from shepherd_svc.wire.media import file_from_data, image_from_url, is_text
 from shepherd_svc.wire.openai_family import DROPPABLE, SchemaFormat, read_output, read_tool_mode
 
 KNOBS = {
@@ -84,7 +84,7 @@ class _Callable(Struct, gc=False):
 
 class _Message(Struct, gc=False):
     role: str
-    content: str | list[_Part] | None = None
+    content: Raw = ABSENT
     name: str | None = None
     refusal: str | None = None
     tool_calls: list[_Callable] | None = None
@@ -99,6 +99,7 @@ class _Format(Struct, gc=False):
 
 
 _MESSAGES = json.Decoder(list[_Message])
+_CONTENT = json.Decoder(str | list[_Part] | None)
 _TOOLS = json.Decoder(list[_Callable])
 _CHOICE = json.Decoder(str | _Callable)
 _FORMAT = json.Decoder(_Format)
@@ -132,7 +133,9 @@ def read(body: Body) -> Prompt:
 
 
 def _message(message: _Message) -> Message:
-    content = _content(message.content or message.refusal)
+    if message.role == "tool" and is_text(message.content):
+        return Message("user", [ToolResult(message.tool_call_id, message.content)])
+    content = _content(decoded(message.content, _CONTENT, "messages[].content") or message.refusal)
     if message.role == "tool":
         cache = content[-1].cache if content else None
         if cache:

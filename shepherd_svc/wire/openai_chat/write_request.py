@@ -86,7 +86,9 @@ def _others(role: str, message: Message, target: Target) -> Iterator[dict[str, A
     content: list[Content] = []
     for part in message.parts:
         if type(part) is ToolResult:
-            text = _content([Text(flagged_result_text(part), part.cache)], target)
+            text: Any = flagged_result_text(part)
+            if part.cache and target.cache_marks:
+                text = [{"type": "text", "text": text, "cache_control": _mark(part.cache)}]
             yield {"role": "tool", "tool_call_id": part.call_id, "content": text}
             # A tool message holds only text. Its images follow the whole run of results.
             content += result_media(part)
@@ -104,8 +106,12 @@ def _content(content: Sequence[Content], target: Target) -> str | list[dict[str,
     parts = [_part(part) for part in content]
     for part, written in zip(content, parts, strict=True):
         if marked and part.cache:
-            written["cache_control"] = {"type": "ephemeral", "ttl": part.cache}
+            written["cache_control"] = _mark(part.cache)
     return parts
+
+
+def _mark(lifetime: str) -> dict[str, str]:
+    return {"type": "ephemeral", "ttl": lifetime}
 
 
 def _part(part: Content) -> dict[str, Any]:

@@ -17,9 +17,9 @@ from shepherd_svc.chat.messages import (
 )
 from shepherd_svc.chat.prompt import Prompt, Thinking, Tool, ToolChoice
 from shepherd_svc.wire.body import Body
-from shepherd_svc.wire.fields import EFFORT, FLAG, RAW, TEXT, Fields
+from shepherd_svc.wire.fields import EFFORT, FLAG, RAW, TEXT, Fields, decoded
 from shepherd_svc.wire.freeform import ABSENT
-from shepherd_svc.wire.media import file_from_data, image_from_url
+from shepherd_svc.wire.media import file_from_data, image_from_url, is_text
 from shepherd_svc.wire.openai_family import DROPPABLE, SchemaFormat, read_output, read_tool_mode
 from shepherd_svc.wire.responses.tool_names import flat_name
 from shepherd_svc.wire.seal import unseal
@@ -83,7 +83,7 @@ class _Item(Struct, gc=False):
     namespace: str | None = None
     arguments: str | None = None
     input: str | None = None
-    output: str | list[_Part] | None = None
+    output: Raw = ABSENT
     summary: list[_Part] | None = None
     encrypted_content: str | None = None
     tools: list[_Tool] = []
@@ -94,6 +94,7 @@ class _Format(SchemaFormat):
 
 
 _INPUT = json.Decoder(str | list[_Item])
+_OUTPUT = json.Decoder(str | list[_Part] | None)
 _TOOLS = json.Decoder(list[_Tool])
 _CHOICE = json.Decoder(str | _Tool)
 _FORMAT = json.Decoder(_Format)
@@ -148,7 +149,9 @@ def _message(item: _Item) -> Message:
         name = flat_name(item.namespace, item.name or "")
         return Message("assistant", [ToolCall(call_id, name, arguments or "{}")])
     if item.type in ("function_call_output", "custom_tool_call_output"):
-        return Message("user", [ToolResult(call_id, _content(item.output))])
+        raw = item.output
+        output = raw if is_text(raw) else _content(decoded(raw, _OUTPUT, "input[].output"))
+        return Message("user", [ToolResult(call_id, output)])
     if item.type == "reasoning":
         text = "\n\n".join([part.text for part in item.summary or ()])
         return Message("assistant", [Reasoning(text, unseal(item.encrypted_content))])

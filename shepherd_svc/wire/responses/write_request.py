@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from msgspec import structs
+from msgspec import Raw, structs
 
 from shepherd_svc.chat.errors import cannot_carry
 from shepherd_svc.chat.messages import (
@@ -105,11 +105,12 @@ def reasoning_item(text: str, encrypted: str | None) -> dict[str, Any]:
     return {"type": "reasoning", "summary": summary, "encrypted_content": encrypted}
 
 
-def _output(result: ToolResult) -> str | list[dict[str, Any]]:
+def _output(result: ToolResult) -> str | Raw | list[dict[str, Any]]:
     text, media = flagged_result_text(result), result_media(result)
     if not media:
         return text
-    return [_part(part) for part in ([Text(text), *media] if text else media)]
+    words = [{"type": "input_text", "text": text}] if text else []
+    return [*words, *map(_part, media)]
 
 
 def _part(part: Content) -> dict[str, Any]:

@@ -1,0 +1,61 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.replies import DIALECTS
+from tests.support.shepherd import Home, provider
+from tests.support.upstream import Mock
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def home(tmp_path):
+    home = Home(tmp_path)
+    yield home
+    home.close()
+
+
+@pytest.fixture(scope="session")
+def lasting_mock():
+    mock = Mock()
+    yield mock
+    mock.stop()
+
+
+@pytest.fixture
+def mock(lasting_mock):
+    lasting_mock.reset()
+    return lasting_mock
+
+
+@pytest.fixture
+def other_mock():
+    mock = Mock()
+    yield mock
+    mock.stop()
+
+
+@pytest.fixture(scope="session")
+def relay(tmp_path_factory, lasting_mock):
+    """A server with one OpenAI provider, shared by the tests that leave it as they found it."""
+    home = Home(tmp_path_factory.mktemp("relay"))
+    home.configure(retries=0)
+    yield home.relay(lasting_mock)
+    home.close()
+
+
+@pytest.fixture(scope="session")
+def hub(tmp_path_factory, lasting_mock):
+    """A shared server with a provider of each dialect, named after it."""
+    home = Home(tmp_path_factory.mktemp("hub"))
+    kinds = (*DIALECTS, "azure", "openrouter")
+    home.configure(retries=0, providers=[provider(lasting_mock, kind) for kind in kinds])
+    yield home.serve()
+    home.close()

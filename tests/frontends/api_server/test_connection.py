@@ -1,0 +1,190 @@
+import gzip
+import json
+import re
+import threading
+
+import psutil
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support import replies
+from tests.support.shepherd import HELLO, events_of, read_all, until
+from tests.support.upstream import stalled_stream
+
+CHAT = "/v1/chat/completions"
+CLOSE = "Connection: close\r\n"
+
+
+def statuses(raw):
+    return [int(code) for code in re.findall(rb"HTTP/1\.1 (\d+) ", raw)]
+
+
+def exchange(server, data):
+    with server.connect() as connection:
+        connection.sendall(data)
+        return read_all(connection)
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        (b"", "not valid JSON"),
+        (b'{"model": "m", "messages": [', "not valid JSON"),
+        (b"[]", "JSON object"),
+        (b'{"\xff": 1}', "not valid JSON"),
+        (b'{"model": 3, "messages": []}', "`model` must be a string"),
+        (b'{"model": "\xff", "messages": []}', "`model` can't be read"),
+        (b'{"model": "m", "messages": "hi"}', "`messages` must be an array"),
+        (b'{"model": "m"}', "`messages` is missing"),
+        (b'{"messages": []}', "`model` is missing"),
+        (b'{"model": "m", "messages": [], "stream": "yes"}', "`stream` must be true or false"),
+        (b'{"model": "m", "messages": [], "max_tokens": 1e999}', "`max_tokens` can't be read"),
+        (b'{"model": "m", "messages": ' + b"[" * 200_000 + b"]" * 200_000 + b"}", "too deeply"),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_a_bad_body_gets_a_400_that_says_why(relay, mock, body, words):
+    refused = relay.post(CHAT, body)
+    assert refused.status_code == 400
+    assert words in refused.json()["error"]["message"]
+    assert not mock.requests
+    assert relay.chat().status_code == 200
+
+
+def test_a_bom_and_half_an_emoji_are_tolerated(relay, mock):
+    body = rb'{"model":"m","messages":[{"role":"user","content":"\ud83d \\ud83d \ud83d\ude00"}]}'
+    assert relay.post(CHAT, b"\xef\xbb\xbf" + body).status_code == 200
+    assert mock.last.body["messages"][0]["content"] == "\ufffd \\ud83d 😀"
+
+
+def test_the_size_limit_holds_however_the_body_comes(home, mock):
+    home.configure(max_request_size="100K")
+    server = home.relay(mock)
+    large = json.dumps(HELLO | {"padding": "x" * 5_000_000}).encode()
+    for refused in (
+        server.post(CHAT, large),
+        server.post(CHAT, gzip.compress(large), Content_Encoding="gzip"),
+        server.http.post(CHAT, content=iter([large]), headers=server.headers()),
+    ):
+        assert refused.status_code == 413
+        assert "100K (max_request_size)" in refused.json()["error"]["message"]
+    small = gzip.compress(json.dumps(HELLO).encode())
+    assert server.post(CHAT, small, Content_Encoding="gzip").status_code == 200
+    assert server.post(CHAT, b"junk", Content_Encoding="gzip").status_code == 400
+    assert server.post(CHAT, small, Content_Encoding="br").status_code == 415
+
+
+def test_a_large_body_arrives_whole(relay, mock):
+    assert relay.chat(padding="é" * 2_000_000).status_code == 200
+    assert mock.last.body["padding"] == "é" * 2_000_000
+
+
+def test_a_stranger_is_refused_before_the_body_is_read(relay):
+    head = f"POST {CHAT} HTTP/1.1\r\nExpect: 100-continue\r\nContent-Length: 9999999\r\n\r\n"
+    assert statuses(exchange(relay, head.encode())) == [401]
+
+
+def test_expect_continue_is_answered(relay, mock):
+    head, body = relay.raw_request(extra=f"Expect: 100-continue\r\n{CLOSE}").split(b"\r\n\r\n")
+    with relay.connect() as connection:
+        connection.sendall(head + b"\r\n\r\n")
+        assert statuses(connection.recv(100)) == [100]
+        connection.sendall(body)
+        assert statuses(read_all(connection)) == [200]
+
+
+def test_stalled_senders_get_a_408(home, mock):
+    home.configure(header_timeout=0.3, body_timeout=0.3)
+    server = home.relay(mock)
+    request = server.raw_request()
+    assert statuses(exchange(server, b"")) == [408]
+    assert b"header_timeout" in exchange(server, request[:30])
+    assert b"body_timeout" in exchange(server, request[:-5])
+    assert statuses(exchange(server, request + request[:30])) == [200, 408]
+
+
+@pytest.mark.parametrize(
+    ("data", "status"),
+    [
+        (b"\x16\x03\x01\x02\x00\x01", 400),
+        (b"GET / HTTP/1.1\r\nBad Header: x\r\n\r\n", 400),
+        (b"POST / HTTP/1.1\r\nContent-Length: 5\r\nTransfer-Encoding: chunked\r\n\r\n", 400),
+        (b"POST / HTTP/1.1\r\nContent-Length: -1\r\n\r\n", 400),
+        (b"CONNECT example.org:443 HTTP/1.1\r\n\r\n", 400),
+        (b"GET /health HTTP/1.1\r\nX: " + b"x" * 100_000 + b"\r\n\r\n", 431),
+        (b"GET /health HTTP/1.1\r\nX: " + b"x" * 3_000_000, 431),
+        (b"GET /" + b"x" * 3_000_000, 431),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_what_is_not_http_gets_a_json_error(relay, data, status):
+    raw = exchange(relay, data)
+    assert statuses(raw) == [status]
+    assert json.loads(raw.partition(b"\r\n\r\n")[2])["error"]["message"]
+
+
+def test_a_broken_chunk_gets_a_400(relay):
+    head = f"POST {CHAT} HTTP/1.1\r\nx-api-key: {relay.key}\r\nTransfer-Encoding: chunked\r\n\r\n"
+    assert statuses(exchange(relay, head.encode() + b"2\r\n{}\r\nzz\r\n")) == [400]
+
+
+def test_an_offer_of_http2_is_passed_over(relay, mock):
+    offer = "Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AAE\r\n"
+    data = relay.raw_request(extra=offer) + relay.raw_request(extra=CLOSE)
+    assert statuses(exchange(relay, data)) == [200, 200]
+
+
+def test_an_http_1_0_client_gets_a_stream_without_chunks(relay, mock):
+    raw = exchange(relay, relay.raw_request(HELLO | {"stream": True}, version="1.0"))
+    assert raw.partition(b"\r\n\r\n")[2].startswith(b"data: {")
+    assert raw.endswith(b"data: [DONE]\n\n")
+
+
+@settings(max_examples=30)
+@given(count=st.integers(1, 6), cuts=st.lists(st.integers(0, 1500), max_size=6))
+def test_pipelined_requests_are_answered_in_order_however_they_are_cut(
+    relay, lasting_mock, count, cuts
+):
+    lasting_mock.reset()
+    data = b"".join(
+        relay.raw_request(HELLO | {"model": f"m{n}"}, extra=CLOSE * (n == count - 1))
+        for n in range(count)
+    )
+    with relay.connect() as connection:
+        edges = [0, *sorted(cuts), len(data) + 1500]
+        for start, end in zip(edges, edges[1:], strict=False):  # noqa: RUF007
+            connection.sendall(data[start:end])
+        raw = read_all(connection)
+    assert re.findall(rb'"model":"m(\d)"', raw) == [b"%d" % n for n in range(count)]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_closes_the_upstream_call(relay, mock, stream):
+    mock.always(stalled_stream if stream else lambda seen: seen.wait_for_close())
+    for number in range(1, 21):
+        with relay.connect() as connection:
+            connection.sendall(relay.raw_request(HELLO | {"stream": stream}))
+            until(lambda number=number: len(mock.requests) == number)
+        assert mock.closed.acquire(timeout=10)
+
+
+def test_a_slow_client_holds_back_the_provider_and_loses_nothing(home, mock):
+    server, frame, total = home.relay(mock), replies.chat_chunk({"content": "x" * 60_000}), 2000
+    sent, finished = [], threading.Event()
+
+    def flood():
+        for _ in range(total):
+            sent.append(1)
+            yield frame
+        finished.set()
+        yield replies.chat_chunk({}, "stop")
+
+    mock.once(lambda seen: seen.stream(flood()))
+    before = psutil.Process(server.process.pid).memory_info().rss
+    with server.stream() as reply:
+        assert not finished.wait(1.5)
+        assert len(sent) < total / 2
+        assert psutil.Process(server.process.pid).memory_info().rss - before < 30e6
+        assert len(events_of(reply.read().decode())) == total + 1
+    assert server.chat().status_code == 200

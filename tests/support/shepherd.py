@@ -1,0 +1,175 @@
+"""Runs the real `shepherd` command in a home of its own."""
+
+import json
+import os
+import re
+import socket
+import ssl
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import httpx2 as httpx
+
+from tests.support.upstream import KEY
+
+COMMAND = str(Path(sys.executable).with_name("shepherd"))
+HELLO = {"model": "mock-1", "messages": [{"role": "user", "content": "Hi"}]}
+# Loading the system's certificates for each plain-HTTP client would be most of the suite's time.
+NO_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+
+
+class Home:
+    def __init__(self, path, command=COMMAND):
+        self.path = path
+        self.command = command
+        self.config = path / ".config/shepherd/config.json"
+        self.data = path / ".local/share/shepherd"
+        self.env = {"HOME": str(path), "PATH": os.defpath, "LANG": "C.UTF-8"}
+        self._servers = []
+        self.config.parent.mkdir(parents=True)
+        self.config.write_text("{}")  # or /etc/shepherd/config.json would be used
+
+    def run(self, *arguments, stdin="", **env):
+        command = [self.command, *map(str, arguments)]
+        where = {"env": self.env | env, "cwd": self.path}
+        return subprocess.run(command, input=stdin, capture_output=True, text=True, **where)
+
+    def ok(self, *arguments, **options):
+        done = self.run(*arguments, **options)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    def error(self, *arguments, **options):
+        done = self.run(*arguments, **options)
+        assert done.returncode == 1, done.stdout + done.stderr
+        assert "Traceback" not in done.stderr
+        return done.stderr
+
+    def json(self, *arguments):
+        return json.loads(self.ok(*arguments, "--json"))
+
+    def key(self, name, *options):
+        return re.search(r"^Key: (\S+)$", self.ok("apikey", "add", name, *options), re.M)[1]
+
+    def configure(self, **settings):
+        self.config.write_text(json.dumps(json.loads(self.config.read_text()) | settings))
+
+    def serve(self, *arguments, **env):
+        return self.start("--server", "--port", "0", *arguments, **env)
+
+    def start(self, *arguments, **env):
+        self._servers.append(Server(self, arguments, env))
+        return self._servers[-1].ready()
+
+    def relay(self, mock, *arguments, **env):
+        flags = ("--backend", "openai", "--api-base", f"{mock.url}/v1", "--api-key", KEY)
+        return self.serve(*flags, *arguments, **env)
+
+    def close(self):
+        for server in self._servers:
+            server.stop()
+        for server in self._servers:
+            assert "Traceback" not in server.log
+            assert "A request failed" not in server.log
+
+
+class Server:
+    def __init__(self, home, arguments, env):
+        self.home = home
+        descriptor, name = tempfile.mkstemp(".log", dir=home.path)
+        self._log = Path(name)
+        self.process = subprocess.Popen(
+            [home.command, *map(str, arguments)],
+            env=home.env | env,
+            cwd=home.path,
+            stdin=subprocess.DEVNULL,
+            stdout=descriptor,
+            stderr=descriptor,
+        )
+        os.close(descriptor)
+
+    def ready(self):
+        until(lambda: "  curl " in self.log or self.process.poll() is not None, 600)
+        assert self.process.poll() is None, self.log
+        self.url, port = re.search(r" at (http://\S+:(\d+))", self.log).groups()
+        self.port = int(port)
+        self.record_file = Path(re.search(r"@(\S+)\.header", self.log)[1] + ".json")
+        self.record = json.loads(self.record_file.read_text())
+        self.key = self.record["models_key"]
+        self.http = httpx.Client(base_url=self.url, trust_env=False, verify=NO_TLS, timeout=30)
+        return self
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def headers(self, key=None, **others):
+        named = {name.replace("_", "-"): value for name, value in others.items()}
+        return {"Authorization": f"Bearer {key or self.key}", **named}
+
+    def get(self, path, key=None, **headers):
+        return self.http.get(path, headers=self.headers(key, **headers))
+
+    def post(self, path, body, key=None, **headers):
+        content = body if isinstance(body, bytes) else json.dumps(body)
+        return self.http.post(path, content=content, headers=self.headers(key, **headers))
+
+    def chat(self, key=None, **fields):
+        return self.post("/v1/chat/completions", HELLO | fields, key)
+
+    def stream(self, key=None, **fields):
+        body = HELLO | {"stream": True, **fields}
+        return self.http.stream(
+            "POST", "/v1/chat/completions", json=body, headers=self.headers(key)
+        )
+
+    def connect(self):
+        return socket.create_connection(("127.0.0.1", self.port), timeout=20)
+
+    def raw_request(self, body=HELLO, version="1.1", extra=""):
+        content = json.dumps(body)
+        return (
+            f"POST /v1/chat/completions HTTP/{version}\r\nHost: localhost\r\n{extra}"
+            f"Authorization: Bearer {self.key}\r\nContent-Length: {len(content)}\r\n\r\n{content}"
+        ).encode()
+
+    def stop(self):
+        if hasattr(self, "http"):
+            self.http.close()
+        self.process.terminate()
+        try:
+            return self.process.wait(10)
+        finally:
+            self.process.kill()
+
+
+def provider(mock, kind, name=None, **fields):
+    url = f"{mock.url}/v1" if kind.startswith("openai") else mock.url
+    return {"name": name or kind, "type": kind, "base_url": url, "api_key": KEY, **fields}
+
+
+def until(condition, seconds=10):
+    """Waits for something that happens in the background. The patience is no measure of speed."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it did not happen"
+        time.sleep(0.01)
+    return result
+
+
+def read_all(connection):
+    return b"".join(iter(lambda: connection.recv(65536), b""))
+
+
+def events_of(text):
+    """The JSON of each `data:` line."""
+    lines = re.findall(r"^data: (.*?)\r?$", text, re.M)
+    return [json.loads(line) for line in lines if line != "[DONE]"]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]

@@ -1,0 +1,157 @@
+"""A scripted provider on a real loopback socket."""
+
+import json
+import select
+import socket
+import threading
+from collections import deque
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from tests.support import replies
+
+KEY = "made-up-upstream-key/0123456789"
+
+
+class Seen(BaseHTTPRequestHandler):
+    """One request, and the means to answer it."""
+
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def do_POST(self):
+        raw = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.body = json.loads(raw) if raw else {}
+        self.server.mock.serve(self, raw)
+
+    do_GET = do_DELETE = do_POST  # noqa: N815
+
+    def log_message(self, *_):
+        pass
+
+    @property
+    def dialect(self):
+        return replies.dialect_of(self.path)
+
+    @property
+    def streams(self):
+        return self.body.get("stream", self.dialect == "ollama") or "stream" in self.path
+
+    def answer(self, answer=None):
+        answer = answer or replies.Answer(model=self.body.get("model", "mock-1"))
+        if not self.streams:
+            self.send(200, replies.whole(self.dialect, answer))
+            return
+        usage = self.body.get("stream_options", {}).get("include_usage")
+        self.stream(replies.frames(self.dialect, answer, usage))
+
+    def send(self, status, body, kind="application/json", **headers):
+        body = body if isinstance(body, bytes) else json.dumps(body).encode()
+        self._head(status, kind, headers | {"Content_Length": len(body)})
+        self.wfile.write(body)
+
+    def refuse(self, status, message, **headers):
+        self.send(status, {"error": {"message": message, "type": "mock_error"}}, **headers)
+
+    def stream(self, chunks, kind=None, end=True):
+        self._head(200, kind or replies.stream_type(self.dialect), {"Transfer_Encoding": "chunked"})
+        for chunk in chunks:
+            self.wfile.write(b"%x\r\n%b\r\n" % (len(chunk), chunk))
+        if end:
+            self.wfile.write(b"0\r\n\r\n")
+
+    def hang_up(self):
+        self.close_connection = True
+        self.connection.shutdown(socket.SHUT_RDWR)
+
+    def wait_for_close(self, seconds=20):
+        if select.select([self.connection], [], [], seconds)[0]:
+            self.server.mock.closed.release()
+        self.close_connection = True
+
+    def _head(self, status, kind, headers):
+        self.send_response(status)
+        self.send_header("Content-Type", kind)
+        for name, value in headers.items():
+            self.send_header(name.replace("_", "-"), str(value))
+        self.end_headers()
+
+
+class Request:
+    def __init__(self, seen, raw):
+        self.method, self.path, self.headers = seen.command, seen.path, seen.headers
+        self.raw, self.body, self.peer = raw, seen.body, seen.client_address
+
+
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 512
+
+    def handle_error(self, *_):
+        pass  # connections are cut on purpose
+
+
+class Mock:
+    """Answers as a well-behaved provider of any dialect, unless it is given a script."""
+
+    def __init__(self, tls=None):
+        self._server = _Server(("127.0.0.1", 0), Seen)
+        self._server.mock = self
+        if tls:
+            self._server.socket = tls.wrap_socket(self._server.socket, server_side=True)
+        self.port = self._server.server_address[1]
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.port}"
+        self.reset()
+        threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
+
+    def reset(self):
+        self.requests = []
+        self.closed = threading.Semaphore(0)
+        self._queued, self._usual = deque(), None
+
+    @property
+    def last(self):
+        return self.requests[-1]
+
+    def once(self, *scripts):
+        """Each answers one request. A script is a function of the request, or an Answer."""
+        self._queued += scripts
+
+    def always(self, script):
+        self._usual = script
+
+    def serve(self, seen, raw):
+        self.requests.append(Request(seen, raw))
+        script = self._queued.popleft() if self._queued else self._usual or _behave
+        with suppress(ConnectionError):
+            seen.answer(script) if isinstance(script, replies.Answer) else script(seen)
+
+    def stop(self):
+        self._server.shutdown()
+        self._server.server_close()
+
+
+def refusal(status, message, **headers):
+    return lambda seen: seen.refuse(status, message, **headers)
+
+
+def stalled_stream(seen):
+    """Begins an answer, and says no more until the gateway hangs up."""
+    frames = replies.frames(seen.dialect, replies.Answer(["a", "b", "c", "d"]))
+    seen.stream(frames[: {"anthropic": 3, "openai-responses": 4}.get(seen.dialect, 2)], end=False)
+    seen.wait_for_close()
+
+
+def _behave(seen):
+    if seen.command == "GET":
+        models = [
+            {"id": name, "name": name, "max_model_len": 4096} for name in ("mock-1", "mock-2")
+        ]
+        seen.send(200, {"data": models, "models": models})
+    elif "embeddings" in seen.path:
+        vector = {"object": "embedding", "index": 0, "embedding": [0.25, 0.5]}
+        usage = {"prompt_tokens": 3, "total_tokens": 3}
+        seen.send(200, {"data": [vector], "model": seen.body["model"], "usage": usage})
+    elif "count" in seen.path.lower() or "input_tokens" in seen.path:
+        seen.send(200, {"input_tokens": 42, "totalTokens": 42})
+    else:
+        seen.answer()
