@@ -11,8 +11,11 @@ run: .venv/.run
 test: .venv/.dev
 	$(BIN)/pytest -n 3
 
+# Linux only. Other people's programs run in a network namespace that has nothing but loopback.
 test-real: .venv/.dev
-	$(BIN)/pytest -m real --timeout 1200
+	$(BIN)/python -m tests.real.parts
+	$(BIN)/pytest -m install --timeout 1200
+	unshare --net --map-root-user sh -c 'ip link set lo up && $(BIN)/pytest -m real --timeout 300'
 
 lint: .venv/.dev
 	$(BIN)/ruff check

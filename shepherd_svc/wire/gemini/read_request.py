@@ -150,7 +150,9 @@ class _History:
         wrapper = decoded(raw, TOP_LEVEL, "functionResponse.response") if given(raw) else {}
         if len(wrapper) == 1 and wrapper.keys() <= {"output", "error"}:
             (raw,) = wrapper.values()
-        text: list[Content] | Raw = raw if is_text(raw) else [Text("" if raw == Raw(b'""') else raw_text(raw))]
+        text: list[Content] | Raw = (
+            raw if is_text(raw) else [Text("" if raw == Raw(b'""') else raw_text(raw))]
+        )
         result = ToolResult(call_id, text, wrapper.keys() == {"error"})
         if response.parts:
             result.content = [*result.parts(), *map(_content, response.parts)]

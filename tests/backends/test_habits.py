@@ -1,0 +1,105 @@
+"""What a model refuses is learned once, whatever it is called."""
+
+from itertools import count
+
+import pytest
+
+from tests.support.shepherd import HELLO
+from tests.support.upstream import refusal
+
+_numbers = count()
+
+
+def unseen(backend):
+    """The shared server remembers each model's habits."""
+    return f"{backend}/model-{next(_numbers)}"
+
+
+def refusing(test, message):
+    return lambda seen: seen.refuse(400, message) if test(seen.body) else seen.answer()
+
+
+@pytest.mark.parametrize(
+    ("backend", "message", "limit"),
+    [
+        (
+            "openai",
+            "max_tokens is too large: 99999. This model supports at most 4096 completion tokens",
+            lambda b: b["max_tokens"],
+        ),
+        (
+            "anthropic",
+            "max_tokens: 99999 > 4096, which is the maximum allowed",
+            lambda b: b["max_tokens"],
+        ),
+        (
+            "gemini",
+            "maxOutputTokens is 99999 but the range is from 1 (inclusive) to 4097 (exclusive).",
+            lambda b: b["generationConfig"]["maxOutputTokens"],
+        ),
+    ],
+)
+def test_max_tokens_is_clamped_to_the_limit_that_the_model_states(
+    hub, mock, backend, message, limit
+):
+    mock.always(refusing(lambda body: limit(body) > 4096, message))
+    model = unseen(backend)
+    for wanted in (99999, 99999, 10):
+        assert hub.chat(model=model, max_tokens=wanted).status_code == 200
+    assert [limit(request.body) for request in mock.requests] == [99999, 4096, 4096, 10]
+
+
+def test_a_well_known_limit_needs_no_refusal(hub, mock):
+    hub.post("/v1/messages", HELLO | {"model": "openai/gpt-4o", "max_tokens": 128000})
+    assert mock.last.body["max_tokens"] == 16384
+
+
+@pytest.mark.parametrize(
+    ("backend", "refused", "message"),
+    [
+        (
+            "openai",
+            "max_tokens",
+            "Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens' instead.",
+        ),
+        (
+            "azure",
+            "max_completion_tokens",
+            "Unrecognized request argument supplied: max_completion_tokens",
+        ),
+        ("azure", "stream_options", "Unrecognized request argument supplied: stream_options"),
+    ],
+)
+def test_a_field_of_ours_that_is_refused_is_changed(hub, mock, backend, refused, message):
+    mock.always(refusing(lambda body: refused in body, message))
+    model = unseen(backend)
+    for _ in range(2):
+        assert hub.chat(model=model, max_tokens=50, stream=True).status_code == 200
+    assert len(mock.requests) == 3
+    assert 50 in mock.last.body.values()
+
+
+def test_a_translation_drops_what_the_model_refuses_and_says_so(hub, mock):
+    mock.always(
+        refusing(
+            lambda b: "reasoning_effort" in b, "Unrecognized request argument: reasoning_effort"
+        )
+    )
+    asked = HELLO | {"model": unseen("openai"), "output_config": {"effort": "medium"}}
+    assert hub.post("/v1/messages", asked).headers["X-Shepherd-Dropped"] == "thinking"
+    assert hub.chat(model=asked["model"], reasoning_effort="medium").status_code == 400
+
+
+def test_a_limit_that_overflows_the_window_is_left_to_the_server(hub, mock):
+    message = "The maximum context length is 32768 tokens. However, you requested 32000 output"
+    mock.always(refusing(lambda body: "max_tokens" in body, message))
+    asked = HELLO | {"model": unseen("openai"), "max_tokens": 32000}
+    assert hub.post("/v1/messages", asked).status_code == 200
+
+
+def test_a_lesson_that_did_not_help_is_not_kept(hub, mock):
+    model = unseen("openai")
+    mock.once(*[refusal(400, "Bad name: 'supports at most 1 completion tokens'")] * 2)
+    assert hub.chat(model=model, max_tokens=500).status_code == 400
+    hub.chat(model=model, max_tokens=500)
+    assert mock.last.body["max_tokens"] == 500

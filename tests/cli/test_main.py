@@ -1,0 +1,138 @@
+import json
+import stat
+
+import pytest
+
+from tests.support.upstream import KEY
+
+CPP_FLAGS = """
+    --kv --models-file --memory-db --system-prompt --system-prompt-file --prompt -e --continue
+    --reasoning --thinking --tp --pp --raw --nostream --disable-tools --enable-tools --memtools
+    --scheduler --truncate --cliserver --anthropic-server --openapi-server --json --ssl-cert
+    --ssl-key --server-tools --use-tools --show-tool-calls --passthrough --openapi-base-url --tui
+    --stats --warmup --calibration --wait --chroot --run-as --user --template --debug -d
+"""
+
+
+def everything_written(home):
+    return b"".join(path.read_bytes() for path in home.path.rglob("*") if path.is_file())
+
+
+def test_the_seeds_provider_commands_in_both_word_orders(home):
+    home.ok(
+        "provider", "add", "sonnet", "anthropic", "--model", "claude-sonnet-4", "--api-key", KEY
+    )
+    home.ok("provider", "add", "local", "--type", "llamacpp", "--model", "/models/qwen-72b.gguf")
+    home.ok("provider", "sonnet", "set", "model", "claude-sonnet-4-20250514")
+    home.ok("provider", "set", "local", "gpu_layers", "-1")
+    assert home.json("provider", "sonnet", "show") == home.json("provider", "show", "sonnet")
+    assert "model = claude-sonnet-4-20250514" in home.ok("provider")
+    assert "set FIELD VALUE" in home.ok("provider", "sonnet")
+    home.ok("provider", "local", "use")
+    assert home.json("provider")["name"] == "local"
+    home.ok("provider", "next")
+    assert home.json("provider")["name"] == "sonnet"
+    home.ok("provider", "remove", "sonnet")
+    assert [each["name"] for each in home.json("provider", "list")] == ["local"]
+    assert json.loads(home.config.with_name("secrets.json").read_text()) == {}
+
+
+def test_the_seeds_config_commands(home):
+    home.ok("config", "streaming", "false")
+    home.ok("config", "set", "max_db_size", "20g")
+    assert home.ok("config", "streaming") == "false\n"
+    assert "max_db_size = 20G" in home.ok("config", "show")
+    home.ok("config", "port", "81", "-c", "other.json")
+    assert (home.json("config", "port"), home.json("-c", "other.json", "config", "port")) == (
+        8000,
+        81,
+    )
+
+
+@pytest.mark.parametrize("source", ["typed", "stdin", "file", "variable", "set"])
+def test_a_providers_key_comes_from_anywhere_and_is_never_written_in_clear(
+    home, mock, tmp_path_factory, source
+):
+    file = tmp_path_factory.mktemp("elsewhere") / "key"
+    file.write_bytes(f" {KEY}\r\n".encode("utf-8-sig"))
+    options = {
+        "typed": ("--api-key", KEY),
+        "stdin": ("--api-key", "-"),
+        "file": ("--api-key-file", file),
+        "variable": ("--api-key", "${LAB_KEY}"),
+        "set": (),
+    }
+    home.ok("provider", "add", "lab", "--api-base", mock.url, *options[source], stdin=f"{KEY}\n")
+    if source == "set":
+        home.ok("provider", "lab", "set", "api_key", stdin=KEY)
+    home.ok("provider", "lab", "set", "extra_headers", json.dumps({"X-Team-Token": KEY}))
+    home.serve(LAB_KEY=KEY).chat()
+    assert (mock.last.headers["Authorization"], mock.last.headers["X-Team-Token"]) == (
+        f"Bearer {KEY}",
+        KEY,
+    )
+    assert KEY.encode() not in everything_written(home)
+    assert KEY not in home.ok("provider", "lab", "show")
+
+
+def test_a_client_key_is_shown_once_and_stored_as_a_hash(home):
+    token = home.key(
+        "ada",
+        "--grant",
+        "tools,Metrics",
+        "--models",
+        "a, b",
+        "--expires",
+        "30d",
+        "--notes",
+        "\x1b[2J",
+    )
+    assert token.startswith("sk-shep-")
+    assert token.encode() not in everything_written(home)
+    assert stat.S_IMODE((home.data / "keys.db").stat().st_mode) == 0o600
+    assert "\x1b" not in home.ok("apikey")
+    shown = home.json("apikey", "show", "ada")
+    assert (shown["grants"], shown["models"]) == (["metrics", "tools"], ["a", "b"])
+    changed = home.json(
+        "apikey", "ada", "set", "--revoke", "tools", "--models", "all", "--expires", "never"
+    )
+    assert (changed["grants"], changed["models"], changed["expires"]) == (["metrics"], [], None)
+    assert "exists" in home.error("apikey", "add", "Ada")
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        ("--sever", "Did you mean --server?"),
+        ("provder list", "provider"),
+        ("provider lsit", "Did you mean 'list'"),
+        ("provider add x antropic", "Did you mean 'anthropic'"),
+        ("provider add x --modle m", "Did you mean --model?"),
+        ("provider add x --api-base localhost:5000", "https://HOST"),
+        ("provider x set temprature 1", "Did you mean 'temperature'"),
+        ("config straming true", "Did you mean 'streaming'"),
+        ("config streaming ture", "Did you mean 'true'"),
+        ("config max_request_size lots", "such as"),
+        ("apikey add x --grant tool", "Did you mean 'tools'"),
+        ("apikey add x --expires soon", "30d"),
+        ("apikey add x --perms {}", "--grant"),
+        ("--server --backend opnai", "Did you mean 'openai'"),
+        ("--server --backend openai --auth-mode jsn", "Did you mean 'json'"),
+        ("--server --port 0 --backend openai", "OPENAI_API_KEY"),
+        ("--backend openai --api-key --server --port 0 --server", "Is the variable"),
+        ("--server --port 0 -m missing.gguf", "no model file"),
+        ("--server --port 0", "shepherd quickstart"),
+        ("--server -c missing.json", "no config file"),
+    ],
+)
+def test_a_mistake_gets_its_cause_and_the_next_step(home, command, words):
+    assert words in home.error(*command.split())
+    assert json.loads(home.config.read_text()) == {}
+
+
+def test_each_cpp_flag_works_or_says_what_replaces_it(home, mock):
+    for flag in CPP_FLAGS.split():
+        assert f"{flag} is the C++ Shepherd's" in home.error(flag)
+    working = "--apiserver --notools --nomcp --nosched --no-tui -k --freq=0.1 --context-size 9"
+    assert home.relay(mock, *working.split()).chat().status_code == 200
+    assert home.ok("--api-base", mock.url, "--list-models").split() == ["mock-1", "mock-2"]

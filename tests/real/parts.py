@@ -1,0 +1,42 @@
+"""Real engines, a real model and real coding agents. Run as a module, it fetches what is missing."""
+
+import asyncio
+import os
+import subprocess
+from pathlib import Path
+
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shepherd-tests"
+ENGINE_PATH = CACHE / "shepherd/engines/llamacpp/bin"
+MODEL = CACHE / "shepherd/models/SmolLM2-135M-Instruct.gguf"
+OLLAMA = CACHE / "ollama/bin/ollama"
+AGENTS = CACHE / "agents/node_modules/.bin"
+_AGENT_PACKAGES = {
+    "claude": "@anthropic-ai/claude-code@2.1.358",
+    "codex": "@openai/codex@0.177.4",
+    "gemini": "@google/gemini-cli@0.72.0",
+}
+
+
+def fetch():
+    import rattler
+
+    from shepherd_svc.cli.starter import starter_provider
+
+    async def install_ollama():
+        machine = rattler.VirtualPackage.detect()
+        records = await rattler.solve(
+            ["conda-forge"], ["ollama 0.24.* cpu*"], virtual_packages=machine
+        )
+        await rattler.install(records, OLLAMA.parents[1])
+
+    os.environ["XDG_DATA_HOME"] = str(CACHE)
+    starter_provider()
+    if not OLLAMA.exists():
+        asyncio.run(install_ollama())
+    if not all((AGENTS / name).exists() for name in _AGENT_PACKAGES):
+        install = ["npm", "install", "--no-audit", "--no-fund", "--prefix", AGENTS.parents[1]]
+        subprocess.run([*install, *_AGENT_PACKAGES.values()], check=True)
+
+
+if __name__ == "__main__":
+    fetch()
