@@ -1,4 +1,4 @@
-"""Real engines, a real model and real coding agents. Run as a module, it fetches what is missing."""
+"""Real engines, a model and coding agents. Run as a module, it fetches what is missing."""
 
 import asyncio
 import os
