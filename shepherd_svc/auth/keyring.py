@@ -7,7 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
-from shepherd_svc.auth.keys import ClientKey
+from msgspec import structs
+
+from shepherd_svc.auth.keys import ClientKey, KeySecret
 from shepherd_svc.system.errors import SetupError
 from shepherd_svc.system.files import fingerprint
 
@@ -24,13 +26,16 @@ class KeySource(Protocol):
 
 
 class Keyring:
-    def __init__(self, sources: Sequence[KeySource], built_in: Sequence[ClientKey]) -> None:
-        """Where two sources hold the same key, the later one's rules apply."""
+    def __init__(self, built_in: Sequence[ClientKey]) -> None:
         self.stored = 0
-        self._sources = sources
+        self._sources: Sequence[KeySource] = ()
         self._built_in = built_in
         self._by_digest: dict[str, ClientKey] = {}
         self._seen: list[tuple[int, ...]] | None = None
+
+    def read_from(self, sources: Sequence[KeySource]) -> None:
+        """Where two sources hold the same key, the later one's rules apply."""
+        self._sources, self._seen = sources, None
 
     def find(self, digest: str) -> ClientKey | None:
         """The key, whether or not it has expired."""
@@ -52,5 +57,13 @@ class Keyring:
                 log.error("No key in %s is accepted until it can be read. %s", source.path, error)
         self.stored = len(keys)
         self._by_digest = {
-            secret.digest: key for key in (*keys, *self._built_in) for secret in key.secrets
+            secret.digest: _as_opened_by(key, secret)
+            for key in (*keys, *self._built_in)
+            for secret in key.secrets
         }
+
+
+def _as_opened_by(key: ClientKey, secret: KeySecret) -> ClientKey:
+    if secret.expires is None:
+        return key
+    return structs.replace(key, expires=min(secret.expires, key.expires or secret.expires))

@@ -7,6 +7,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from shepherd_svc.config.limits import Limits
+
 Grant = Literal["tools", "session", "metrics", "admin"]
 
 
@@ -15,6 +17,8 @@ class KeySecret(Struct, frozen=True):
 
     digest: str
     hint: str
+    # When a rotation's overlap ends.
+    expires: float | None = None
 
 
 class ClientKey(Struct, frozen=True, kw_only=True):
@@ -25,6 +29,7 @@ class ClientKey(Struct, frozen=True, kw_only=True):
     grants: tuple[Grant, ...] = ()
     # Glob patterns. With none, every model is allowed.
     models: tuple[str, ...] = ()
+    limits: Limits | None = None
     created: float | None = None
     expires: float | None = None
 

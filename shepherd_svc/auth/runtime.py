@@ -17,6 +17,8 @@ from shepherd_svc.system.files import write_private
 
 # Who is calling when a loopback server runs with `--auth-mode none`.
 ANYONE = ClientKey(id="(anyone)", name="(anyone)")
+# The id and name of the models-only key.
+LOCAL = "(local)"
 
 
 class RunningServer(Struct, frozen=True):
@@ -37,7 +39,7 @@ class RunningServer(Struct, frozen=True):
         owner, chain = (secret_of(self.owner_key),), (secret_of(self.models_key),)
         return [
             ClientKey(id="(owner)", name="(owner)", secrets=owner, grants=("admin",)),
-            ClientKey(id="(local)", name="(local)", secrets=chain),
+            ClientKey(id=LOCAL, name=LOCAL, secrets=chain),
         ]
 
 

@@ -8,6 +8,7 @@ from shepherd_svc.backends.attempt import Attempt, ServedModel, Shared, header_t
 from shepherd_svc.backends.backend import Call, Sink
 from shepherd_svc.backends.endpoints import Endpoints
 from shepherd_svc.backends.habits import Habits, known_limit, learn
+from shepherd_svc.backends.http import Request
 from shepherd_svc.backends.link import Link
 from shepherd_svc.backends.outgoing import Composer
 from shepherd_svc.backends.tokens import estimate_tokens
@@ -33,6 +34,8 @@ _LISTING_SECONDS = 60
 
 
 class ApiBackend:
+    is_ready = True
+
     def __init__(
         self, provider: Provider, endpoints: Endpoints, link: Link, shared: Shared
     ) -> None:
@@ -81,12 +84,15 @@ class ApiBackend:
             served.habits = habits.lasting()
         return None
 
+    def header(self, model: str) -> bytes:
+        return (self._models.get(model) or self._add_model(model)).header
+
     async def models(self, hops: int) -> list[ModelCard]:
         fresh_until, cards = self._listing
         if time.monotonic() < fresh_until:
             return cards
         path = self._endpoints.models.encode()
-        response = await self._link.request(b"GET", path, self._lines, hops)
+        response = await self._link.request(Request(b"GET", path, self._lines), hops)
         if response.status != 200:
             raise self._link.error_of(response, self._dialect.family)
         try:

@@ -10,7 +10,7 @@ from msgspec import Struct
 from shepherd_svc.auth.owners import Owner, Owners
 from shepherd_svc.backends.backend import Call, Sink
 from shepherd_svc.backends.habits import Habits
-from shepherd_svc.backends.http import Headers, Response
+from shepherd_svc.backends.http import Headers, Request, Response
 from shepherd_svc.backends.link import Link
 from shepherd_svc.backends.outgoing import (
     Composer,
@@ -63,11 +63,12 @@ class Attempt(Struct):
 
     async def run(self, path: bytes, lines: bytes) -> ChatError | None:
         """Returns the provider's refusal, if it answered with one."""
-        call, link = self.call, self.model.link
+        call, outgoing = self.call, self.outgoing
+        lines += b"x-request-id: %b\r\n" % call.request_id.encode()
+        request = Request(call.method, path, lines, outgoing.content, self._on_head)
+        outgoing.content = b""
         try:
-            response = await link.request(
-                call.method, path, lines, call.hops, self.outgoing.content, self._on_head
-            )
+            response = await self.model.link.request(request, call.hops)
         except ChatError:
             if not (self.pipe and self.progress.done):  # what follows the last event is no loss
                 raise
@@ -75,6 +76,7 @@ class Attempt(Struct):
             if response.body is not None:
                 return self._deliver(response, response.body)
         finally:
+            self.progress.requests += request.times_sent
             if self.pipe:
                 self.sink.stream(None, self.pipe.farewell)  # its connection now serves others
         assert self.pipe

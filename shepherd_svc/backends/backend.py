@@ -35,6 +35,7 @@ class Call(Struct):
     key: ClientKey
     # How many Shepherds it has passed through already.
     hops: int = 0
+    request_id: str = ""
     # Header lines that go upstream on a relay.
     relayed_headers: bytes = b""
     # For a stored object: the method, and the path below the API's root.
@@ -43,11 +44,18 @@ class Call(Struct):
     # The names by which a key may be allowed this call's model. Routing sets them.
     model_names: tuple[str, ...] = ()
 
+    @property
+    def is_metered(self) -> bool:
+        return self.operation in ("generate", "embed")
+
+    def estimated_input(self) -> int:
+        return min(self.size // BYTES_PER_TOKEN + 1, _LARGEST_ESTIMATE)
+
     def estimated_usage(self, progress: Progress) -> Usage:
         """For a reply whose provider did not say, or did not get to say, what it used."""
         known = progress.usage or Usage()
         return Usage(
-            known.input or min(self.size // BYTES_PER_TOKEN + 1, _LARGEST_ESTIMATE),
+            known.input or self.estimated_input(),
             max(known.output, progress.events),
             known.cached,
             known.cache_written,
@@ -76,6 +84,9 @@ class Sink(Protocol):
 
 
 class Backend(Protocol):
+    @property
+    def is_ready(self) -> bool: ...
+
     async def start(self) -> None:
         """Gets ready now, where that is slow, in place of on the first call."""
 

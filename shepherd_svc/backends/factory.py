@@ -9,11 +9,14 @@ from shepherd_svc.backends.attempt import Shared
 from shepherd_svc.backends.backend import Backend
 from shepherd_svc.backends.endpoints import endpoints_of
 from shepherd_svc.backends.link import Link
-from shepherd_svc.backends.local.llamacpp import LlamaCpp, model_name
+from shepherd_svc.backends.local.llamacpp import LlamaCpp, command_of, model_name
 from shepherd_svc.backends.network import reach
+from shepherd_svc.chat.errors import ChatError
+from shepherd_svc.config.limits import Limits, RateLimits
 from shepherd_svc.config.presets import PRESETS
 from shepherd_svc.config.providers import Provider
 from shepherd_svc.config.secrets import SecretStore
+from shepherd_svc.metering.prices import PriceList
 from shepherd_svc.system.errors import SetupError
 
 
@@ -22,28 +25,48 @@ class Connected(Struct):
     backend: Backend
     # The model that answers unless a client names another, or "" if the client must name one.
     model: str
+    prices: PriceList
+    limits: Limits | None
     # It has this model and no other.
     exclusive: bool = False
     host: str = ""
 
+    async def start(self) -> None:
+        try:
+            await self.backend.start()
+        except ChatError as error:
+            raise SetupError(error.message) from None
 
-def connect(provider: Provider, secrets: SecretStore, shared: Shared) -> Connected:
+
+def connect(
+    provider: Provider, secrets: SecretStore, shared: Shared, running: Connected | None = None
+) -> Connected:
+    """`running` is this provider before a reload. Its loaded model is kept if it still fits."""
     if provider.type not in PRESETS:
         raise SetupError(
             f"This version has no '{provider.type}' backend. Run that server yourself, and reach "
             "its OpenAI API with type openai and its address."
         )
+    limits = None if provider.rate_limits == RateLimits() else provider.rate_limits.as_limits()
     if provider.type == "llamacpp":
-        return Connected(provider, LlamaCpp(provider, shared), model_name(provider), exclusive=True)
+        engine = running.backend if running else None
+        if isinstance(engine, LlamaCpp) and engine.command == command_of(provider):
+            engine.configure(provider, shared)
+        else:
+            engine = LlamaCpp(provider, shared)
+        prices = PriceList(provider.pricing, provider.type, "")
+        return Connected(provider, engine, model_name(provider), prices, limits, exclusive=True)
+
     endpoints = endpoints_of(provider)
+    url = endpoints.url
     extra = {name: secrets.resolve(value) for name, value in provider.extra_headers.items()}
-    key = secrets.resolve(provider.api_key or _usual_key(provider, endpoints.url.host, bool(extra)))
-    upstream = reach(endpoints.url, provider, shared.settings, has_key=bool(key or extra))
+    key = secrets.resolve(provider.api_key or _usual_key(provider, url.host, bool(extra)))
+    upstream = reach(url, provider, shared.settings, has_key=bool(key or extra))
     link = Link(provider.name, upstream, endpoints, key, extra)
     backend = ApiBackend(provider, endpoints, link, shared)
-    return Connected(
-        provider, backend, endpoints.deployment or provider.model, host=endpoints.url.host or ""
-    )
+    prices = PriceList(provider.pricing, "azure" if endpoints.azure else provider.type, str(url))
+    model = endpoints.deployment or provider.model
+    return Connected(provider, backend, model, prices, limits, host=url.host or "")
 
 
 def _usual_key(provider: Provider, host: str | None, has_headers: bool) -> str:

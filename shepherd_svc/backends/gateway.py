@@ -1,21 +1,20 @@
-"""The one road to a model: check the key's rights, pick a deployment, fail over, and count."""
+"""The one road to a model: check the key's rights and limits, pick a deployment, fail over."""
 
 import asyncio
 import logging
 import random
 from itertools import count
 
-from shepherd_svc.auth.owners import Owner
-from shepherd_svc.auth.usage import Meter
 from shepherd_svc.backends.attempt import Shared
 from shepherd_svc.backends.backend import Call, Sink
 from shepherd_svc.backends.balance import Balancer
+from shepherd_svc.backends.bill import Bill
 from shepherd_svc.backends.routing import Deployment, Route, Router
+from shepherd_svc.backends.stored import route_by_stored_objects
 from shepherd_svc.chat.errors import ChatError, Fault
-from shepherd_svc.system.terminal import printable
+from shepherd_svc.metering.meter import LiveAccount, Meter
 from shepherd_svc.wire.replies import Progress
 from shepherd_svc.wire.responses import RESPONSES
-from shepherd_svc.wire.responses.references import stored_references
 from shepherd_svc.wire.selectors import other_models
 
 log = logging.getLogger(__name__)
@@ -27,92 +26,98 @@ _WORTH_FAILING_OVER = {
 }
 _PASSING = (Fault.OUTAGE, Fault.RATE_LIMIT)
 _FIRST_WAIT = 0.25
-_METERED = ("generate", "embed")
 
 
 class Gateway:
+    """Serves one configuration. After a reload, it lives on until its open calls have ended."""
+
     def __init__(self, router: Router, shared: Shared, meter: Meter) -> None:
         self.router = router
         self.meter = meter
-        self._settings = shared.settings
+        self.settings = shared.settings
+        self.open_calls = 0
         self._owners = shared.owners
         self._balancer = Balancer(shared.settings.cooldown)
 
     async def serve(self, call: Call, sink: Sink) -> None:
-        if call.dialect is RESPONSES:
-            route = await self._route_by_stored_objects(call)
-        else:
-            route = self.router.route(call.model, call.key, call.operation == "embed")
-        call.model_names = route.names
-        if call.key.models:
-            _check_other_models(call)
+        account = self.meter.enter(call.key, call.estimated_input() if call.is_metered else 0)
+        self.open_calls += 1
+        try:
+            if call.dialect is RESPONSES:
+                route = await route_by_stored_objects(call, self.router, self._owners)
+            else:
+                route = self.router.route(call.model, call.key, call.operation == "embed")
+            call.model_names = route.names
+            if call.key.models:
+                _check_other_models(call)
+            await self._try_in_turn(route, call, account, sink)
+        finally:
+            self.open_calls -= 1
+            self.meter.leave(account)
 
+    async def _try_in_turn(
+        self, route: Route, call: Call, account: LiveAccount, sink: Sink
+    ) -> None:
         deployments, mark = route.deployments, None
+        if len(deployments) > 1:
+            deployments, mark = self._balancer.order(route, call)
         for retries_made in count():
-            if len(route.deployments) > 1:
-                deployments, mark = self._balancer.order(Route(deployments, ()), call)
             failures = []
             for deployment in deployments:
-                error = await self._attempt(call, deployment, sink)
+                error = await self._attempt(call, account, deployment, sink)
                 if error is None:
-                    return self._balancer.succeeded(deployment, mark)
+                    self._balancer.succeeded(deployment, mark)
+                    return
                 failures.append((deployment, error, sink.headers))
             # The client hears of the failure that will be over soonest.
             deployment, error, sink.headers = min(failures, key=lambda each: _outlook(each[1]))
             wait = _wait_for(error, retries_made)
-            if retries_made == self._settings.retries or wait > self._settings.max_retry_wait:
+            if retries_made == self.settings.retries or wait > self.settings.max_retry_wait:
                 raise error
             await asyncio.sleep(wait)
             deployments = [deployment]
-        return None
 
-    async def _attempt(self, call: Call, deployment: Deployment, sink: Sink) -> ChatError | None:
+    async def _attempt(
+        self, call: Call, account: LiveAccount, deployment: Deployment, sink: Sink
+    ) -> ChatError | None:
         """Returns a failure that another attempt may get past, and raises any other."""
-        progress = Progress()
-        refused = False
+        connected = deployment.connected
+        bill = Bill(self.meter, call, account, deployment) if call.is_metered else None
+        progress = bill.progress if bill else Progress()
+        failure: BaseException | None = None
         sink.headers = b""
         try:
-            await deployment.connected.backend.answer(call, deployment.model, sink, progress)
-        except ChatError as error:
-            refused = not sink.started
-            if error.fault not in _WORTH_FAILING_OVER:
+            if bill and (limits := call.key.limits) and limits.has_budget:
+                await bill.reserve_for_key(limits)
+            if bill and connected.limits:
+                await bill.reserve_for_provider(connected.limits)
+            await connected.backend.answer(call, deployment.model, sink, progress)
+        except BaseException as error:
+            failure = error
+            if not isinstance(error, ChatError) or error.fault not in _WORTH_FAILING_OVER:
                 raise
-            name = deployment.connected.provider.name
-            log.warning("%s failed with %d: %s", name, error.status, printable(error.message[:300]))
-            self._balancer.failed(deployment, error)
+            if sink.headers:  # the provider's own failure, and not one of our limits
+                self._note_failure(call, deployment, error)
             if sink.started:
                 raise
             return error
         finally:
-            if call.operation in _METERED and (progress.usage or not refused):
-                known = progress.usage if progress.done or progress.reason else None
-                self.meter.record(call.key, known or call.estimated_usage(progress))
+            if bill:
+                bill.settle(failure, sink.started)
+            failure = None  # its traceback refers to this frame
         return None
 
-    async def _route_by_stored_objects(self, call: Call) -> Route:
-        """An object is usable only by the key that made it, and only where it is stored."""
-        references = stored_references(call.body)
-        if object_id := call.path.partition("?")[0].partition("/")[2].partition("/")[0]:
-            references[object_id] = "id"
-        owner: Owner | None = None
-        # A translation refuses these fields by name, which says more than "not found".
-        for object_id, field in references.items() if self.router.stores_objects else ():
-            owner = await self._owners.find(object_id)
-            if not owner or owner.key != call.key.id or owner.provider not in self.router.providers:
-                message = f"`{field}` names '{object_id[:80]}', which this key did not make here."
-                raise ChatError(Fault.NOT_FOUND, message, param=field)
-        if call.operation == "stored":
-            return self.router.route_to_store(owner.provider if owner else None)
-        route = self.router.route(call.model, call.key)
-        if owner is None:
-            return route
-        there = [
-            each for each in route.deployments if each.connected.provider.name == owner.provider
-        ]
-        if not there:
-            message = f"That stored object is at '{owner.provider}'. Ask for a model there."
-            raise ChatError(Fault.BAD_REQUEST, message, param="model")
-        return Route(there, route.names)
+    def _note_failure(self, call: Call, deployment: Deployment, error: ChatError) -> None:
+        self._balancer.failed(deployment, error)
+        fields = {
+            "request_id": call.request_id,
+            "key": call.key.name,
+            "provider": deployment.connected.provider.name,
+            "model": deployment.model,
+            "status": error.status,
+            "error": error.message[:300],
+        }
+        log.warning("A provider failed.", extra={"fields": fields})
 
 
 def _outlook(error: ChatError) -> tuple[bool, float]:

@@ -36,6 +36,16 @@ class Response(Struct):
 StreamReader = Callable[[Headers, asyncio.Transport], Callable[[bytes], None] | None]
 
 
+class Request(Struct):
+    method: bytes
+    path: bytes
+    lines: bytes = b""
+    # Let go once the reply begins, since a stream may last for minutes.
+    body: bytes = b""
+    reader: StreamReader | None = None
+    times_sent: int = 0
+
+
 class _StaleError(Exception):
     """The server closed an idle connection just as it was reused."""
 
@@ -57,11 +67,9 @@ class _Connection(ResponseHandler):
         self._result: asyncio.Future[Response] | None = None
         self._exchanges = 0
 
-    def exchange(
-        self, head: bytes, body: bytes, reader: StreamReader | None
-    ) -> asyncio.Future[Response]:
+    def exchange(self, head: bytes, request: Request) -> asyncio.Future[Response]:
         self._exchanges += 1
-        self._reader = reader
+        self._request: Request | None = request
         self._headers: Headers = {}
         self._status = self._received = 0
         self._take: Callable[[bytes], None] | None = None
@@ -70,14 +78,15 @@ class _Connection(ResponseHandler):
         if self.transport is None or self.transport.is_closing():
             self.connection_lost(None)
         else:
-            self.transport.writelines((head, body))
+            self.transport.writelines((head, request.body))
+            request.times_sent += 1
         return result
 
     def fail(self, error: BaseException) -> None:
         result, self._result = self._result, None
         if result and not result.done():
             result.set_exception(error)
-        self._reader = self._take = None
+        self._request = self._take = None
         self.abort()
 
     def data_received(self, data: bytes) -> None:
@@ -123,9 +132,8 @@ class _Connection(ResponseHandler):
         self._status = status
         if self._headers.get(b"content-encoding", b"identity").lower() != b"identity":
             raise _outage("compressed its reply, though it was asked not to")
-        reader = self._reader if status == 200 else None
-        if reader and self.transport:
-            self._take = reader(self._headers, self.transport)
+        if (request := self._request) and request.reader and status == 200 and self.transport:
+            request.body, self._take = b"", request.reader(self._headers, self.transport)
 
     def on_message_complete(self) -> None:
         if self._status:
@@ -148,7 +156,7 @@ class _Connection(ResponseHandler):
         if take and body:
             take(body)
         # An idle connection keeps nothing of its last client.
-        result, self._result, self._reader, self._take = self._result, None, None, None
+        result, self._result, self._request, self._take = self._result, None, None, None
         if result is None or not reusable or not self.transport:
             self.force_close()
         elif self.transport.get_write_buffer_size():  # it answered before it had read everything
@@ -191,14 +199,7 @@ class Upstream:
                 lines += f"Proxy-Authorization: {basic}\r\n"
         self._lines = lines.encode()
 
-    async def request(
-        self,
-        method: bytes,
-        path: bytes,
-        lines: bytes,
-        body: bytes,
-        reader: StreamReader | None = None,
-    ) -> Response:
+    async def request(self, request: Request) -> Response:
         stale = False
         while True:
             try:
@@ -211,14 +212,14 @@ class Upstream:
                 peer = lease.transport and lease.transport.get_extra_info("peername")
                 connection.greeting = self._greet(peer[0]) if self._greet and peer else b""
             head = b"%b %b%b HTTP/1.1\r\n%b%b%bContent-Length: %d\r\n\r\n" % (
-                *(method, self._origin, path),
-                *(self._lines, connection.greeting, lines, len(body)),
+                *(request.method, self._origin, request.path),
+                *(self._lines, connection.greeting, request.lines, len(request.body)),
             )
             self._busy.add(connection)
             if self._watchdog is None:
                 self._watchdog = self._loop.call_soon(self._watch)
             try:
-                return await connection.exchange(head, body, reader)
+                return await connection.exchange(head, request)
             except _StaleError:
                 # Twice in a row, it is likelier that this request brings the server down.
                 if stale:

@@ -3,16 +3,16 @@
 import logging
 import math
 import time
+from collections.abc import Awaitable
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 
 from shepherd_svc import __version__
 from shepherd_svc.backends.endpoints import Endpoints
-from shepherd_svc.backends.http import Headers, Response, StreamReader, Upstream
+from shepherd_svc.backends.http import Headers, Request, Response, Upstream
 from shepherd_svc.backends.redact import Redactor
 from shepherd_svc.chat.errors import ChatError, Fault
 from shepherd_svc.config.providers import SENSITIVE
-from shepherd_svc.system.terminal import printable
 from shepherd_svc.wire.faults import classify
 
 log = logging.getLogger(__name__)
@@ -22,6 +22,8 @@ _PASSED_ON = (
     *(b"retry-after", b"x-should-retry", b"x-ratelimit-", b"anthropic-ratelimit-"),
     *(b"x-request-id", b"request-id", b"apim-request-id", b"x-shepherd-dropped"),
 )
+# X-Request-Id is ours. The provider's is what its support will ask for.
+_RENAMED = {b"x-request-id": b"X-Upstream-Request-Id"}
 
 
 class Link:
@@ -47,21 +49,13 @@ class Link:
         headers |= {name.lower(): value for name, value in self._extra.items()}
         return "".join([f"{name}: {value}\r\n" for name, value in headers.items()]).encode()
 
-    async def request(
-        self,
-        method: bytes,
-        path: bytes,
-        lines: bytes,
-        hops: int,
-        body: bytes = b"",
-        reader: StreamReader | None = None,
-    ) -> Response:
-        lines = b"%bx-shepherd-hops: %d\r\n" % (lines, hops + 1)
-        return await self._upstream.request(method, path, lines, body, reader)
+    def request(self, request: Request, hops: int) -> Awaitable[Response]:
+        request.lines += b"x-shepherd-hops: %d\r\n" % (hops + 1)
+        return self._upstream.request(request)
 
     def passed_on(self, headers: Headers) -> bytes:
         lines = [
-            b"%b: %b\r\n" % (name.title(), value)
+            b"%b: %b\r\n" % (_RENAMED.get(name) or name.title(), value)
             for name, value in headers.items()
             if name.startswith(_PASSED_ON)
         ]
@@ -79,7 +73,7 @@ class Link:
         if error.fault is not Fault.PROVIDER_AUTH:
             return error
         # The provider's words may quote part of the key, so they stay in our log.
-        log.error("Provider '%s' refused our key: %s", self._name, printable(error.message[:300]))
+        log.error("Provider '%s' refused our key: %s", self._name, error.message[:300])
         cause = (
             "refused the gateway's key" if self._key else "wants a key, and the gateway has none"
         )

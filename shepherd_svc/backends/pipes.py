@@ -6,7 +6,7 @@ from time import monotonic
 
 from msgspec import DecodeError, Struct, ValidationError
 
-from shepherd_svc.backends.backend import Call, Sink
+from shepherd_svc.backends.backend import BYTES_PER_TOKEN, Call, Sink
 from shepherd_svc.backends.redact import Redactor
 from shepherd_svc.backends.signatures import SignatureRecorder
 from shepherd_svc.chat.errors import ChatError, Fault
@@ -54,6 +54,8 @@ class Ends(Struct):
 def relay_whole(ends: Ends, body: bytes) -> None:
     if ends.glance_on_relay(body) is None and not body.lstrip().startswith(b"{"):
         raise ChatError(Fault.OUTAGE, "The provider's reply is not JSON. Check its address.")
+    if ends.progress.usage is None and ends.call.operation == "generate":
+        ends.progress.events = len(body) // BYTES_PER_TOKEN  # what the estimate goes by
     ends.sink.send(ends.redactor.answer(body))
 
 
@@ -107,7 +109,7 @@ class Relay(Pipe):
         # Nearly every chunk is one whole event of plain content.
         if data[-3:] == b"}\n\n" and not self.framer.pending and not self._notable(data):
             ends = self.ends
-            ends.progress.events += 1
+            ends.progress.events += data.count(b"\n\n")
             ends.sink.write(ends.redactor.answer(data))
         else:
             super().feed(data)

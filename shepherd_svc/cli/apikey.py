@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Context, Option
 
-from shepherd_svc.cli.common import AsJson, home_of, show_record, show_table
+from shepherd_svc.cli.common import AsJson, as_text, home_of, show_record, show_table
 
 if TYPE_CHECKING:
-    from shepherd_svc.commands.apikeys import Keys
+    from shepherd_svc.auth.keys import ClientKey
+    from shepherd_svc.commands.apikeys import KeyChange, Keys
 
 app = typer.Typer(name="apikey", help="Clients' keys. A running server follows every change.")
 
@@ -24,6 +25,15 @@ Models = Annotated[
 Expires = Annotated[
     str | None, Option(metavar="WHEN", help="Such as 30d or 2030-01-31; or `never`.")
 ]
+Rpm = Annotated[str | None, Option(metavar="N", help="Requests a minute; or `none`.")]
+Tpm = Annotated[str | None, Option(metavar="N", help="Tokens a minute; or `none`.")]
+Concurrency = Annotated[str | None, Option(metavar="N", help="Calls at once; or `none`.")]
+Budget = Annotated[
+    list[str] | None, Option(metavar="USD/PERIOD", help="Such as 5/day or 100/month; or `none`.")
+]
+TokenBudget = Annotated[
+    list[str] | None, Option(metavar="N/PERIOD", help="Such as 2M/day or 50M/month; or `none`.")
+]
 
 
 @app.command("list")
@@ -32,7 +42,7 @@ def list_keys(context: Context, as_json: AsJson = False) -> None:
     from shepherd_svc.commands.apikeys import described
 
     rows = [described(key) for key in _keys(context).all()]
-    columns = ("name", "key", "grants", "models", "expires", "notes")
+    columns = ("name", "key", "grants", "models", "expires", "limits", "notes")
     show_table(rows, columns, as_json, "No keys. Make one: shepherd apikey add NAME")
 
 
@@ -45,17 +55,26 @@ def add(
     grant: Grants = None,
     models: Models = None,
     expires: Expires = None,
+    rpm: Rpm = None,
+    tpm: Tpm = None,
+    concurrency: Concurrency = None,
+    budget: Budget = None,
+    token_budget: TokenBudget = None,
     as_json: AsJson = False,
 ) -> None:
     """Make a key and print it, once."""
-    from shepherd_svc.commands.apikeys import KeyChange, described
+    _show_once(*_keys(context).add(name, _change(context)), as_json)
 
-    keys = _keys(context)
-    key, token = keys.add(name, KeyChange(notes=notes, grant=grant, models=models, expires=expires))
-    if as_json:
-        show_record(described(key) | {"key": token}, as_json)
-    else:
-        print(f"Name: {key.name}\nKey: {token}\nCopy it now. Only its hash is kept.")
+
+@app.command()
+def rotate(
+    context: Context,
+    name: str,
+    overlap: Annotated[str, Option(metavar="SPAN", help="How long the old key works on.")] = "24h",
+    as_json: AsJson = False,
+) -> None:
+    """Give a key a new text. Its rules, limits and spending stay."""
+    _show_once(*_keys(context).rotate(name, overlap), as_json)
 
 
 @app.command()
@@ -75,13 +94,17 @@ def set_rules(
     revoke: Annotated[list[str] | None, Option(metavar="RIGHT", help="Take a right away.")] = None,
     models: Models = None,
     expires: Expires = None,
+    rpm: Rpm = None,
+    tpm: Tpm = None,
+    concurrency: Concurrency = None,
+    budget: Budget = None,
+    token_budget: TokenBudget = None,
     as_json: AsJson = False,
 ) -> None:
     """Change a key's rules."""
-    from shepherd_svc.commands.apikeys import KeyChange, described
+    from shepherd_svc.commands.apikeys import described
 
-    change = KeyChange(notes=notes, grant=grant, revoke=revoke, models=models, expires=expires)
-    show_record(described(_keys(context).change(name, change)), as_json)
+    show_record(described(_keys(context).change(name, _change(context))), as_json)
 
 
 @app.command()
@@ -97,3 +120,23 @@ def _keys(context: Context) -> "Keys":
     home = home_of(context)
     store = context.find_root().params["apikey_store"]
     return Keys(home, store or home.config.load().settings.apikey_store)
+
+
+def _change(context: Context) -> "KeyChange":
+    """Each option has the name of its field."""
+    from shepherd_svc.commands.apikeys import KeyChange
+
+    given = {name: context.params.get(name) for name in KeyChange.__struct_fields__}
+    return KeyChange(**{name: value for name, value in given.items() if value not in (None, ())})
+
+
+def _show_once(key: "ClientKey", token: str, as_json: bool) -> None:
+    from shepherd_svc.commands.apikeys import described
+
+    record = described(key)
+    if as_json:
+        show_record(record | {"key": token}, as_json)
+        return
+    print(f"Name: {as_text(key.name)}\nKey: {token}\nCopy it now. Only its hash is kept.")
+    if record["old_key_until"]:
+        print(f"The old key works until {record['old_key_until']}.")

@@ -4,9 +4,9 @@ from shepherd_svc.cli.cpp_flags import explain_command
 from shepherd_svc.system.errors import SetupError, nearest, unknown
 
 _ACTIONS = {
-    "provider": ("list", "add", "show", "set", "unset", "use", "next", "remove"),
+    "provider": ("list", "add", "show", "set", "unset", "price", "use", "next", "remove"),
     "alias": ("list", "add", "show", "remove"),
-    "apikey": ("list", "add", "create", "show", "set", "remove"),
+    "apikey": ("list", "add", "create", "show", "set", "rotate", "remove"),
     "config": ("show", "get", "set", "unset"),
     "engine": ("install",),
 }

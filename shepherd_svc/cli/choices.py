@@ -1,6 +1,7 @@
 """What to serve: the flags laid over the config file, and failing both, the usual variables."""
 
 from collections.abc import Callable, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -15,32 +16,40 @@ from shepherd_svc.config.values import fields_of, read_value
 from shepherd_svc.system.errors import SetupError, unknown
 
 
-class Choices(Struct, frozen=True):
-    config: Config
-    keyless: bool
+class Choices:
+    def __init__(
+        self,
+        home: Home,
+        flags: Mapping[str, Any],
+        last_resort: Callable[[], Provider] | None = None,
+    ) -> None:
+        self._home = home
+        self._last_resort = last_resort and cache(last_resort)
+        self._given = given = {name: value for name, value in flags.items() if value is not None}
+        key_file = Path(given["api_key_file"]) if "api_key_file" in given else None
+        if key := key_setting(given.pop("api_key", None), key_file):
+            given["api_key"] = key
+        if given.get("insecure"):
+            given["ssl_verify"] = False
+        self.keyless = _keyless(given)
 
-
-def choose(
-    home: Home, flags: Mapping[str, Any], last_resort: Callable[[], Provider] | None = None
-) -> Choices:
-    given = {name: value for name, value in flags.items() if value is not None}
-    if given.get("config") and not home.config.path.exists():
-        raise SetupError(f"There is no config file {home.config.path}.")
-    config = home.config.load()
-    settings = structs.replace(config.settings, **_fields(Settings, given))
-
-    key_file = Path(given["api_key_file"]) if "api_key_file" in given else None
-    if key := key_setting(given.pop("api_key", None), key_file):
-        given["api_key"] = key
-    if given.get("insecure"):
-        given["ssl_verify"] = False
-    providers = _providers(config.providers, given) or ([last_resort()] if last_resort else [])
-    if not providers:
-        raise SetupError(
-            "There is no provider to serve. Name one with --backend and --api-key, save one with "
-            "`shepherd provider add`, or try a small local model with `shepherd quickstart`."
-        )
-    return Choices(structs.replace(config, settings=settings, providers=providers), _keyless(given))
+    def config(self) -> Config:
+        """As the file stands now."""
+        file, given = self._home.config, self._given
+        if given.get("config") and not file.path.exists():
+            raise SetupError(f"There is no config file {file.path}.")
+        config = file.load()
+        settings = structs.replace(config.settings, **_fields(Settings, given))
+        providers = _providers(config.providers, given)
+        if not providers and self._last_resort:
+            providers = [self._last_resort()]
+        self._last_resort = self._last_resort if not config.providers else None
+        if not providers:
+            raise SetupError(
+                "There is no provider to serve. Name one with --backend and --api-key, save one "
+                "with `shepherd provider add`, or try a small model with `shepherd quickstart`."
+            )
+        return structs.replace(config, settings=settings, providers=providers)
 
 
 def _providers(saved: list[Provider], given: dict[str, Any]) -> list[Provider]:

@@ -80,8 +80,10 @@ def show_table(
 def as_text(value: Any) -> str:
     if isinstance(value, list):
         return ", ".join(map(as_text, value))
-    if isinstance(value, bool | dict):
+    if isinstance(value, dict):
+        return " ".join(f"{printable(name)}={as_text(each)}" for name, each in value.items())
+    if isinstance(value, bool):
         return json.dumps(value)
     if isinstance(value, float):
-        return f"{value:g}"
+        return f"{value:.12g}"
     return "" if value is None else printable(str(value))

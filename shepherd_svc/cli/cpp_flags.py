@@ -12,8 +12,8 @@ _REPLACEMENTS = {
     "--models-file": "use --context-size, and the provider's max_output_tokens",
     "--template": "use --chat-template FILE",
     "--tp --pp": "llama.cpp spreads a model over the GPUs that CUDA_VISIBLE_DEVICES names",
-    "-d --debug": "errors are always logged to standard error",
-    "--stats": "GET /status gives the usage",
+    "-d --debug": "use --log-level debug",
+    "--stats": "`shepherd usage` and GET /metrics give the figures",
     "--perms": "use --grant, --models and --expires",
     "--system-prompt --system-prompt-file --reasoning --thinking --nostream --raw": _PER_REQUEST,
     "-e --prompt --continue --tui --json --cliserver --warmup --calibration": (

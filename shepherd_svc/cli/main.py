@@ -6,7 +6,7 @@ import sys
 import typer
 from typer._click.exceptions import NoSuchOption, UsageError
 
-from shepherd_svc.cli import alias, apikey, config, engine, provider, root
+from shepherd_svc.cli import alias, apikey, config, engine, provider, root, usage
 from shepherd_svc.cli.arguments import rewritten
 from shepherd_svc.cli.cpp_flags import explain_flag
 from shepherd_svc.system.errors import SetupError, nearest
@@ -19,7 +19,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 app.callback(invoke_without_command=True)(root.options)
-app.command()(root.quickstart)
+for command in (root.quickstart, usage.usage, usage.audit):
+    app.command()(command)
 for group in (provider, alias, apikey, config, engine):
     app.add_typer(group.app)
 

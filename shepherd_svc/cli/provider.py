@@ -136,6 +136,23 @@ def unset(context: Context, name: str, field: str) -> None:
 
 
 @app.command()
+def price(
+    context: Context,
+    name: str,
+    prompt: Annotated[float, Argument(metavar="INPUT", min=0)],
+    completion: Annotated[float, Argument(metavar="OUTPUT", min=0)],
+    cached: Annotated[float | None, Option(min=0, help="For cached input (as INPUT).")] = None,
+    cache_write: Annotated[float | None, Option(min=0, help="For cache writes (as INPUT).")] = None,
+    model: Annotated[str | None, Option(metavar="NAME", help="A name or glob (all).")] = None,
+) -> None:
+    """Set what its tokens cost, in US dollars for a million."""
+    from shepherd_svc.commands.providers import price_provider
+
+    price_provider(home_of(context), name, model, [prompt, completion, cached, cache_write])
+    print(f"Set the price of {model or 'the models'} at provider '{name}'.")
+
+
+@app.command()
 def use(context: Context, name: str) -> None:
     """Make a provider the default, which answers a request that names no model."""
     from shepherd_svc.commands.providers import use_provider

@@ -28,6 +28,8 @@ def options(
     apikey_store: Annotated[
         str | None, Option(metavar="URI", help="A C++ key file, as file:///PATH.")
     ] = None,
+    log_format: Annotated[str | None, Option(metavar="FORM", help="text or json.")] = None,
+    log_level: Annotated[str | None, Option(metavar="LEVEL", help="debug logs each call.")] = None,
     config: Annotated[
         str | None, Option("-c", "--config", metavar="FILE", help="Use this config.json.")
     ] = None,
@@ -118,7 +120,7 @@ def options(
     from shepherd_svc.cli import choices, serve
 
     home = home_of(context)
-    chosen = choices.choose(home, context.params)
+    chosen = choices.Choices(home, context.params)
     serve.list_models(home, chosen) if list_models else serve.serve(home, chosen)
 
 
@@ -128,4 +130,4 @@ def quickstart(context: Context, host: Host = None, port: Port = None) -> None:
 
     home = home_of(context)
     flags = {"host": host, "port": port}
-    serve.serve(home, choices.choose(home, flags, last_resort=starter.starter_provider))
+    serve.serve(home, choices.Choices(home, flags, last_resort=starter.starter_provider))

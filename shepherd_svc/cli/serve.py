@@ -3,12 +3,10 @@
 import asyncio
 import gc
 import json
-import logging
 import shlex
 import signal
 import socket
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import suppress
 from ipaddress import ip_address
 from pathlib import Path
 
@@ -16,27 +14,21 @@ import uvloop
 
 from shepherd_svc import __version__
 from shepherd_svc.auth.keyring import Keyring
-from shepherd_svc.auth.owners import Owners
 from shepherd_svc.auth.runtime import ANYONE, RunningServer, published
-from shepherd_svc.auth.usage import Meter
-from shepherd_svc.backends.attempt import Shared
-from shepherd_svc.backends.factory import Connected, connect
-from shepherd_svc.backends.gateway import Gateway
 from shepherd_svc.backends.routing import Router
-from shepherd_svc.backends.signatures import SignatureMemory
 from shepherd_svc.chat.errors import ChatError
 from shepherd_svc.cli.choices import Choices
+from shepherd_svc.cli.wiring import Wiring
 from shepherd_svc.commands.home import Home
 from shepherd_svc.config.settings import Config
 from shepherd_svc.frontends.api_server.guard import Guard
 from shepherd_svc.frontends.api_server.server import ApiServer
+from shepherd_svc.system import logs
 from shepherd_svc.system.addresses import in_url, is_loopback
 from shepherd_svc.system.errors import SetupError
 from shepherd_svc.system.listen import allow_many_connections, bind
 from shepherd_svc.system.paths import runtime_dir
 from shepherd_svc.system.terminal import printable
-
-log = logging.getLogger(__name__)
 
 # For the printed request, where the client has to name a model. Elsewhere it lists them.
 _EXAMPLE_MODELS = {
@@ -47,8 +39,9 @@ _EXAMPLE_MODELS = {
 
 
 def serve(home: Home, choices: Choices) -> None:
-    logging.basicConfig(level=logging.INFO, format="%(levelname)s: %(message)s")
-    settings = choices.config.settings
+    config = choices.config()
+    settings = config.settings
+    logs.configure(settings.log_format, settings.log_level)
     allow_many_connections()
     with bind(settings.host, settings.port) as listener:
         if choices.keyless and not is_loopback(listener.getsockname()[0]):
@@ -57,53 +50,59 @@ def serve(home: Home, choices: Choices) -> None:
                 "--host, or leave out --auth-mode and give clients keys: `shepherd apikey add`."
             )
         with suppress(asyncio.CancelledError):  # stopped before it had started
-            uvloop.run(_run(home, choices, listener))
+            uvloop.run(_run(home, choices, config, listener))
 
 
 def list_models(home: Home, choices: Choices) -> None:
     async def listing() -> None:
-        async with _gateway(home, choices.config) as gateway:
-            for card in await gateway.router.cards(ANYONE, hops=0):
+        wiring = Wiring(home, choices.config(), Keyring(()))
+        try:
+            await wiring.start()
+            for card in await wiring.gateway.router.cards(ANYONE, hops=0):
                 print(printable(card.id))
+        except ChatError as error:
+            raise SetupError(error.message) from None
+        finally:
+            await wiring.close()
 
     uvloop.run(listing())
 
 
-async def _run(home: Home, choices: Choices, listener: socket.socket) -> None:
-    settings = choices.config.settings
+async def _run(home: Home, choices: Choices, config: Config, listener: socket.socket) -> None:
     address, port = listener.getsockname()[:2]
-    everywhere = ip_address(address).is_unspecified
     running = RunningServer.new({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address), port)
-    keyring = Keyring([home.key_file(settings.apikey_store), home.key_database], running.keys())
-    loopback = is_loopback(address)
-    guard = Guard(keyring, settings.allowed_hosts, loopback=loopback, keyless=choices.keyless)
+    keyring = Keyring(running.keys())
+    guard = Guard(keyring, loopback=is_loopback(address), keyless=choices.keyless)
     stop = _Stop()
-
-    async with _gateway(home, choices.config) as gateway:
-        if len(gateway.router.providers) == 1:
-            await gateway.router.default.backend.start()
-        server = ApiServer(gateway, keyring, guard, settings)
-        await keyring.refresh()
+    wiring = Wiring(home, config, keyring)
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, wiring.ask_for_reload)
+    chores: list[asyncio.Task[None]] = []
+    try:
+        await wiring.start()
+        server = ApiServer(wiring.gateway, keyring, guard)
         listener.listen()  # from here on the port is ours, so its keys can be published
         with published(running, runtime_dir()) as header_file:
             await server.start(listener)
-            url = f"http://{in_url(running.address)}:{port}"
-            print(f"Shepherd {__version__} is serving {_served(gateway.router)} at {url}")
-            if loopback:
-                print("It is reachable from this machine only. For others, add --host 0.0.0.0")
-            else:
-                where = "every address of this machine" if everywhere else address
-                print(f"Other machines can reach it on {where}, over plain HTTP.")
+            chores.append(asyncio.create_task(wiring.follow_config(choices.config, server.use)))
+            chores.append(asyncio.create_task(wiring.follow_spending()))
+            url, router = f"http://{in_url(running.address)}:{port}", wiring.gateway.router
+            print(f"Shepherd {__version__} is serving {_served(router)} at {url}")
+            print(_reach(address))
             if choices.keyless:
                 print("It asks for no key: any user or program on this machine can call it.")
             elif not keyring.stored:
                 print("No client has a key yet. Make one with: shepherd apikey add NAME")
-            print(f"Try it:\n{_example(url, header_file, gateway.router)}", flush=True)
+            print(f"Try it:\n{_example(url, header_file, router)}", flush=True)
             # What start-up made lives for ever, and requests leave almost no cycles.
             gc.freeze()
             gc.set_threshold(20_000)
             await stop.wait()
         await server.drain(stop.again)
+    finally:
+        for chore in chores:
+            chore.cancel()
+        await asyncio.gather(*chores, return_exceptions=True)
+        await wiring.close()
 
 
 class _Stop:
@@ -128,28 +127,11 @@ class _Stop:
         self._asked.set()
 
 
-@asynccontextmanager
-async def _gateway(home: Home, config: Config) -> AsyncIterator[Gateway]:
-    async with AsyncExitStack() as stack:
-        owners = Owners(home.data / "objects.db")
-        stack.push_async_callback(owners.close)
-        shared = Shared(config.settings, owners, SignatureMemory())
-        usable: list[Connected] = []
-        for provider in config.providers:
-            try:
-                usable.append(connect(provider, home.secrets, shared))
-                stack.push_async_callback(usable[-1].backend.close)
-            except SetupError as error:
-                if len(config.providers) == 1:
-                    raise
-                log.warning("Provider '%s' is left out. %s", provider.name, error)
-        if not usable:
-            raise SetupError("None of the providers can be served. Mend one of them.")
-        try:
-            router = Router(usable, config.aliases, alone=len(config.providers) == 1)
-            yield Gateway(router, shared, Meter())
-        except ChatError as error:
-            raise SetupError(error.message) from None
+def _reach(address: str) -> str:
+    if is_loopback(address):
+        return "It is reachable from this machine only. For others, add --host 0.0.0.0"
+    where = "every address of this machine" if ip_address(address).is_unspecified else address
+    return f"Other machines can reach it on {where}, over plain HTTP."
 
 
 def _served(router: Router) -> str:

@@ -1,21 +1,28 @@
 """`shepherd apikey`: makes, changes and withdraws client keys."""
 
+import json
 import re
 import secrets
 import time
-from collections.abc import Iterable
-from datetime import UTC, datetime
+from collections.abc import Callable, Iterable
+from datetime import datetime
 from typing import Any, get_args
 
-from msgspec import Struct, structs
+from msgspec import Struct, structs, to_builtins
 
 from shepherd_svc.auth.key_store import KeyFile
 from shepherd_svc.auth.keys import ClientKey, Grant, new_token, secret_of
 from shepherd_svc.commands.home import Home
+from shepherd_svc.commands.usage import moment, note_key_change
+from shepherd_svc.config.limits import Limits
 from shepherd_svc.system.errors import SetupError, unknown
 
-ACTIONS = ("list", "add", "create", "show", "set", "remove", "help")
+ACTIONS = ("list", "add", "create", "show", "set", "rotate", "remove", "help")
 _NAME = re.compile(r"\w[\w .@+-]{0,63}")
+_NUMBER = re.compile(
+    r"\$?((?:[1-9]\d{0,2}(?:[,_]\d{3}){1,4}|\d{1,15})(?:\.\d+)?|\.\d+)([km]?)(?: ?usd)?"
+)
+_MULTIPLES = {"": 1, "k": 10**3, "m": 10**6}
 _SECONDS_IN = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 
 
@@ -27,6 +34,11 @@ class KeyChange(Struct, kw_only=True):
     revoke: list[str] | None = None
     models: list[str] | None = None
     expires: str | None = None
+    rpm: str | None = None
+    tpm: str | None = None
+    concurrency: str | None = None
+    budget: list[str] | None = None
+    token_budget: list[str] | None = None
 
     def applied_to(self, key: ClientKey) -> ClientKey:
         grants = (set(key.grants) | _grants(self.grant)) - _grants(self.revoke)
@@ -40,11 +52,24 @@ class KeyChange(Struct, kw_only=True):
             changes["models"] = () if models == ["all"] else tuple(models)
         if self.expires is not None:
             changes["expires"] = _expiry(self.expires)
-        return structs.replace(key, **changes)
+        return structs.replace(key, limits=self._limits(key.limits or Limits()), **changes)
+
+    def _limits(self, limits: Limits) -> Limits | None:
+        changes: dict[str, Any] = {}
+        for name in ("rpm", "tpm", "concurrency"):
+            if (text := getattr(self, name)) is not None:
+                changes[name] = _rate(f"--{name}", text)
+        for text in self.budget or ():
+            changes |= _budget("--budget", "usd", text)
+        for text in self.token_budget or ():
+            changes |= _budget("--token-budget", "tokens", text)
+        limits = structs.replace(limits, **changes)
+        return None if limits == Limits() else limits
 
 
 class Keys:
     def __init__(self, home: Home, apikey_store: str) -> None:
+        self._home = home
         self._database = home.key_database
         self.file: KeyFile = home.key_file(apikey_store)
 
@@ -75,19 +100,28 @@ class Keys:
             ):
                 raise SetupError(f"A key named '{name}' exists. Remove it, or choose another name.")
             keys[key.id] = key
+            self._note("key added", key)
         return key, token
 
     def change(self, name: str, change: KeyChange) -> ClientKey:
-        """A key from the C++ file moves to the database, since that file can't hold its rules."""
         if change == KeyChange():
             raise SetupError("Say what to change. `shepherd apikey set --help` lists the options.")
-        with self._database.editing() as keys:
-            known = {key.id: key for key in self.file.read()} | keys
-            changed = [change.applied_to(key) for key in _named(known.values(), name)]
-            keys |= {key.id: key for key in changed}
-        for key in changed:
-            self.file.remove(key)
-        return changed[0]
+        return self._replace(name, "key changed", change.applied_to)
+
+    def rotate(self, name: str, overlap: str) -> tuple[ClientKey, str]:
+        """The old text works on for the overlap. Both share one budget and one set of limits."""
+        seconds = 0 if overlap.strip() == "0" else _span(overlap)
+        if seconds is None:
+            raise SetupError(f"--overlap takes a span such as 30m or 7d, or 0, not '{overlap}'.")
+        token, now = new_token(), time.time()
+        end = now + min(seconds, 3650 * _SECONDS_IN["d"])
+
+        def rotated(key: ClientKey) -> ClientKey:
+            old = [structs.replace(s, expires=min(s.expires or end, end)) for s in key.secrets]
+            live = [secret for secret in old if (secret.expires or 0) > now]
+            return structs.replace(key, secrets=(*live, secret_of(token)))
+
+        return self._replace(name, "key rotated", rotated), token
 
     def remove(self, name: str) -> None:
         named = _named(self.all(), name)
@@ -96,6 +130,30 @@ class Keys:
         with self._database.editing() as keys:
             for key in named:
                 keys.pop(key.id, None)
+        self._note(
+            "key removed", named[0]
+        )  # afterwards: no trouble with the log may keep a key alive
+
+    def _replace(
+        self, name: str, event: str, change: Callable[[ClientKey], ClientKey]
+    ) -> ClientKey:
+        """A key from the C++ file moves to the database, since that file can't hold its rules."""
+        with self._database.editing() as keys:
+            named = _named(({key.id: key for key in self.file.read()} | keys).values(), name)
+            keys |= {key.id: change(key) for key in named}
+            self._note(event, keys[named[0].id])
+        for key in named:
+            self.file.remove(key)
+        return keys[named[0].id]
+
+    def _note(self, event: str, key: ClientKey) -> None:
+        shown = described(key).items()
+        rules = {
+            name: value
+            for name, value in shown
+            if value and name not in ("name", "created", "notes")
+        }
+        note_key_change(self._home, event, key.name, json.dumps(rules))
 
 
 def described(key: ClientKey) -> dict[str, Any]:
@@ -104,11 +162,45 @@ def described(key: ClientKey) -> dict[str, Any]:
         "key": key.secrets[-1].hint,
         "grants": list(key.grants),
         "models": list(key.models),
-        "created": _moment(key.created),
-        "expires": _moment(key.expires),
+        "created": moment(key.created),
+        "expires": moment(key.expires),
         "expired": bool(key.expires and key.expires <= time.time()),
+        "old_key_until": moment(key.secrets[-2].expires) if len(key.secrets) > 1 else None,
+        "limits": to_builtins(key.limits or Limits()),
         "notes": key.notes,
     }
+
+
+def _number(text: str) -> float | None:
+    """As people type it: $5, 2.5k, 1,000,000. A comma that may be a decimal one is refused."""
+    found = _NUMBER.fullmatch(text.strip().lower())
+    if not found:
+        return None
+    number = float(re.sub("[,_]", "", found[1])) * _MULTIPLES[found[2]]
+    return int(number) if number.is_integer() else number
+
+
+def _rate(flag: str, text: str) -> float | None:
+    if text.strip().lower() == "none":
+        return None
+    number = _number(text)
+    if not isinstance(number, int) or number < 1:
+        raise SetupError(f"{flag} takes a whole number above 0, or `none`, not '{text}'.")
+    return number
+
+
+def _budget(flag: str, unit: str, text: str) -> dict[str, float | None]:
+    amount, _, period = (word.strip() for word in text.lower().partition("/"))
+    periods = [period] if period or amount != "none" else ["day", "month"]
+    number = _number(amount)
+    if periods[0] not in ("day", "month") or (number is None and amount != "none"):
+        raise SetupError(f"{flag} takes AMOUNT/day, AMOUNT/month or `none`, not '{text}'.")
+    return {f"{unit}_per_{each}": number for each in periods}
+
+
+def _span(text: str) -> float | None:
+    found = re.fullmatch(r"(\d{1,9}(?:\.\d+)?)\s*([smhdw])", text.strip().lower())
+    return float(found[1]) * _SECONDS_IN[found[2]] if found else None
 
 
 def _named(keys: Iterable[ClientKey], name: str) -> list[ClientKey]:
@@ -138,22 +230,14 @@ def _expiry(text: str) -> float | None:
     if text.lower() == "never":
         return None
     try:
-        if span := re.fullmatch(r"(\d{1,9}(?:\.\d+)?)\s*([smhdw])", text.lower()):
-            moment = time.time() + float(span[1]) * _SECONDS_IN[span[2]]
-        else:
-            moment = datetime.fromisoformat(text).timestamp()
-        _moment(moment)
+        span = _span(text)
+        end = datetime.fromisoformat(text).timestamp() if span is None else time.time() + span
+        moment(end)
     except (ValueError, OverflowError):
         raise SetupError(
             f"--expires takes a span such as 12h or 30d, a date such as 2030-01-31, "
             f"or `never`, not '{text}'."
         ) from None
-    if moment <= time.time():
+    if end <= time.time():
         raise SetupError(f"'{text}' has passed. To stop a key now, use `shepherd apikey remove`.")
-    return moment
-
-
-def _moment(seconds: float | None) -> str | None:
-    if seconds is None:
-        return None
-    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    return end

@@ -15,6 +15,7 @@ class Home:
         self.config = ConfigFile(config_path or paths.default_config_file())
         self.data = paths.data_dir()
         self.secrets = SecretStore(paths.config_dir() / "secrets.json", self.data / "master.key")
+        self.ledger = self.data / "ledger.db"
         self.key_database = KeyDatabase(self.data / "keys.db")
 
     def key_file(self, apikey_store: str) -> KeyFile:

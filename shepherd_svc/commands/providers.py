@@ -7,17 +7,27 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from msgspec import structs
+from msgspec import Struct, structs
 
 from shepherd_svc.commands.home import Home
 from shepherd_svc.config.file import Document, get, put
+from shepherd_svc.config.limits import Pricing, RateLimits, Rates
 from shepherd_svc.config.providers import KEPT_FIELDS, SENSITIVE, Provider
 from shepherd_svc.config.secrets import REFERENCE, checked, masked
 from shepherd_svc.config.values import fields_of, plain_key, read_struct, read_value, storable
 from shepherd_svc.system.errors import SetupError, unknown
 
-ACTIONS = ("list", "add", "show", "set", "unset", "use", "next", "remove", "help")
-_SYNONYMS = {"api_base": "base_url", "key": "api_key", "backend": "type"}
+ACTIONS = ("list", "add", "show", "set", "unset", "price", "use", "next", "remove", "help")
+_SYNONYMS = {
+    "api_base": "base_url",
+    "key": "api_key",
+    "backend": "type",
+    "prompt_cost_per_million": "prompt_per_million",
+    "completion_cost_per_million": "completion_per_million",
+    "pricing_dynamic": "dynamic",
+}
+# `set` takes these sections' fields by their own names.
+_SECTIONS: dict[str, type[Struct]] = {"rate_limits": RateLimits, "pricing": Pricing}
 _ALWAYS_SHOWN = ("name", "type", "model", "base_url", "api_key", "priority")
 
 
@@ -68,14 +78,27 @@ def add_provider(home: Home, name: str, given: dict[str, Any]) -> Provider:
 def change_provider(home: Home, name: str, field: str, text: str | None) -> str:
     """None puts the default back. Returns the field's proper name."""
     field = field_name(field)
-    value = None if text is None else storable(read_value(Provider, field, text))
+    section = next((each for each, kind in _SECTIONS.items() if field in fields_of(kind)), None)
+    owner = _SECTIONS[section] if section else Provider
+    changed = {field: None if text is None else storable(read_value(owner, field, text))}
     with _editing(home) as (_, entries):
-        changed = {field: value}
         entry = _entry(entries, name)
-        read_struct(Provider, {"name": name, **changed}, f"Provider '{name}'")
-        _vault(home, changed)
-        put(entry, field, changed[field])
+        if section:
+            put(_section(entry, section), field, changed[field])
+        else:
+            read_struct(Provider, {"name": name, **changed}, f"Provider '{name}'")
+            _vault(home, changed)
+            put(entry, field, changed[field])
     return field
+
+
+def price_provider(home: Home, name: str, model: str | None, rates: list[float | None]) -> None:
+    with _editing(home) as (_, entries):
+        priced = _section(_entry(entries, name), "pricing")
+        if model:
+            priced = _section(priced, "models").setdefault(model, {})
+        for field, rate in zip(fields_of(Rates), rates, strict=True):
+            put(priced, field, rate)
 
 
 def field_name(field: str) -> str:
@@ -84,8 +107,9 @@ def field_name(field: str) -> str:
         raise SetupError(
             f"'{field}' is the C++ Shepherd's. It stays in config.json and is not used."
         )
-    if field not in fields_of(Provider):
-        raise unknown("provider field", field, fields_of(Provider))
+    known = [name for kind in (Provider, *_SECTIONS.values()) for name in fields_of(kind)]
+    if field not in known:
+        raise unknown("provider field", field, known)
     return field
 
 
@@ -144,6 +168,12 @@ def _vault(home: Home, entry: Document) -> None:
     for header, text in (entry.get("extra_headers") or {}).items():
         if SENSITIVE.search(header):
             entry["extra_headers"][header] = stored(text)
+
+
+def _section(entry: Document, name: str) -> Document:
+    section: Document = get(entry, name) or {}
+    put(entry, name, section)
+    return section
 
 
 def _references(entries: list[Document]) -> set[str]:

@@ -7,6 +7,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 from msgspec import Meta, Struct
 
+from shepherd_svc.config.limits import Pricing, RateLimits
 from shepherd_svc.config.presets import ProviderType
 from shepherd_svc.system.errors import SetupError
 
@@ -14,7 +15,7 @@ Count = Annotated[int, Meta(ge=0)]
 
 # The C++ Shepherd's fields that this version keeps in the file and does not read.
 KEPT_FIELDS = (
-    *("memory", "reasoning", "repeat_penalty", "tp", "pp", "gpu_id", "rate_limits", "pricing"),
+    *("memory", "reasoning", "repeat_penalty", "tp", "pp", "gpu_id"),
     *("client_id", "client_secret", "token_url", "token_scope"),
 )
 SENSITIVE = re.compile(r"key|auth|token|secret|passw|cookie|credential|^sig$|^code$", re.IGNORECASE)
@@ -53,6 +54,9 @@ class Provider(Struct, frozen=True, kw_only=True):
     stop_sequences: list[str] = []
     num_ctx: Count = 0
     num_predict: int = -1
+
+    rate_limits: RateLimits = RateLimits()
+    pricing: Pricing = Pricing()
 
     model_path: str = ""
     chat_template: str = ""

@@ -21,26 +21,26 @@ class SecretStore:
     """The master key is in the data folder, so a copied config folder gives nothing away."""
 
     def __init__(self, path: Path, master_key: Path) -> None:
-        self._path = path
+        self.path = path
         self._master_key = master_key
 
     def put(self, name: str, value: str) -> str:
         """Returns the reference to write in its place."""
-        with locked(self._path):
-            entries = read_json_object(self._path)
+        with locked(self.path):
+            entries = read_json_object(self.path)
             if not self._master_key.exists():
                 self._make_master_key()
             entries[name] = self._cipher().encrypt(value.encode()).decode()
-            write_json_object(self._path, entries)
+            write_json_object(self.path, entries)
         return f"${{secret:{name}}}"
 
     def forget(self, text: str) -> None:
         """Removes the entries that `text` refers to."""
         names = {name for kind, name in REFERENCE.findall(text) if kind == "secret"}
         if names:
-            with locked(self._path):
-                entries = read_json_object(self._path)
-                write_json_object(self._path, {k: v for k, v in entries.items() if k not in names})
+            with locked(self.path):
+                entries = read_json_object(self.path)
+                write_json_object(self.path, {k: v for k, v in entries.items() if k not in names})
 
     def resolve(self, text: str) -> str:
         return checked(REFERENCE.sub(lambda found: self._look_up(found[1], found[2]).strip(), text))
@@ -64,9 +64,9 @@ class SecretStore:
         from cryptography.fernet import InvalidToken
 
         again = "Set the key again with `shepherd provider NAME set api_key`."
-        token = read_json_object(self._path).get(name)
+        token = read_json_object(self.path).get(name)
         if not isinstance(token, str):
-            raise SetupError(f"{self._path} has no secret '{name}'. {again}")
+            raise SetupError(f"{self.path} has no secret '{name}'. {again}")
         try:
             return self._cipher().decrypt(token).decode()
         except InvalidToken:

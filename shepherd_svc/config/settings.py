@@ -38,6 +38,12 @@ class Settings(Struct, frozen=True, kw_only=True):
     upstream_timeout: Seconds = 600
     drain_timeout: Seconds = 30
 
+    max_open_calls: Positive = 20_000
+    budget_wait: Annotated[float, Meta(ge=0, le=600)] = 2
+    ledger_days: Positive = 90
+    log_format: Literal["text", "json"] = "text"
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+
     retries: Count = 1
     max_retry_wait: Seconds = 2
     cooldown: Seconds = 10

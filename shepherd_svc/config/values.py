@@ -70,7 +70,7 @@ def check_for_slip(key: str, known: Collection[str], document: dict[str, Any], w
 def read_value(kind: type[msgspec.Struct], key: str, value: Any, where: str = "") -> Any:
     wanted = fields_of(kind)[key]
     try:
-        value = _tidied(inspect.type_info(wanted), key, value)
+        value = _nested(inspect.type_info(wanted), key, value)
         return msgspec.convert(value, wanted, strict=False, dec_hook=_size)
     except (ValueError, msgspec.ValidationError) as error:
         problem = f"'{key}' is not valid: {str(error).replace('`', '')}."
@@ -81,6 +81,15 @@ def read_value(kind: type[msgspec.Struct], key: str, value: Any, where: str = ""
 
 def storable(value: Any) -> Any:
     return str(value) if isinstance(value, Size) else msgspec.to_builtins(value)
+
+
+def _nested(wanted: inspect.Type, key: str, value: Any) -> Any:
+    value = _tidied(wanted, key, value)
+    if isinstance(wanted, inspect.StructType):
+        return read_struct(wanted.cls, value, key)
+    if isinstance(wanted, inspect.DictType) and isinstance(value, dict):
+        return {name: _nested(wanted.value_type, key, each) for name, each in value.items()}
+    return value
 
 
 def _tidied(wanted: inspect.Type, key: str, value: Any) -> Any:

@@ -25,6 +25,10 @@ def connect(path: Path, migrations: Sequence[str], *, wal: bool) -> apsw.Connect
             raise SetupError(f"{path} was written by a newer Shepherd. Upgrade this one.")
         if wal:
             db.pragma("journal_mode", "wal")
+            db.pragma(
+                "synchronous", "normal"
+            )  # survives a kill; a power cut can undo the last writes
+            db.pragma("temp_store", "memory")
         for number, script in enumerate(migrations[version:], start=version + 1):
             with transaction(db):
                 db.execute(script)

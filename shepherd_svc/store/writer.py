@@ -6,18 +6,21 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Generic, TypeVar
 
 import apsw
 
-from shepherd_svc.store.sqlite import transaction
+from shepherd_svc.store.sqlite import explained, transaction
+from shepherd_svc.system.errors import SetupError
 
 Row = TypeVar("Row")
 T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
-_BATCH_SECONDS = 0.1
+# A killed process loses what came in this time and that of one write.
+_BATCH_SECONDS = 0.18
 _RETRY_SECONDS = 2
 _MOST_WAITING = 500_000
 
@@ -26,7 +29,9 @@ class BatchWriter(Generic[Row]):
     def __init__(
         self, db: apsw.Connection, write: Callable[[apsw.Connection, list[Row]], None]
     ) -> None:
+        self.failing = False
         self._db = db
+        self._path = Path(db.filename)
         self._write = write
         self._thread = ThreadPoolExecutor(1, "store")
         self._waiting: list[Row] = []
@@ -39,7 +44,8 @@ class BatchWriter(Generic[Row]):
             self._writing = asyncio.create_task(self._write_until_idle())
 
     async def run(self, job: Callable[[apsw.Connection], T]) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._thread, job, self._db)
+        with explained(self._path):
+            return await asyncio.get_running_loop().run_in_executor(self._thread, job, self._db)
 
     async def close(self) -> None:
         self._closing.set()
@@ -49,21 +55,21 @@ class BatchWriter(Generic[Row]):
         self._thread.shutdown()
 
     async def _write_until_idle(self) -> None:
-        pause: float = _BATCH_SECONDS
         while self._waiting:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._closing.wait(), pause)
+                async with asyncio.timeout(_RETRY_SECONDS if self.failing else _BATCH_SECONDS):
+                    await self._closing.wait()
             rows, self._waiting = self._waiting, []
             try:
                 await self.run(partial(self._commit, rows))
-                pause = _BATCH_SECONDS
-            except apsw.Error as error:
-                pause = _RETRY_SECONDS
+                self.failing = False
+            except SetupError as error:
+                self.failing = True
                 kept = [] if self._closing.is_set() else rows[-_MOST_WAITING:]
                 self._waiting[:0] = kept
+                lost = len(rows) - len(kept)
                 log.error(
-                    "Can't write to %s: %s. %d rows wait for the next try, and %d are lost.",
-                    *(self._db.filename, error, len(kept), len(rows) - len(kept)),
+                    "%s %d rows wait for the next try, and %d are lost.", error, len(kept), lost
                 )
         self._writing = None
 

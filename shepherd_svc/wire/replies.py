@@ -28,6 +28,8 @@ class Progress(Struct):
     stop_sequence: str | None = None
     # The dialect's last event has arrived.
     done: bool = False
+    # How many requests have gone out for it.
+    requests: int = 0
     # How many events the client has been sent.
     events: int = 0
     # Ids of objects that the provider has stored, until their owner has been recorded.

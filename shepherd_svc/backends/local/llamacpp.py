@@ -16,7 +16,7 @@ from shepherd_svc.backends.api import ApiBackend
 from shepherd_svc.backends.attempt import Shared
 from shepherd_svc.backends.backend import Call, Sink
 from shepherd_svc.backends.endpoints import Endpoints
-from shepherd_svc.backends.http import Upstream
+from shepherd_svc.backends.http import Request, Upstream
 from shepherd_svc.backends.link import Link
 from shepherd_svc.chat.errors import ChatError, Fault
 from shepherd_svc.chat.models import ModelCard
@@ -56,19 +56,28 @@ class LlamaCpp:
 
     def __init__(self, provider: Provider, shared: Shared) -> None:
         self._name = model_name(provider)
-        self._command = _command(provider)
+        self.command = command_of(provider)
         # The folder's mode, 0700, is what keeps other users off the socket.
         self._folder = tempfile.TemporaryDirectory(prefix="shepherd-")
         self._socket = Path(self._folder.name) / "llama.sock"
         # llama-server drops some kept-alive connections after a stream.
         connector = aiohttp.UnixConnector(str(self._socket), force_close=True, limit=0)
         self._upstream = Upstream(_ENDPOINTS.url, connector, shared.settings)
-        link = Link(provider.name, self._upstream, _ENDPOINTS, "", {})
-        self._api = ApiBackend(provider, _ENDPOINTS, link, shared)
+        self.configure(provider, shared)
         self._supervisor: asyncio.Task[None] | None = None
         # Set once a load has ended, well or with the failure below.
         self._settled = asyncio.Event()
         self._failure: str | None = None
+
+    def configure(self, provider: Provider, shared: Shared) -> None:
+        """Takes the settings that need no new engine."""
+        link = Link(provider.name, self._upstream, _ENDPOINTS, "", {})
+        self._api = ApiBackend(provider, _ENDPOINTS, link, shared)
+
+    @property
+    def is_ready(self) -> bool:
+        """One that loads on first use counts as ready until it has tried."""
+        return self._supervisor is None or (self._settled.is_set() and not self._failure)
 
     async def start(self) -> None:
         if self._supervisor is None:
@@ -78,6 +87,7 @@ class LlamaCpp:
             raise ChatError(Fault.OUTAGE, self._failure, status=503)
 
     async def answer(self, call: Call, model: str, sink: Sink, progress: Progress) -> None:
+        sink.headers = self._api.header(self._name)
         await self.start()
         await self._api.answer(call, self._name, sink, progress)
 
@@ -100,7 +110,7 @@ class LlamaCpp:
             try:
                 await self._run()
             except OSError as error:
-                self._failure = f"Can't run {self._command[0]}: {error.strerror or 'it hangs'}."
+                self._failure = f"Can't run {self.command[0]}: {error.strerror or 'it hangs'}."
             if time.monotonic() - began > _LONGEST_BACKOFF and not self._failure:
                 backoff = 0
             if self._failure:
@@ -110,9 +120,9 @@ class LlamaCpp:
             backoff = min(backoff * 2 or 0.5, _LONGEST_BACKOFF)
 
     async def _run(self) -> None:
-        log.info("Loading %s", printable(self._name))
+        log.info("Loading %s", self._name)
         self._socket.unlink(missing_ok=True)
-        child = await Child.start([*self._command, "--host", str(self._socket)])
+        child = await Child.start([*self.command, "--host", str(self._socket)])
         try:
             async with asyncio.timeout(_LOAD_SECONDS):
                 while child.exit_code is None:
@@ -133,11 +143,11 @@ class LlamaCpp:
 
     async def _is_healthy(self) -> bool:
         with suppress(ChatError):
-            return (await self._upstream.request(b"GET", b"/health", b"", b"")).status == 200
+            return (await self._upstream.request(Request(b"GET", b"/health"))).status == 200
         return False
 
 
-def _command(provider: Provider) -> list[str]:
+def command_of(provider: Provider) -> list[str]:
     model = _model_file(provider, provider.model)
     engine = find_engine()
     if engine is None:

@@ -1,5 +1,8 @@
 """Reads an HTTP request into a call."""
 
+import re
+import secrets
+from itertools import count
 from urllib.parse import urlencode
 
 from shepherd_svc.auth.keys import ClientKey
@@ -14,6 +17,8 @@ from shepherd_svc.wire.gemini.spelling import camel_body
 from shepherd_svc.wire.responses import RESPONSES
 
 _LONGEST_MODEL_NAME = 512
+_REQUEST_ID = re.compile(rb"[\w.:-]{1,128}")
+_RUN, _SERIAL = secrets.token_hex(6), count(1)
 _STORED_QUERY = ("include", "include[]", "limit", "order", "after", "stream", "starting_after")
 
 
@@ -30,6 +35,14 @@ def hops_of(request: Request, limit: int) -> int:
             "Check whether their --api-base addresses form a loop.",
         )
     return int(said)
+
+
+def request_id_of(request: Request) -> str:
+    """The caller's own, so that one id follows a call along a chain; or else a new one."""
+    given = request.headers.get(b"x-request-id")
+    return (
+        given.decode() if given and _REQUEST_ID.fullmatch(given) else f"req_{_RUN}{next(_SERIAL):x}"
+    )
 
 
 def read_call(

@@ -36,6 +36,7 @@ class Exchange(Struct):
     reply: Reply
     # Of the key that was shown, which may be withdrawn before the answer ends.
     digest: str | None = None
+    key_name: str = ""
     call: Call | None = None
     interruption: ChatError | None = None
 
@@ -49,7 +50,7 @@ class Connection(asyncio.Protocol):
     ) -> None:
         self.exchange: Exchange | None = None
         self._handle = handle
-        self._settings = settings
+        self.settings = settings
         self._everyone = everyone
         self._loop = asyncio.get_running_loop()
         self._parser = httptools.HttpRequestParser(self)
@@ -77,6 +78,10 @@ class Connection(asyncio.Protocol):
             self._body_wanted = False
         return request.body()
 
+    @property
+    def peer(self) -> str:
+        return str((self.transport.get_extra_info("peername") or "?")[0])
+
     def interrupt(self, error: ChatError) -> None:
         """Stops the open request's work, upstream too, and has the client told why."""
         if self.exchange and self.exchange.interruption is None:
@@ -90,7 +95,7 @@ class Connection(asyncio.Protocol):
             self.transport.close()
 
     def check_deadlines(self, now: float) -> None:
-        settings = self._settings
+        settings = self.settings
         if self._lagging_since or self._closing_since:
             # A client that is slow gets as long as a provider that is silent.
             unsent = self.transport.get_write_buffer_size()
@@ -172,7 +177,7 @@ class Connection(asyncio.Protocol):
         ):
             raise _head_too_large()
         request = Request(
-            parser.get_method(), self._target, headers, self._settings.max_request_size
+            parser.get_method(), self._target, headers, self.settings.max_request_size
         )
         request.keep_alive = parser.should_keep_alive()
         request.http_1_0 = parser.get_http_version() == "1.0"
@@ -205,6 +210,8 @@ class Connection(asyncio.Protocol):
             self._active_at = monotonic()
             if not request.keep_alive:
                 self._close(linger=not request.complete or bool(self._waiting))
+            elif self._waiting:
+                await asyncio.sleep(0)  # a long pipeline must not keep other clients waiting
 
     def _more_input(self) -> asyncio.Future[None]:
         if self._paused and not self._waiting:
@@ -245,8 +252,8 @@ class Connection(asyncio.Protocol):
             self.transport.pause_reading()
             self._wake()
         elif not self._closing_since:
-            request = Request(b"", b"", {}, self._settings.max_request_size)
-            Reply(self.transport, request).fail(error, CHAT)
+            request = Request(b"", b"", {}, self.settings.max_request_size)
+            Reply(self.transport, request, "-").fail(error, CHAT)
             self._close(linger=True)
 
     def _close(self, linger: bool) -> None:

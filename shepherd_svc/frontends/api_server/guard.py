@@ -18,13 +18,14 @@ _HOSTS_REMEMBERED = 64
 
 
 class Guard:
-    def __init__(
-        self, keyring: Keyring, allowed_hosts: Sequence[str], *, loopback: bool, keyless: bool
-    ) -> None:
+    def __init__(self, keyring: Keyring, *, loopback: bool, keyless: bool) -> None:
         self._keyring = keyring
-        self._allowed_hosts = {_host_name(host) for host in allowed_hosts}
         self._loopback = loopback
         self._keyless = keyless
+        self.allow_hosts(())
+
+    def allow_hosts(self, hosts: Sequence[str]) -> None:
+        self._allowed_hosts = {_host_name(host) for host in hosts}
         self._good_hosts: set[bytes] = set()
 
     def check_site(self, request: Request) -> None:
@@ -78,6 +79,7 @@ class Guard:
     def _admit(self, exchange: Exchange, token: bytes) -> ClientKey | None:
         digest = digest_of(token.strip())
         if key := self._keyring.find(digest):
+            exchange.key_name = key.name
             if key.expires:
                 _check_expiry(key)
             exchange.digest = digest

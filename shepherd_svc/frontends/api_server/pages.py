@@ -1,6 +1,8 @@
-"""The gateway's answers about itself: health, status and models."""
+"""The gateway's answers about itself: health, status, metrics and models."""
 
+import asyncio
 import os
+import shlex
 import time
 from typing import Any
 
@@ -15,9 +17,25 @@ from shepherd_svc.wire.dialect import ServedDialect
 HEALTH = {"status": "ok", "server_type": "api", "backend_connected": True}
 
 
+def is_ready(gateway: Gateway) -> bool:
+    """A provider's own trouble is left out: it is the same behind every replica."""
+    backends = [each.backend for each in gateway.router.providers.values()]
+    return gateway.meter.ledger.is_writable and any(backend.is_ready for backend in backends)
+
+
+async def metrics(gateway: Gateway, key: ClientKey) -> bytes:
+    if not key.has("metrics"):
+        advice = f"`shepherd apikey set {shlex.quote(key.name)} --grant metrics`"
+        raise ChatError(Fault.FORBIDDEN, f"This key may not read metrics. Allow it with {advice}.")
+    gauges = {
+        "open_calls": ("Calls in progress.", gateway.meter.open_calls),
+        "ready": ("Whether /ready answers 200.", is_ready(gateway)),
+    }
+    return await asyncio.to_thread(gateway.meter.metrics.exposition, gauges)
+
+
 def status(gateway: Gateway, key: ClientKey, started: float, answered: int) -> dict[str, Any]:
     default = gateway.router.default
-    usage = gateway.meter.by_key
     return {
         "status": "ok",
         "server_type": "api",
@@ -27,7 +45,7 @@ def status(gateway: Gateway, key: ClientKey, started: float, answered: int) -> d
         "requests_processed": answered,
         "model": default.model,
         "context_size": default.provider.context_size,
-        "usage": {name: usage[name] for name in usage if name == key.name or key.has("metrics")},
+        "usage": gateway.meter.metrics.of_key(key.name),
     }
 
 

@@ -30,7 +30,8 @@ class Reply:
     _farewell: Callable[[ChatError], bytes] | None = None
     _chunked = False
 
-    def __init__(self, transport: asyncio.Transport, request: Request) -> None:
+    def __init__(self, transport: asyncio.Transport, request: Request, request_id: str) -> None:
+        self.request_id = request_id
         self.headers = b""
         self.started = False
         self._transport = transport
@@ -91,7 +92,12 @@ class Reply:
         self.started, request = True, self._request
         request.keep_alive &= request.complete  # the rest of a refused body is not worth reading
         opening = _opening(status, kind, request.keep_alive, int(time.time()))
-        return b"".join((opening, self.headers, lines, b"\r\n"))
+        return b"%b%b%bX-Request-Id: %b\r\n\r\n" % (
+            opening,
+            self.headers,
+            lines,
+            self.request_id.encode(),
+        )
 
 
 class ArrayReply(Reply):

@@ -14,7 +14,7 @@ from shepherd_svc.wire.gemini import GEMINI
 from shepherd_svc.wire.openai_chat import CHAT
 from shepherd_svc.wire.responses import RESPONSES
 
-Page = Literal["health", "status", "models", "model"]
+Page = Literal["health", "ready", "status", "metrics", "models", "model"]
 
 
 class Endpoint(Struct, frozen=True):
@@ -52,6 +52,8 @@ _FIXED = {
     "/v1beta/models": Endpoint(page="models", dialect=GEMINI, methods=_GET),
     "/v1beta/openai/embeddings": _EMBED,
     "/health": Endpoint(page="health", methods=_GET),
+    "/ready": Endpoint(page="ready", methods=_GET),
+    "/metrics": Endpoint(page="metrics", methods=_GET),
     "/status": Endpoint(page="status", methods=_GET),
 }
 _ROOT = "(?:/openai)?(?:/v1)?"

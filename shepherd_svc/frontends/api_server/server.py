@@ -10,9 +10,8 @@ from shepherd_svc.auth.keyring import Keyring
 from shepherd_svc.auth.keys import ClientKey
 from shepherd_svc.backends.gateway import Gateway
 from shepherd_svc.chat.errors import ChatError, Fault
-from shepherd_svc.config.settings import Settings
 from shepherd_svc.frontends.api_server import pages, routes
-from shepherd_svc.frontends.api_server.calls import hops_of, read_call
+from shepherd_svc.frontends.api_server.calls import hops_of, read_call, request_id_of
 from shepherd_svc.frontends.api_server.connection import Connection, Exchange
 from shepherd_svc.frontends.api_server.guard import Guard
 from shepherd_svc.frontends.api_server.reply import ArrayReply, Reply
@@ -24,21 +23,27 @@ from shepherd_svc.wire.gemini import GEMINI
 log = logging.getLogger(__name__)
 
 _SWEEP_SECONDS = 0.2
+_AUDITED = (401, 402, 403, 404, 413, 429, 508)
+_PROMETHEUS_TEXT = b"text/plain; version=0.0.4; charset=utf-8"
 _BACKLOG = 4096
 _LAST_WORDS_SECONDS = 1
 
 
 class ApiServer:
-    def __init__(
-        self, gateway: Gateway, keyring: Keyring, guard: Guard, settings: Settings
-    ) -> None:
-        self._gateway = gateway
+    def __init__(self, gateway: Gateway, keyring: Keyring, guard: Guard) -> None:
         self._keyring = keyring
         self._guard = guard
-        self._settings = settings
         self._connections: set[Connection] = set()
         self._started = monotonic()
         self._answered = 0
+        self.use(gateway)
+
+    def use(self, gateway: Gateway) -> None:
+        """New calls go to this gateway, under its settings. Open ones end where they began."""
+        self._gateway, self._settings = gateway, gateway.settings
+        self._guard.allow_hosts(gateway.settings.allowed_hosts)
+        for connection in self._connections:
+            connection.settings = gateway.settings
 
     async def start(self, listener: socket.socket) -> None:
         self._listener = await asyncio.get_running_loop().create_server(
@@ -56,16 +61,25 @@ class ApiServer:
             connection.interrupt(ChatError(Fault.OUTAGE, "The gateway is stopping.", status=503))
         await self._close_as_they_finish(_LAST_WORDS_SECONDS, asyncio.Event())
         self._sweeping.cancel()
+        for connection in list(self._connections):
+            connection.transport.abort()
 
     async def _handle(self, connection: Connection, request: Request) -> None:
         endpoint = routes.match(request.target)
         dialect = (endpoint and endpoint.dialect) or routes.dialect_of(request)
         as_array = endpoint and endpoint.stream and ("alt", "sse") not in request.query()
-        reply = (ArrayReply if as_array else Reply)(connection.transport, request)
+        reply = (ArrayReply if as_array else Reply)(
+            connection.transport, request, request_id_of(request)
+        )
         connection.exchange = exchange = Exchange(request, reply)
         try:
             await self._answer(connection, exchange, endpoint, dialect)
         except ChatError as error:
+            # A provider's error comes with the headers that name it.
+            if error.status in _AUDITED and not reply.headers:
+                self._gateway.meter.refused(
+                    error, exchange.key_name, connection.peer, reply.request_id
+                )
             reply.fail(error, dialect)
         except asyncio.CancelledError:
             task = asyncio.current_task()
@@ -75,7 +89,8 @@ class ApiServer:
         except Exception as error:
             # The error's own text is left out: it could quote a prompt or a key.
             trace = "".join(traceback.format_tb(error.__traceback__))
-            log.error("A request failed with %s:\n%s", type(error).__name__, trace)
+            fields = {"request_id": reply.request_id, "error": type(error).__name__, "trace": trace}
+            log.error("A request failed.", extra={"fields": fields})
             bug = ChatError(
                 Fault.OUTAGE, "The gateway failed. Its log has the details.", status=500
             )
@@ -93,9 +108,12 @@ class ApiServer:
     ) -> None:
         request, reply = exchange.request, exchange.reply
         self._guard.check_site(request)
-        if endpoint and endpoint.page == "health" and request.method in endpoint.methods:
-            reply.send_json(pages.HEALTH)
-            return
+        if endpoint and endpoint.page and request.method in endpoint.methods:
+            if endpoint.page == "health":
+                return reply.send_json(pages.HEALTH)
+            if endpoint.page == "ready":
+                ready = pages.is_ready(self._gateway)
+                return reply.send_json({"ready": ready}, 200 if ready else 503)
         key = self._guard.identify(exchange, dialect is GEMINI)
         if endpoint is None:
             raise ChatError(Fault.NOT_FOUND, "There is no such path. Try /v1/chat/completions.")
@@ -103,13 +121,16 @@ class ApiServer:
             reply.headers = b"Allow: %b\r\n" % b", ".join(endpoint.methods)
             raise ChatError(Fault.BAD_REQUEST, f"Use {endpoint.methods[0].decode()}.", status=405)
         hops = hops_of(request, self._settings.max_hops)
+        if endpoint.page == "metrics":
+            return reply.send(await pages.metrics(self._gateway, key), kind=_PROMETHEUS_TEXT)
         if endpoint.page:
-            reply.send_json(await self._page(endpoint, dialect, key, hops))
-            return
-        exchange.call = read_call(request, await connection.body(request), endpoint, dialect, key)
-        exchange.call.hops = hops
+            return reply.send_json(await self._page(endpoint, dialect, key, hops))
+        call = exchange.call = read_call(
+            request, await connection.body(request), endpoint, dialect, key
+        )
+        call.hops, call.request_id = hops, reply.request_id
         self._answered += 1
-        await self._gateway.serve(exchange.call, reply)
+        return await self._gateway.serve(call, reply)
 
     async def _page(
         self, endpoint: Endpoint, dialect: ServedDialect, key: ClientKey, hops: int
@@ -127,9 +148,12 @@ class ApiServer:
             now = monotonic()
             for connection in list(self._connections):
                 connection.check_deadlines(now)
+                if (exchange := connection.exchange) is None:
+                    continue
+                if exchange.call and exchange.reply.started:
+                    exchange.call.body = {}  # there can be no other attempt, and streams are long
                 try:
-                    if connection.exchange:
-                        self._guard.recheck(connection.exchange)
+                    self._guard.recheck(exchange)
                 except ChatError as error:
                     connection.interrupt(error)
 

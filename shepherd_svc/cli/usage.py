@@ -1,0 +1,80 @@
+"""`shepherd usage` and `shepherd audit`."""
+
+import csv
+import json
+import sys
+from typing import Annotated, Any
+
+from typer import Context, Option
+
+from shepherd_svc.cli.common import AsJson, home_of, show_table
+from shepherd_svc.system.errors import SetupError
+from shepherd_svc.system.terminal import printable
+
+Key = Annotated[str | None, Option(metavar="NAME", help="Only this key.")]
+_TOKENS = ("input", "cached", "reasoning", "output")
+
+
+def usage(
+    context: Context,
+    by: Annotated[
+        list[str] | None, Option(metavar="WHAT", help="key (the default), model, provider or day.")
+    ] = None,
+    since: Annotated[
+        str | None, Option(metavar="DATE", help="Such as 2030-01-31, 2030-01, 7d or today; UTC.")
+    ] = None,
+    until: Annotated[str | None, Option(metavar="DATE", help="The last day or month.")] = None,
+    key: Key = None,
+    as_json: AsJson = False,
+    as_csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False,
+) -> None:
+    """Show who used and spent what."""
+    from shepherd_svc.commands import usage as ledger
+
+    if as_json and as_csv:
+        raise SetupError("Give --json or --csv, not both.")
+    groups = ledger.groups_of(by or ["key"])
+    rows, total = ledger.usage(home_of(context), groups, since, until, key)
+    if as_json:
+        print(json.dumps(rows, indent=2, default=float))
+    elif as_csv:
+        writer = csv.writer(sys.stdout)
+        writer.writerow([*groups, *total])
+        writer.writerows([_cell(value) for value in row.values()] for row in rows)
+    else:
+        shown = [*rows, total | {groups[0]: "TOTAL"}] if len(rows) > 1 else rows
+        columns = (*groups, "calls", "failed", "estimated", *_TOKENS, "cost")
+        show_table([_readable(row) for row in shown], columns, False, "No calls in that period.")
+
+
+def audit(
+    context: Context,
+    key: Key = None,
+    last: Annotated[int, Option(metavar="N", min=1, max=10**9, help="How many events.")] = 100,
+    as_json: AsJson = False,
+) -> None:
+    """Show key changes and refused requests, oldest first."""
+    from shepherd_svc.commands import usage as ledger
+
+    rows = ledger.audit(home_of(context), key, last)
+    columns = ("time", "event", "key", "actor", "times", "request_id", "detail")
+    show_table(rows, columns, as_json, "Nothing has happened yet.")
+
+
+def _readable(row: dict[str, Any]) -> dict[str, Any]:
+    known = row["known_cost_usd"]
+    cost = "unknown" if known is None else f"${known:,.{2 if known >= 1 or not known else 6}f}"
+    return row | {
+        "failed": row["failed_calls"],
+        "estimated": row["estimated_calls"],
+        **{kind: row[f"{kind}_tokens"] for kind in _TOKENS},
+        "cost": f"{cost} + unknown" if known is not None and row["unpriced_calls"] else cost,
+    }
+
+
+def _cell(value: Any) -> str:
+    """Clients choose model names, and a spreadsheet runs a cell that starts like a formula."""
+    if not isinstance(value, str):
+        return "unknown" if value is None else f"{value:f}".removesuffix(".000000")
+    text = printable(value).replace(";", ";'")  # where ; is the separator, it starts a new cell
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

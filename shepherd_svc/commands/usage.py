@@ -1,0 +1,98 @@
+"""`shepherd usage` and `shepherd audit`: what the ledger holds."""
+
+import getpass
+import time
+from collections.abc import Sequence
+from datetime import UTC, date, datetime, timedelta
+from decimal import Decimal
+from typing import Any
+
+from shepherd_svc.commands.home import Home
+from shepherd_svc.metering.ledger import FIGURES, ledger_at, read_audit, read_totals, write_audit
+from shepherd_svc.metering.prices import NANO
+from shepherd_svc.metering.records import AuditEvent
+from shepherd_svc.system.errors import SetupError, unknown
+
+GROUPS = ("key", "model", "provider", "day")
+_EPOCH = date(1970, 1, 1)
+_FOR_EVER = (date(9000, 1, 1) - _EPOCH).days
+
+
+def groups_of(options: Sequence[str]) -> list[str]:
+    words = [word.strip().lower() for option in options for word in option.split(",")]
+    for word in words:
+        if word not in GROUPS:
+            raise unknown("--by", word, GROUPS)
+    return list(dict.fromkeys(words))
+
+
+def usage(
+    home: Home, by: Sequence[str], since: str | None, until: str | None, key: str | None
+) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    """The rows and their total."""
+    first = _days(since)[0] if since else 0
+    last = _days(until)[1] if until else _FOR_EVER
+    if first > last:
+        raise SetupError("--since is after --until. Swap them.")
+    with ledger_at(home.ledger) as db:
+        rows = read_totals(db, by, first, last, key)
+    total = {figure: sum(row[figure] for row in rows) for figure in FIGURES}
+    return [_described(row) for row in rows], _described(total)
+
+
+def audit(home: Home, key: str | None, most: int) -> list[dict[str, Any]]:
+    with ledger_at(home.ledger) as db:
+        return [row | {"time": moment(row["time"])} for row in read_audit(db, key, most)]
+
+
+def note_key_change(home: Home, event: str, key: str, detail: str) -> None:
+    try:
+        user = getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        user = "?"
+    with ledger_at(home.ledger) as db:
+        write_audit(db, [AuditEvent(time.time(), event, key, user, detail)])
+
+
+def moment(seconds: float | None) -> str | None:
+    if seconds is None:
+        return None
+    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def _described(row: dict[str, Any]) -> dict[str, Any]:
+    names = {name: row[name] for name in row if name in GROUPS}
+    if "day" in names:
+        names["day"] = (_EPOCH + timedelta(row["day"])).isoformat()
+    known = Decimal(row["cost"]) / NANO
+    return names | {
+        "calls": row["calls"],
+        "failed_calls": row["failed"],
+        "estimated_calls": row["estimated"],
+        "unpriced_calls": row["unpriced"],
+        **{f"{kind}_tokens": row[kind] for kind in ("input", "cached", "reasoning", "output")},
+        # With one price unknown, so is the sum.
+        "cost_usd": None if row["unpriced"] else known,
+        "known_cost_usd": None if row["unpriced"] and not known else known,
+        "mean_latency_ms": round(row["seconds"] * 1000 / (row["calls"] or 1)),
+    }
+
+
+def _days(text: str) -> tuple[int, int]:
+    """The first and last day of a date, a month, `today`, or a span such as 7d."""
+    text, today = text.strip().lower(), datetime.now(UTC).date()
+    try:
+        if text == "today":
+            first = last = today
+        elif text.endswith("d") and text[:-1].isdecimal():
+            first = last = today - timedelta(int(text[:-1]) - 1)
+        elif len(text) == len("2030-01"):
+            first = date.fromisoformat(f"{text}-01")
+            last = (first + timedelta(31)).replace(day=1) - timedelta(1)
+        else:
+            first = last = date.fromisoformat(text)
+    except (ValueError, OverflowError):
+        raise SetupError(f"'{text}' is not a date. Try 2030-01-31, 2030-01, 7d or today.") from None
+    return min(max((first - _EPOCH).days, 0), _FOR_EVER), min(
+        max((last - _EPOCH).days, 0), _FOR_EVER
+    )

@@ -1,0 +1,107 @@
+"""Figures since the server started, for /metrics and /status."""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from itertools import accumulate
+from typing import TYPE_CHECKING
+
+from msgspec import Struct, structs
+
+from shepherd_svc.metering.prices import NANO
+from shepherd_svc.metering.records import Entry
+
+if TYPE_CHECKING:
+    from prometheus_client.core import Metric
+
+_BUCKETS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
+# Clients can make up model names without end.
+_MOST_SERIES = 20_000
+_LABELS = ("key", "provider", "model", "outcome")
+
+
+class Tally(Struct):
+    calls: int = 0
+    estimated_calls: int = 0
+    unpriced_calls: int = 0
+    input_tokens: int = 0
+    cached_tokens: int = 0
+    reasoning_tokens: int = 0
+    output_tokens: int = 0
+    cost: int = 0
+
+
+class _Durations(Struct):
+    counts: list[int]
+    seconds: float = 0
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.refusals: Counter[int] = Counter()
+        self._tallies: dict[tuple[str, ...], Tally] = {}
+        self._durations: dict[str, _Durations] = {}
+        self._gauges: Mapping[str, tuple[str, float]] = {}
+
+    def count(self, entry: Entry) -> None:
+        _, _, _, key, provider, model, outcome, *tokens, estimated, cost, seconds = entry
+        tally = self._tallies.get((key, provider, model, outcome))
+        if tally is None:
+            model = model if len(self._tallies) < _MOST_SERIES else "(other)"
+            tally = self._tallies.setdefault((key, provider, model, outcome), Tally())
+            self._durations.setdefault(provider, _Durations([0] * (len(_BUCKETS) + 1)))
+        tally.calls += 1
+        tally.estimated_calls += estimated
+        tally.unpriced_calls += cost is None
+        tally.input_tokens += tokens[0]
+        tally.cached_tokens += tokens[1]
+        tally.reasoning_tokens += tokens[2]
+        tally.output_tokens += tokens[3]
+        tally.cost += cost or 0
+        durations = self._durations[provider]
+        durations.counts[bisect_left(_BUCKETS, seconds)] += 1
+        durations.seconds += seconds
+
+    def of_key(self, name: str) -> Counter[str]:
+        figures: Counter[str] = Counter()
+        for labels, tally in self._tallies.items():
+            if labels[0] == name:
+                figures.update(structs.asdict(tally))
+        del figures["cost"]
+        return figures
+
+    def exposition(self, gauges: Mapping[str, tuple[str, float]]) -> bytes:
+        """Safe to call on another thread: it works from copies."""
+        from prometheus_client import generate_latest  # a server that nobody scrapes never loads it
+
+        self._gauges = gauges
+        return generate_latest(self)
+
+    def collect(self) -> Iterator["Metric"]:
+        from prometheus_client import core
+
+        tallies = list(self._tallies.items())
+        for figure in Tally.__struct_fields__:
+            name, scale = ("cost_usd", NANO) if figure == "cost" else (figure, 1)
+            about = f"{name.replace('_', ' ').capitalize()} since the server started."
+            family = core.CounterMetricFamily(f"shepherd_{name}", about, labels=_LABELS)
+            for labels, tally in tallies:
+                if value := getattr(tally, figure):
+                    family.add_metric(labels, value / scale)
+            yield family
+
+        about = "From the request to a provider until the end of its reply."
+        durations = core.HistogramMetricFamily("shepherd_call_seconds", about, labels=["provider"])
+        for provider, each in list(self._durations.items()):
+            bounds = [*map(str, _BUCKETS), "+Inf"]
+            buckets = list(zip(bounds, accumulate(each.counts), strict=True))
+            durations.add_metric([provider], buckets, each.seconds)
+        yield durations
+
+        about = "Requests that the gateway itself turned down."
+        refusals = core.CounterMetricFamily("shepherd_refusals", about, labels=["status"])
+        for status, count in list(self.refusals.items()):
+            refusals.add_metric([str(status)], count)
+        yield refusals
+        for name, (about, value) in self._gauges.items():
+            yield core.GaugeMetricFamily(f"shepherd_{name}", about, value)

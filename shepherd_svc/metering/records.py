@@ -1,0 +1,39 @@
+"""What is written down: model calls and audit events. Neither holds any of a prompt."""
+
+from typing import NamedTuple
+
+
+class Entry(NamedTuple):
+    """One request to a provider. A call that fails over has several, with one request id."""
+
+    time: float
+    request_id: str
+    key_id: str
+    key: str
+    provider: str
+    model: str
+    # "ok", "cancelled", or the fault's name.
+    outcome: str
+    input: int
+    cached: int
+    reasoning: int
+    output: int
+    estimated: bool
+    # In billionths of a dollar, or None if the price is not known.
+    cost: int | None
+    seconds: float
+
+
+class AuditEvent(NamedTuple):
+    time: float
+    event: str
+    key: str
+    # The local user who typed a command, or the address that a request came from.
+    actor: str
+    detail: str
+    request_id: str = ""
+
+
+REFUSED = "refused"
+# A call from this user's own chained server, which the outer server has entered under its key.
+CHAINED = "(chained)"
