@@ -12,6 +12,7 @@ import uvloop
 from benchmarks import gateways
 from benchmarks.suites import SUITES, Bench
 from benchmarks.upstream import Upstream
+from shepherd_svc.system.listen import allow_many_connections
 
 
 async def run(options):
@@ -36,6 +37,7 @@ def main():
         inside = ["unshare", "--net", "--map-root-user", sys.executable, "-m", "benchmarks"]
         os.execvpe("unshare", inside + sys.argv[1:], os.environ | {"BENCH_INSIDE": "1"})
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    allow_many_connections()
     os.sched_setaffinity(0, {gateways.DRIVER_CORE})
     uvloop.run(run(options))
 

@@ -17,10 +17,14 @@ from pathlib import Path
 import psutil
 
 from benchmarks.workloads import MODEL
+from shepherd_svc.auth.key_store import KeyDatabase
+from shepherd_svc.auth.keys import ClientKey, new_token, secret_of
+from shepherd_svc.config.limits import Limits
 from tests.support.replies import DIALECTS
 
 PEERS = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shepherd-bench"
 SHEPHERD = str(Path(sys.executable).with_name("shepherd"))
+DATA = ".local/share/shepherd"
 UPSTREAM_KEY = "made-up-upstream-key-0123456789"
 GATEWAY_CORE, DRIVER_CORE = sorted(os.sched_getaffinity(0))[:2]
 _PORTKEY = PEERS / "portkey/node_modules/@portkey-ai/gateway/build/start-server.js"
@@ -69,19 +73,28 @@ class Gateway:
 def shepherd(gateway, upstream, dialect):
     """With the dialect "all", it has a provider of each dialect, named after it."""
     root = upstream.removesuffix("/v1")
+    pricing = {"prompt_per_million": 2.5, "completion_per_million": 10}
     providers = [
-        {"name": kind, "type": kind, "api_key": UPSTREAM_KEY, "ssl_verify": False}
+        {
+            "name": kind,
+            "type": kind,
+            "api_key": UPSTREAM_KEY,
+            "ssl_verify": False,
+            "pricing": pricing,
+        }
         | {"base_url": upstream if kind.startswith("openai") else root}
         for kind in (DIALECTS if dialect == "all" else [dialect])
     ]
     (gateway.home / "config.json").write_text(json.dumps({"providers": providers}))
-    made = subprocess.run(
-        [SHEPHERD, "apikey", "add", "bench", "--json"],
-        env={"HOME": gateway.home},
-        capture_output=True,
-        check=True,
+    # Every limit is checked and every budget reserved, and none is reached.
+    limits = Limits(
+        rpm=10**6, tpm=10**10, concurrency=100, usd_per_day=10**6, tokens_per_month=10**13
     )
-    gateway.keys = [json.loads(made.stdout)["key"]]
+    gateway.keys = [new_token() for _ in range(1000)]
+    with KeyDatabase(gateway.home / DATA / "keys.db").editing() as keys:
+        for number, token in enumerate(gateway.keys):
+            name = f"user{number}"
+            keys[name] = ClientKey(id=name, name=name, secrets=(secret_of(token),), limits=limits)
     gateway.command = [SHEPHERD, "-c", "config.json", "--server", "--port", gateway.port]
 
 

@@ -4,18 +4,31 @@ import asyncio
 import ssl
 import statistics
 import subprocess
+import tempfile
 import time
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
+from pathlib import Path
 
 import trustme
 
 from benchmarks import gateways
 from benchmarks.gateways import running
-from benchmarks.load import WrongReplyError, measure
-from benchmarks.upstream import Upstream
+from benchmarks.load import WrongReplyError, connect, heads, measure
+from benchmarks.upstream import GAP_SECONDS, Upstream
 from benchmarks.workloads import AGENT, CLIENTS, MODEL, OTHER, SMALL, STREAM, USUAL, request
+from shepherd_svc.metering.ledger import ledger_at, read_totals
 from tests.support.replies import DIALECTS
+
+_CROWD = 5000
+_CALLS = 10_000_000
+# A year of 1,000 keys, each of which uses each of 5 models every day.
+_MANY_CALLS = f"""
+    WITH RECURSIVE numbers(n) AS (SELECT ?1 UNION ALL SELECT n + 1 FROM numbers WHERE n + 1 < ?2)
+    INSERT INTO calls SELECT NULL, 0, ?3 - ({_CALLS} - n) * {365 * 86400 / _CALLS}, 'req_' || n,
+        n % 1000, 'user' || (n % 1000), 'azure', 'model' || (n / 1000 % 5), 'ok',
+        900, 100, 0, 200, 0, 4000000, 1.5 FROM numbers
+"""
 
 
 @dataclass
@@ -121,19 +134,48 @@ async def sizes(bench):
     _table(["Chat in: CPU µs", *(each.name for each in OTHER)], [*rows, _ratios(cpu, "SMG")])
 
 
+async def crowd(bench):
+    """Memory with 5,000 streams open at once."""
+    rows = []
+    Upstream.gap = 0.25  # so each stream stays open for 25 s
+    for workload in (STREAM, OTHER[-1]):
+        async with running(gateways.shepherd, bench.upstream) as gateway:
+            path, body = request("openai", workload)
+            next_head, streams = heads(gateway, path, body).__next__, []
+            for _ in range(_CROWD):
+                streams.append((await connect(gateway.port)).ask(next_head(), body))
+                await asyncio.sleep(0.001)
+            await asyncio.sleep(2)
+            assert not any(stream.done() for stream in streams)
+            rows.append([workload.name, gateway.resident_mb()])
+            await asyncio.gather(*streams)
+    Upstream.gap = GAP_SECONDS
+    _table([f"{_CROWD:,} open streams", "resident MB"], rows)
+
+
 async def commands(_):
-    """How long a command takes, from start to exit."""
-    seconds = [await asyncio.to_thread(_timed, gateways.SHEPHERD, "--help") for _ in range(9)]
-    _table(["Command", "s"], [["`shepherd --help`", f"{statistics.median(seconds):.2f}"]])
+    """How long a command takes, from start to exit. `usage` reads ten million calls."""
+    with tempfile.TemporaryDirectory() as home:
+        with ledger_at(Path(home, gateways.DATA, "ledger.db")) as db:
+            for start in range(0, _CALLS, _CALLS // 20):
+                db.execute(_MANY_CALLS, (start, start + _CALLS // 20, time.time()))
+                read_totals(db, ["key"], 0, 0, None)  # as a server does while they come in
+        lines = ("--help", "usage", "usage --by model", "usage --by day", "usage --since 45d --csv")
+        rows = [[f"`shepherd {line}`", f"{_timed(line, home):.2f}"] for line in lines]
+    _table(["Command", "s"], rows)
 
 
-SUITES = {suite.__name__: suite for suite in (relay, translation, pairs, sizes, commands)}
+SUITES = {suite.__name__: suite for suite in (relay, translation, pairs, sizes, crowd, commands)}
 
 
-def _timed(*command):
-    began = time.monotonic()
-    subprocess.run(command, check=True, capture_output=True)
-    return time.monotonic() - began
+def _timed(line, home):
+    seconds = []
+    for _ in range(7):
+        began = time.monotonic()
+        command = [gateways.SHEPHERD, *line.split()]
+        subprocess.run(command, env={"HOME": home}, check=True, capture_output=True)
+        seconds.append(time.monotonic() - began)
+    return statistics.median(seconds)
 
 
 async def _start(stack, peers, upstream, dialect):

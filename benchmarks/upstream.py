@@ -9,7 +9,7 @@ from tests.support import replies
 
 LAST_WORD = "finis"
 _DELTAS = 100
-_GAP_SECONDS = 0.005
+GAP_SECONDS = 0.005
 _ANSWER = replies.Answer([f" word{n}" for n in range(_DELTAS - 1)] + [f" {LAST_WORD}"])
 _SHORT = replies.Answer([f"Hello there, {LAST_WORD}"])
 _STREAM = re.compile(rb'"stream":\s*true')
@@ -35,7 +35,7 @@ _CHUNKS = {(d, usage): _chunks(d, usage) for d in replies.DIALECTS for usage in 
 
 
 class Upstream(asyncio.Protocol):
-    gap = _GAP_SECONDS
+    gap = GAP_SECONDS
 
     def connection_made(self, transport):
         self._transport = transport

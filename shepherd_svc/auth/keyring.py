@@ -15,6 +15,7 @@ from shepherd_svc.system.files import fingerprint
 
 log = logging.getLogger(__name__)
 
+_POLL_SECONDS = 0.2
 # File times are coarse. A file this fresh may change again without showing it.
 _UNSETTLED_NS = 50_000_000
 
@@ -28,6 +29,7 @@ class KeySource(Protocol):
 class Keyring:
     def __init__(self, built_in: Sequence[ClientKey]) -> None:
         self.stored = 0
+        self._problems: set[str] = set()
         self._sources: Sequence[KeySource] = ()
         self._built_in = built_in
         self._by_digest: dict[str, ClientKey] = {}
@@ -45,22 +47,32 @@ class Keyring:
         marks = [fingerprint(source.path) for source in self._sources]
         if marks != self._seen:
             settled = all(time.time_ns() - mark[0] > _UNSETTLED_NS for mark in marks if mark)
-            self._seen = marks if settled else None
-            await asyncio.to_thread(self._reload)
+            problems = await asyncio.to_thread(self._reload)
+            # A failure may pass without the file changing, so it is tried again.
+            self._seen = marks if settled and not problems else None
+            for problem in problems - self._problems:
+                log.error("%s", problem)
+            self._problems = problems
 
-    def _reload(self) -> None:
-        keys = []
+    async def follow(self) -> None:
+        while True:
+            await asyncio.sleep(_POLL_SECONDS)
+            await self.refresh()
+
+    def _reload(self) -> set[str]:
+        keys, problems = [], set()
         for source in self._sources:
             try:
                 keys += source.read()
             except (SetupError, OSError) as error:
-                log.error("No key in %s is accepted until it can be read. %s", source.path, error)
+                problems.add(f"No key in {source.path} is accepted until it can be read. {error}")
         self.stored = len(keys)
         self._by_digest = {
             secret.digest: _as_opened_by(key, secret)
             for key in (*keys, *self._built_in)
             for secret in key.secrets
         }
+        return problems
 
 
 def _as_opened_by(key: ClientKey, secret: KeySecret) -> ClientKey:

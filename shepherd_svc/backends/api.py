@@ -31,6 +31,8 @@ _ANTHROPIC_VERSION = b"anthropic-version: 2023-06-01\r\n"
 _MOST_MODELS = 1024
 _MOST_ADJUSTMENTS = 5
 _LISTING_SECONDS = 60
+# The model behind a name can change.
+_LESSON_SECONDS = 3600
 
 
 class ApiBackend:
@@ -70,6 +72,8 @@ class ApiBackend:
             lines = self._lines
 
         habits, adjustments = served.habits, 0
+        if served.learned and time.monotonic() < served.learned_until:
+            habits = served.learned
         while True:
             outgoing = served.composer.compose(call, habits)
             refusal = await Attempt(served, call, outgoing, sink, progress).run(path, lines)
@@ -81,7 +85,8 @@ class ApiBackend:
             habits, adjustments = learned, adjustments + 1
         # Kept only once they have worked, so that no client can teach a false lesson.
         if adjustments:
-            served.habits = habits.lasting()
+            served.learned = habits.lasting()
+            served.learned_until = time.monotonic() + _LESSON_SECONDS
         return None
 
     def header(self, model: str) -> bytes:

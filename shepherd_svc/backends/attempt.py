@@ -50,6 +50,8 @@ class ServedModel(Struct):
     habits: Habits
     # Tells the client who answered.
     header: bytes
+    learned: Habits | None = None
+    learned_until: float = 0
     paths: dict[tuple[str, bool], bytes] = {}
 
 
@@ -65,12 +67,12 @@ class Attempt(Struct):
         """Returns the provider's refusal, if it answered with one."""
         call, outgoing = self.call, self.outgoing
         lines += b"x-request-id: %b\r\n" % call.request_id.encode()
-        request = Request(call.method, path, lines, outgoing.content, self._on_head)
+        request = Request(call.method, path, lines, outgoing.content, self._on_head, self._is_over)
         outgoing.content = b""
         try:
             response = await self.model.link.request(request, call.hops)
         except ChatError:
-            if not (self.pipe and self.progress.done):  # what follows the last event is no loss
+            if not self._is_over():  # what follows the last event is no loss
                 raise
         else:
             if response.body is not None:
@@ -83,11 +85,15 @@ class Attempt(Struct):
         self.pipe.end()
         return None
 
+    def _is_over(self) -> bool:
+        return self.pipe is not None and self.pipe.is_over()
+
     def _on_head(
         self, headers: Headers, source: asyncio.Transport
     ) -> Callable[[bytes], None] | None:
         kind = headers.get(b"content-type", b"").lower()
-        if not (kind.startswith(_STREAM_TYPES) or (self.call.stream and b"json" not in kind)):
+        untyped = self.call.stream and b"json" not in kind and b"html" not in kind
+        if not (kind.startswith(_STREAM_TYPES) or untyped):
             return None
         self._set_headers(headers)
         ends = self._ends()
@@ -128,9 +134,8 @@ class Attempt(Struct):
 
     def _translation(self, ends: Ends) -> Translation:
         call, model, notes = self.call, self.model, self.outgoing.notes or Notes()
-        writer = call.dialect.writer(
-            Wishes(notes.freeform, wants_stream_usage(call), int(time.time()))
-        )
+        usage, now = wants_stream_usage(call), int(time.time())
+        writer = call.dialect.writer(Wishes(notes.freeform, usage, now, notes.show_reasoning))
         reader = ends.upstream.reader(model.composer.issuer)
         recorder = SignatureRecorder(model.shared.signatures, model.composer.owner(call))
         return Translation(ends, model.name, reader, writer, notes.real_names, recorder)

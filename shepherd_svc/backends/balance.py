@@ -16,6 +16,7 @@ _CACHEABLE_BYTES = 4096
 _CONVERSATIONS = 20_000
 _LONGEST_COOLDOWN = 300
 _LONGEST_RETRY_AFTER = 3600
+_TIMER_SLACK = 0.01
 _TURNS = json.Decoder(list[Raw])
 
 
@@ -47,6 +48,8 @@ class Balancer:
                 self._homes.popitem(last=False)
 
     def failed(self, deployment: Deployment, error: ChatError) -> None:
+        if error.fault in (Fault.FORBIDDEN, Fault.NOT_FOUND):
+            return  # either may be about the one request
         now = time.monotonic()
         if error.retry_after:
             rest = min(error.retry_after, _LONGEST_RETRY_AFTER)
@@ -58,6 +61,15 @@ class Balancer:
         if deployment.cool_until <= now:  # calls that fail together count once
             deployment.failures += 1
             deployment.cool_until = now + rest
+            deployment.asked_to_wait = bool(error.retry_after) and error.fault is Fault.RATE_LIMIT
+
+
+def still_waiting(deployment: Deployment) -> ChatError | None:
+    wait = deployment.cool_until - time.monotonic()
+    if not deployment.asked_to_wait or wait < _TIMER_SLACK:
+        return None
+    message = f"Provider '{deployment.connected.provider.name}' is at its rate limit."
+    return ChatError(Fault.RATE_LIMIT, message, retry_after=wait)
 
 
 def _conversation(call: Call) -> tuple[int, bool]:

@@ -34,10 +34,25 @@ class Bill:
         self._holds: list[tuple[LiveAccount, Limits, Hold]] = []
         self._began = time.monotonic()
 
+    def unpriced(self, limits: Limits) -> ChatError | None:
+        connected, model = self._deployment.connected, self._deployment.model
+        if not limits.has_money_budget or connected.prices.of(model):
+            return None
+        return ChatError(
+            Fault.FORBIDDEN,
+            f"A money budget applies, and the price of '{model}' is not known. The gateway's "
+            "operator can set it, in dollars for a million tokens, with "
+            f"`shepherd provider {connected.provider.name} price INPUT OUTPUT --model NAME`, "
+            "once the provider is saved with `shepherd provider add`.",
+            param="model",
+        )
+
     async def reserve_for_key(self, limits: Limits) -> None:
         await self._reserve(self._account, limits)
 
     async def reserve_for_provider(self, limits: Limits) -> None:
+        if unpriced := self.unpriced(limits):
+            raise unpriced
         if limits.has_budget:
             await self._reserve(self._provider, limits)
         self._meter.visit(self._provider, limits, self._call.key, self._call.estimated_input())
@@ -63,8 +78,6 @@ class Bill:
             )
             raise ChatError(Fault.FORBIDDEN, message, param="background")
         price = deployment.connected.prices.of(deployment.model)
-        if price is None and limits.has_money_budget:
-            raise _unpriced(account.title, deployment)
         input_tokens, output_tokens = min(call.size, _MOST_INPUT), self._most_output()
         cost = price.most(input_tokens, output_tokens, time.time()) if price else 0
         hold = await self._meter.reserve(account, limits, Hold(cost, input_tokens + output_tokens))
@@ -101,10 +114,20 @@ class Bill:
         cost = 0 if usage is _NOTHING else price.cost(usage, now) if price else None
         key = call.key
         entry = Entry(
-            *(now, call.request_id, key.id, CHAINED if call.hops and key.id == LOCAL else key.name),
-            *(connected.provider.name, deployment.model, outcome),
-            *(usage.input, usage.cached, usage.reasoning, usage.output, usage.estimated),
-            *(cost, time.monotonic() - self._began),
+            now,
+            call.request_id,
+            key.id,
+            CHAINED if call.hops and key.id == LOCAL else key.name,
+            connected.provider.name,
+            deployment.model,
+            outcome,
+            usage.input,
+            usage.cached,
+            usage.reasoning,
+            usage.output,
+            usage.estimated,
+            cost,
+            time.monotonic() - self._began,
         )
         self._meter.record(entry, self._account, self._provider)
         if (late := usage.input + usage.output - call.estimated_input()) and usage is not _NOTHING:
@@ -112,14 +135,3 @@ class Bill:
                 self._meter.count_late_tokens(self._account, key, late)
             if connected.limits and connected.limits.tpm is not None:
                 self._meter.count_late_tokens(self._provider, key, late)
-
-
-def _unpriced(whose: str, deployment: Deployment) -> ChatError:
-    provider = deployment.connected.provider.name
-    return ChatError(
-        Fault.FORBIDDEN,
-        f"{whose} has a money budget, and the price of '{deployment.model}' is not known. The "
-        f"gateway's operator can set it, in dollars for a million tokens, with `shepherd provider "
-        f"{provider} price INPUT OUTPUT --model NAME`.",
-        param="model",
-    )

@@ -64,7 +64,12 @@ def endpoints_of(provider: Provider) -> Endpoints:
             "Azure needs your resource's address, such as https://NAME.openai.azure.com. "
             "Give it with --api-base."
         )
-    url = URL(provider.base_url or preset.base_url)
+    try:
+        url = URL(provider.base_url or preset.base_url)
+    except ValueError:
+        raise SetupError(
+            "A provider's address must look like https://HOST[:PORT][/PATH]."
+        ) from None
     root = re.sub(_ENDINGS[preset.dialect], "", url.raw_path.rstrip("/"), count=1)
     if preset.dialect == "anthropic":
         return Endpoints(

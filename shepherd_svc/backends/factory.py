@@ -47,6 +47,8 @@ def connect(
             f"This version has no '{provider.type}' backend. Run that server yourself, and reach "
             "its OpenAI API with type openai and its address."
         )
+    if provider.token_url and not provider.api_key:
+        raise SetupError("This version has no OAuth client credentials. Give it an api_key.")
     limits = None if provider.rate_limits == RateLimits() else provider.rate_limits.as_limits()
     if provider.type == "llamacpp":
         engine = running.backend if running else None

@@ -7,11 +7,11 @@ from itertools import count
 
 from shepherd_svc.backends.attempt import Shared
 from shepherd_svc.backends.backend import Call, Sink
-from shepherd_svc.backends.balance import Balancer
+from shepherd_svc.backends.balance import Balancer, still_waiting
 from shepherd_svc.backends.bill import Bill
 from shepherd_svc.backends.routing import Deployment, Route, Router
 from shepherd_svc.backends.stored import route_by_stored_objects
-from shepherd_svc.chat.errors import ChatError, Fault
+from shepherd_svc.chat.errors import ChatError, Fault, UncarriedError
 from shepherd_svc.metering.meter import LiveAccount, Meter
 from shepherd_svc.wire.replies import Progress
 from shepherd_svc.wire.responses import RESPONSES
@@ -49,7 +49,7 @@ class Gateway:
                 route = self.router.route(call.model, call.key, call.operation == "embed")
             call.model_names = route.names
             if call.key.models:
-                _check_other_models(call)
+                self._check_other_models(call, route)
             await self._try_in_turn(route, call, account, sink)
         finally:
             self.open_calls -= 1
@@ -64,7 +64,9 @@ class Gateway:
         for retries_made in count():
             failures = []
             for deployment in deployments:
-                error = await self._attempt(call, account, deployment, sink)
+                sink.headers = b""
+                error = still_waiting(deployment) if len(route.deployments) > 1 else None
+                error = error or await self._attempt(call, account, deployment, sink)
                 if error is None:
                     self._balancer.succeeded(deployment, mark)
                     return
@@ -85,16 +87,23 @@ class Gateway:
         bill = Bill(self.meter, call, account, deployment) if call.is_metered else None
         progress = bill.progress if bill else Progress()
         failure: BaseException | None = None
-        sink.headers = b""
+        key_may_pay = False
         try:
             if bill and (limits := call.key.limits) and limits.has_budget:
-                await bill.reserve_for_key(limits)
+                if unpriced := bill.unpriced(limits):
+                    return unpriced
+                await bill.reserve_for_key(limits)  # its refusal would be the same anywhere
+            key_may_pay = True
             if bill and connected.limits:
                 await bill.reserve_for_provider(connected.limits)
             await connected.backend.answer(call, deployment.model, sink, progress)
         except BaseException as error:
             failure = error
-            if not isinstance(error, ChatError) or error.fault not in _WORTH_FAILING_OVER:
+            if isinstance(error, UncarriedError):  # a deployment that speaks another API may
+                return error
+            if not (
+                key_may_pay and isinstance(error, ChatError) and error.fault in _WORTH_FAILING_OVER
+            ):
                 raise
             if sink.headers:  # the provider's own failure, and not one of our limits
                 self._note_failure(call, deployment, error)
@@ -107,6 +116,13 @@ class Gateway:
             failure = None  # its traceback refers to this frame
         return None
 
+    def _check_other_models(self, call: Call, route: Route) -> None:
+        for field, model in other_models(call.body):
+            for deployment in route.deployments:
+                if not call.key.may_use(*self.router.names_of(deployment.connected, model)):
+                    message = f"`{field}` names '{model[:80]}', which this key may not use."
+                    raise ChatError(Fault.FORBIDDEN, message, param=field)
+
     def _note_failure(self, call: Call, deployment: Deployment, error: ChatError) -> None:
         self._balancer.failed(deployment, error)
         fields = {
@@ -115,24 +131,18 @@ class Gateway:
             "provider": deployment.connected.provider.name,
             "model": deployment.model,
             "status": error.status,
-            "error": error.message[:300],
+            "fault": error.fault.name.lower(),
+            "cause": None if error.quoted else error.message,
         }
         log.warning("A provider failed.", extra={"fields": fields})
 
 
-def _outlook(error: ChatError) -> tuple[bool, float]:
-    return error.fault not in _PASSING, error.retry_after or 0
+def _outlook(error: ChatError) -> tuple[bool, bool, float]:
+    return error.fault not in _PASSING, error.fault is Fault.BAD_REQUEST, error.retry_after or 0
 
 
 def _wait_for(error: ChatError, retries_made: int) -> float:
     """How long before the same deployment is worth asking again."""
-    if error.fault not in _PASSING or error.retried or error.status == 504:
+    if error.fault not in _PASSING or error.final or error.status == 504:
         return float("inf")
     return max(error.retry_after or 0, _FIRST_WAIT * 2**retries_made * random.uniform(1, 1.5))
-
-
-def _check_other_models(call: Call) -> None:
-    for field, model in other_models(call.body):
-        if not call.key.may_use(model):
-            message = f"`{field}` names '{model[:80]}', which this key may not use."
-            raise ChatError(Fault.FORBIDDEN, message, param=field)

@@ -34,7 +34,7 @@ _UNWELCOME = re.compile(
 _BAD_SIGNATURE = re.compile(
     r"(invalid|corrupted).{0,20}signature|signature.{0,20}(invalid|not valid|field required)"
     r"|encrypted.content.{0,80}(verif|decrypt)|thinking.{0,60}cannot be modified"
-    r"|Item (with id )?'(rs|fc|msg)_",
+    r"|Item (with id )?'(rs|fc|msg)_|missing a thought_signature",
     re.IGNORECASE,
 )
 # What a translation may leave out once it is refused, by the words that name it in the refusal.
@@ -55,7 +55,8 @@ class Habits(Struct, frozen=True):
     # Which spelling of the output limit a Chat server takes, if it minds.
     limit_field: str = ""
     takes_stream_options: bool = True
-    # Pairs of a setting and its value: a model that refuses one effort may take another.
+    # Pairs of a setting and how it was used: a model may refuse one effort and take another,
+    # or refuse it only beside tools.
     refused: frozenset[tuple[str, object]] = frozenset()
 
     # These two hold for one call only.
@@ -90,7 +91,7 @@ def learn(habits: Habits, sent: Sent, error: ChatError) -> Habits | None:
         # vLLM counts the limit against the window. Left without one, it fills what room there is.
         blamed = sent.may_omit_limit and re.search(rf"\b{sent.limit}\b", words)
         return structs.replace(habits, without_limit=True) if blamed else None
-    if error.fault is not Fault.BAD_REQUEST:
+    if error.fault not in (Fault.BAD_REQUEST, Fault.NOT_FOUND):
         return None
     for pattern, offset in _STATED_LIMITS:
         if (stated := pattern.search(words)) and 0 < int(stated[1]) + offset < (sent.limit or 0):

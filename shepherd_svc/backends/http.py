@@ -5,6 +5,7 @@ whose work was two fifths of a small request, and the waking of a task for each 
 """
 
 import asyncio
+import os
 import ssl
 from collections.abc import Callable
 from functools import partial
@@ -43,6 +44,8 @@ class Request(Struct):
     # Let go once the reply begins, since a stream may last for minutes.
     body: bytes = b""
     reader: StreamReader | None = None
+    # Whether the stream has said its last, so that a server which holds it open is not waited for.
+    is_over: Callable[[], bool] = bool
     times_sent: int = 0
 
 
@@ -66,10 +69,11 @@ class _Connection(ResponseHandler):
         self._http = httptools.HttpResponseParser(self)
         self._result: asyncio.Future[Response] | None = None
         self._exchanges = 0
+        self.request: Request | None = None
 
     def exchange(self, head: bytes, request: Request) -> asyncio.Future[Response]:
         self._exchanges += 1
-        self._request: Request | None = request
+        self.request = request
         self._headers: Headers = {}
         self._status = self._received = 0
         self._take: Callable[[bytes], None] | None = None
@@ -86,7 +90,7 @@ class _Connection(ResponseHandler):
         result, self._result = self._result, None
         if result and not result.done():
             result.set_exception(error)
-        self._request = self._take = None
+        self.request = self._take = None
         self.abort()
 
     def data_received(self, data: bytes) -> None:
@@ -132,7 +136,7 @@ class _Connection(ResponseHandler):
         self._status = status
         if self._headers.get(b"content-encoding", b"identity").lower() != b"identity":
             raise _outage("compressed its reply, though it was asked not to")
-        if (request := self._request) and request.reader and status == 200 and self.transport:
+        if (request := self.request) and request.reader and status == 200 and self.transport:
             request.body, self._take = b"", request.reader(self._headers, self.transport)
 
     def on_message_complete(self) -> None:
@@ -156,7 +160,7 @@ class _Connection(ResponseHandler):
         if take and body:
             take(body)
         # An idle connection keeps nothing of its last client.
-        result, self._result, self._request, self._take = self._result, None, None, None
+        result, self._result, self.request, self._take = self._result, None, None, None
         if result is None or not reusable or not self.transport:
             self.force_close()
         elif self.transport.get_write_buffer_size():  # it answered before it had read everything
@@ -211,10 +215,9 @@ class Upstream:
             if connection.greeting is None:
                 peer = lease.transport and lease.transport.get_extra_info("peername")
                 connection.greeting = self._greet(peer[0]) if self._greet and peer else b""
-            head = b"%b %b%b HTTP/1.1\r\n%b%b%bContent-Length: %d\r\n\r\n" % (
-                *(request.method, self._origin, request.path),
-                *(self._lines, connection.greeting, request.lines, len(request.body)),
-            )
+            start = b"%b %b%b HTTP/1.1\r\n" % (request.method, self._origin, request.path)
+            lines = self._lines + connection.greeting + request.lines
+            head = b"%b%bContent-Length: %d\r\n\r\n" % (start, lines, len(request.body))
             self._busy.add(connection)
             if self._watchdog is None:
                 self._watchdog = self._loop.call_soon(self._watch)
@@ -243,11 +246,13 @@ class Upstream:
         """One timer serves all connections, where a timer each would be reset by every chunk."""
         now = monotonic()
         for connection in list(self._busy):
-            connection.silent_since = connection.silent_since or now
-            if now - connection.silent_since > self._silence:
+            silence = now - (connection.silent_since or now)
+            connection.silent_since = now - silence
+            request = connection.request
+            if silence > self._silence or (silence and request and request.is_over()):
                 message = f"was silent for {self._silence:g} s (upstream_timeout)"
                 connection.fail(_outage(message, status=504))
-        period = min(self._silence / 10, 5)
+        period = min(self._silence / 10, 1)
         self._watchdog = self._loop.call_later(period, self._watch) if self._busy else None
 
 
@@ -268,5 +273,7 @@ def _unreachable(error: Exception) -> ChatError:
         return _outage("can't be reached: the HTTP proxy does not answer")
     if isinstance(error, aiohttp.ClientConnectorDNSError):
         return _outage("can't be reached: its host name is not found. Check its address")
-    cause = error.strerror if isinstance(error, OSError) else None
+    if isinstance(error, aiohttp.ClientSSLError):
+        return _outage("can't be reached: TLS failed. Check whether its address should be http://")
+    cause = os.strerror(error.errno) if isinstance(error, OSError) and error.errno else None
     return _outage(f"can't be reached: {cause or type(error).__name__}")

@@ -24,6 +24,7 @@ _PASSED_ON = (
 )
 # X-Request-Id is ours. The provider's is what its support will ask for.
 _RENAMED = {b"x-request-id": b"X-Upstream-Request-Id"}
+_LONGEST_ERROR = 1024 * 1024
 
 
 class Link:
@@ -59,17 +60,19 @@ class Link:
             for name, value in headers.items()
             if name.startswith(_PASSED_ON)
         ]
-        return self.redactor.error(b"".join(lines)) if lines else b""
+        return self.redactor.answer(b"".join(lines)) if lines else b""
 
     def error_of(self, response: Response, family: str) -> ChatError:
         if response.status < 400:
             message = f"The provider redirects ({response.status}). Give its final address."
             return ChatError(Fault.OUTAGE, message)
-        error = classify(response.status, self.redactor.error(response.body or b""), family)
+        error = classify(
+            response.status, self.redactor.error((response.body or b"")[:_LONGEST_ERROR]), family
+        )
         error.retry_after = retry_after(response.headers) or error.retry_after
         # Another Shepherd has made its own retries. Ours would multiply them along the chain.
         chained = b"x-shepherd-provider" in response.headers
-        error.retried = chained or response.headers.get(b"x-should-retry") == b"false"
+        error.final = chained or response.headers.get(b"x-should-retry") == b"false"
         if error.fault is not Fault.PROVIDER_AUTH:
             return error
         # The provider's words may quote part of the key, so they stay in our log.

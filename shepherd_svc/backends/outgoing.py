@@ -1,11 +1,12 @@
 """Builds the request for one attempt: the client's own on a relay, or else its translation."""
 
-from msgspec import Struct, json, structs
+from msgspec import DecodeError, Struct, json, structs
 
 from shepherd_svc.backends.backend import Call
 from shepherd_svc.backends.habits import Habits, Sent
 from shepherd_svc.backends.signatures import SignatureMemory
-from shepherd_svc.chat.errors import ChatError, bad_request, cannot_carry
+from shepherd_svc.chat.errors import UncarriedError, bad_request, cannot_carry
+from shepherd_svc.chat.messages import Text
 from shepherd_svc.chat.prompt import Prompt
 from shepherd_svc.chat.repair import repair
 from shepherd_svc.wire.body import Body, set_at, value_at
@@ -24,6 +25,7 @@ class Notes(Struct):
     real_names: dict[str, str] = {}
     freeform: set[str] = set()
     dropped: set[str] = set()
+    show_reasoning: bool = True
 
 
 class Outgoing(Struct):
@@ -63,10 +65,11 @@ class Composer:
             return self._relay(call, habits)
         try:
             return self._translate(call, habits)
-        except ChatError as error:
-            if error.param and error.param in call.dialect.knobs:  # the client's name for it
-                raise cannot_carry(client_name(call, error.param)) from None
-            raise
+        except UncarriedError as error:
+            raise cannot_carry(client_name(call, error.param or "")) from None
+        except (DecodeError, ValueError, TypeError, AttributeError, RecursionError):
+            # Schemas are the one part of a request whose shape no reader has checked.
+            raise bad_request("A schema in the request is not valid JSON Schema.") from None
 
     def owner(self, call: Call) -> str:
         """Whose signatures a call may have back."""
@@ -90,7 +93,7 @@ class Composer:
         for tool in prompt.tools:
             tool.parameters = object_schema(tool.parameters, tool.name)
         freeform = {tool.name for tool in prompt.tools if tool.freeform}
-        real_names = repair(prompt, "no issuer" if habits.without_reasoning else self.issuer)
+        real_names = repair(prompt, None if habits.without_reasoning else self.issuer)
         if not habits.without_reasoning:
             self._signatures.restore(self.owner(call), prompt.messages)
         if not prompt.messages:
@@ -101,15 +104,17 @@ class Composer:
 
         sent = Sent(may_hold_reasoning=not habits.without_reasoning)
         sent.optional = _leave_out_refused(prompt, habits)
-        limit = prompt.sampling.max_tokens
-        if limit and (habits.without_limit or limit > (habits.max_output or limit)):
-            limit = None if habits.without_limit else habits.max_output
+        # Before it is written, because a thinking budget has to fit inside it.
+        if limit := prompt.sampling.max_tokens:
+            limit = None if habits.without_limit else min(limit, habits.max_output or limit)
             prompt.sampling = structs.replace(prompt.sampling, max_tokens=limit)
-        sent.may_omit_limit = bool(limit) and self._dialect is CHAT
+            sent.may_omit_limit = limit is not None and self._dialect is CHAT
+        if prompt.output and not prompt.output.schema:
+            _mention_json(prompt)
         refused = frozenset(name for name, _ in habits.refused)
         target = structs.replace(self._target, max_output=habits.max_output, refused=refused)
         body = self._dialect.write_request(prompt, target)
-        notes = Notes(real_names, freeform, prompt.dropped)
+        notes = Notes(real_names, freeform, prompt.dropped, prompt.show_reasoning)
         return Outgoing(self._finish(call, body, habits, sent), sent, notes)
 
     def _finish(self, call: Call, body: Body, habits: Habits, sent: Sent) -> bytes:
@@ -158,15 +163,16 @@ def _fit_chat(body: Body, stream: bool, habits: Habits, sent: Sent) -> None:
 def _leave_out_refused(prompt: Prompt, habits: Habits) -> dict[str, object]:
     """Returns the optional settings that stay in."""
     sampling = prompt.sampling
-    optional: dict[str, object] = {
-        "summary": True,
-        "include": True,
+    settings = {
         "temperature": sampling.temperature,
         "top_p": sampling.top_p,
         "top_k": sampling.top_k,
         "parallel_tools": None if prompt.parallel_tools else False,
         "thinking": prompt.thinking,
     }
+    company = bool(prompt.tools), bool(prompt.thinking and not prompt.thinking.off)
+    optional: dict[str, object] = {"summary": True, "include": True}
+    optional |= {name: (value, *company) for name, value in settings.items() if value is not None}
     for name, _ in habits.refused & optional.items():
         del optional[name]
         if name == "thinking":
@@ -178,7 +184,14 @@ def _leave_out_refused(prompt: Prompt, habits: Habits) -> dict[str, object]:
         else:
             continue  # Shepherd asked for it, not the client
         prompt.dropped.add(name)
-    return {name: value for name, value in optional.items() if value is not None}
+    return optional
+
+
+def _mention_json(prompt: Prompt) -> None:
+    """OpenAI refuses JSON mode unless the conversation asks for JSON too."""
+    parts = (part for message in prompt.messages for part in message.parts)
+    if not any(type(part) is Text and "json" in part.text.lower() for part in parts):
+        prompt.messages[0].parts.append(Text("Answer in JSON."))
 
 
 def _check_tool_choice(prompt: Prompt) -> None:

@@ -11,7 +11,7 @@ from shepherd_svc.backends.redact import Redactor
 from shepherd_svc.backends.signatures import SignatureRecorder
 from shepherd_svc.chat.errors import ChatError, Fault
 from shepherd_svc.chat.events import CallStart, Delta, Finish, Reason, Start, Usage, fold
-from shepherd_svc.wire.body import mended
+from shepherd_svc.wire.body import mended, value_at
 from shepherd_svc.wire.dialect import Dialect
 from shepherd_svc.wire.framing import Framer, payload
 from shepherd_svc.wire.freeform import parsed_arguments
@@ -63,6 +63,11 @@ class Pipe(ABC):
     def __init__(self, ends: Ends) -> None:
         self.ends = ends
         self.framer = Framer(ends.upstream.frame_ending, ends.line_limit)
+        choices = value_at(ends.call.body, "n")
+        self._choices = choices if isinstance(choices, int) else 1
+
+    def is_over(self) -> bool:
+        return self.ends.progress.done
 
     @abstractmethod
     def frame(self, frame: bytes) -> bytes:
@@ -85,7 +90,8 @@ class Pipe(ABC):
         if data == b"[DONE]" or parsed_arguments(data.decode(errors="replace")):
             self.send(self.frame(rest + b"\n\n"))  # only its ending is missing
         progress = self.ends.progress
-        if not (progress.done or progress.reason):
+        all_ended = progress.reason and (progress.choices_ended or self._choices) >= self._choices
+        if not (progress.done or all_ended):
             raise ChatError(Fault.OUTAGE, "The provider's stream ended before the reply did.")
 
     def farewell(self, error: ChatError) -> bytes:
@@ -127,6 +133,9 @@ class Relay(Pipe):
                 frame = self.ends.redactor.error(frame)
         self.ends.progress.events += 1
         return frame
+
+    def is_over(self) -> bool:
+        return self._error is not None or super().is_over()
 
     def end(self) -> None:
         if self._error is None:
@@ -237,7 +246,9 @@ class Translation(Pipe):
         # Many servers say "stop" after a tool call, at which agents quit without running it.
         if reason in (Reason.STOP, Reason.TOOL_CALLS):
             reason = Reason.TOOL_CALLS if self._reader.calls else Reason.STOP
-        usage = progress.usage or ends.call.estimated_usage(progress)
+        usage = progress.usage
+        if not usage or not (usage.input or usage.output):  # zero means that it did not count
+            usage = ends.call.estimated_usage(progress)
         finish = Finish(reason, usage, progress.stop_sequence)
         if ends.call.stream:
             self.send(written + self._start() + self._writer.finish(finish))

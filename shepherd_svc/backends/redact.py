@@ -1,20 +1,27 @@
 """Takes a provider's credentials out of whatever it sends back."""
 
+import re
 from collections.abc import Iterable
 from urllib.parse import quote
 
 _MASK = b"[redacted]"
-# Local servers are given placeholders such as "EMPTY" or "not-needed". Those are no secret,
-# and masking them would change the words of an answer.
-_SHORTEST_IN_ERRORS = 6
+# Local servers are given stand-ins for a key. They are no secret, and masking them would change
+# the words of an answer.
+_PLACEHOLDER = re.compile(r"(sk-)?(no-?key|not-?needed|dummy|placeholder|your).{0,12}", re.I)
 _SHORTEST_IN_ANSWERS = 12
+_SHORTEST_IN_ERRORS = 6
+# An error may quote only part of a key. Any run of it this long is masked.
+_RUN = 12
 
 
 class Redactor:
     def __init__(self, secrets: Iterable[str]) -> None:
-        secrets = sorted(set(secrets), key=len, reverse=True)
-        self._in_answers = _spellings(secrets, _SHORTEST_IN_ANSWERS)
-        self._in_errors = _spellings(secrets, _SHORTEST_IN_ERRORS)
+        secrets = sorted({each for each in secrets if len(each) >= _SHORTEST_IN_ERRORS}, key=len)
+        self._in_errors = _spellings(secrets[::-1])
+        long = [each for each in secrets if len(each) >= _SHORTEST_IN_ANSWERS]
+        self._in_answers = _spellings(
+            [each for each in long[::-1] if not _PLACEHOLDER.fullmatch(each)]
+        )
 
     def answer(self, data: bytes) -> bytes:
         for secret in self._in_answers:
@@ -24,15 +31,21 @@ class Redactor:
     def error(self, data: bytes) -> bytes:
         for secret in self._in_errors:
             data = data.replace(secret, _MASK)
+        for secret in self._in_answers:
+            for start in range(len(secret) - _RUN + 1):
+                end = start + _RUN
+                if secret[start:end] in data:
+                    while end < len(secret) and secret[start : end + 1] in data:
+                        end += 1
+                    data = data.replace(secret[start:end], _MASK)
         return data
 
 
-def _spellings(secrets: list[str], shortest: int) -> tuple[bytes, ...]:
+def _spellings(secrets: list[str]) -> tuple[bytes, ...]:
     """Each secret as it is, inside a URL, and as JSON encoders escape it."""
     found = []
     for secret in secrets:
-        if len(secret) >= shortest:
-            in_json = secret.replace("\\", "\\\\").replace('"', '\\"')
-            dotnet = in_json.replace("+", "\\u002B")
-            found += [secret, quote(secret, safe=""), in_json, in_json.replace("/", "\\/"), dotnet]
+        in_json = secret.replace("\\", "\\\\").replace('"', '\\"')
+        dotnet = in_json.replace("+", "\\u002B")
+        found += [secret, quote(secret, safe=""), in_json, in_json.replace("/", "\\/"), dotnet]
     return tuple(spelling.encode() for spelling in dict.fromkeys(found))

@@ -24,6 +24,8 @@ class Deployment(Struct):
     weight: float = 1
     failures: int = 0
     cool_until: float = 0
+    # The provider itself has asked not to be called before then.
+    asked_to_wait: bool = False
 
 
 class Route(Struct):
@@ -45,9 +47,10 @@ class Router:
         """
         self.providers = {each.provider.name: each for each in providers}
         self.default = providers[0]
+        self._alias_names = aliases.keys()
         self.sole = providers[0] if alone else None
         self._own_routes = {
-            each.provider.name: _own_route(each) for each in providers if each.model
+            each.provider.name: self._own_route(each) for each in providers if each.model
         }
         self._aliases = {
             name: Route(deployments, (name,))
@@ -68,7 +71,7 @@ class Router:
             connected = route.deployments[0].connected
             own = self._own_routes.get(connected.provider.name)
             if route is own and connected.provider.embedding_model:
-                route = _route(connected, connected.provider.embedding_model)
+                route = self._route(connected, connected.provider.embedding_model)
         if key.models and not key.may_use(*route.names):
             raise ChatError(
                 Fault.FORBIDDEN,
@@ -99,12 +102,12 @@ class Router:
         if not model:
             raise bad_request("`model` is missing. GET /v1/models lists the choices.", "model")
         if chosen:
-            return _route(chosen, model)
+            return self._route(chosen, model)
         # Gemini's clients put `models/` before every name.
         provider, _, name = model.removeprefix("models/").partition("/")
         connected = self.providers.get(provider)
         if connected and name and not connected.exclusive:
-            return _route(connected, name)
+            return self._route(connected, name)
         raise ChatError(
             Fault.NOT_FOUND,
             f"There is no model '{model}'. This key may use: {self._choices(key)}.",
@@ -138,7 +141,9 @@ class Router:
                     raise (error if isinstance(error, ChatError) else late) from None
         if not connected.model:
             prefix = "" if self.sole else f"{provider.name}/"
-            allowed = [card for card in listed if key.may_use(*_route(connected, card.id).names)]
+            allowed = [
+                card for card in listed if key.may_use(*self._route(connected, card.id).names)
+            ]
             return [structs.replace(card, id=prefix + card.id) for card in allowed]
         if not key.may_use(*self._own_routes[provider.name].names):
             return []
@@ -155,12 +160,23 @@ class Router:
                 deployments.append(Deployment(connected, model, target.priority, target.weight))
         return deployments
 
+    def names_of(self, connected: Connected, model: str) -> tuple[str, ...]:
+        """The names by which a key may be allowed a provider's model.
 
-def _route(connected: Connected, model: str) -> Route:
-    return Route([Deployment(connected, model)], (model, f"{connected.provider.name}/{model}"))
+        Its bare name is none of them where that would mean something else here. OpenRouter's
+        `anthropic/claude-x` must not be open to a key for our provider `anthropic`.
+        """
+        qualified = f"{connected.provider.name}/{model}"
+        first = model.partition("/")[0]
+        another = first in self.providers and first != connected.provider.name
+        return (qualified,) if another or model in self._alias_names else (model, qualified)
 
+    def _route(self, connected: Connected, model: str) -> Route:
+        return Route([Deployment(connected, model)], self.names_of(connected, model))
 
-def _own_route(connected: Connected) -> Route:
-    provider, route = connected.provider, _route(connected, connected.model)
-    others = (provider.name, provider.display_name, provider.model)
-    return Route(route.deployments, (*route.names, *filter(None, others)))
+    def _own_route(self, connected: Connected) -> Route:
+        provider, route = connected.provider, self._route(connected, connected.model)
+        names = [*route.names, provider.name, provider.display_name]
+        if provider.model and provider.model != connected.model:  # as for an Azure deployment
+            names += self.names_of(connected, provider.model)
+        return Route(route.deployments, tuple(filter(None, names)))

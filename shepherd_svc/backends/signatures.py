@@ -39,7 +39,9 @@ class SignatureMemory:
             self._size -= self._by_call.popitem(last=False)[1].size
 
     def restore(self, owner: str, messages: list[Message]) -> None:
-        for message in messages if self._by_call else ():
+        if not self._by_call:
+            return
+        for message in messages:
             if message.role == "assistant" and Reasoning not in map(type, message.parts):
                 message.parts = self._restored(owner, message.parts)
 

@@ -61,17 +61,23 @@ class ChatError(Exception):
         self.retry_after = retry_after
         self.original: Original | None = None
         # Asking the same provider again is known to be of no use.
-        self.retried = False
+        self.final = False
+        # The message is the provider's. It may quote a prompt, so it is kept out of the log.
+        self.quoted = False
 
 
 def bad_request(message: str, param: str | None = None) -> ChatError:
     return ChatError(Fault.BAD_REQUEST, message, param=param)
 
 
-def cannot_carry(what: str) -> ChatError:
-    """The refusal of a field that would change the answer and has no counterpart upstream."""
-    return bad_request(
+class UncarriedError(ChatError):
+    """A field would change the answer, and this provider has no counterpart to it."""
+
+
+def cannot_carry(what: str) -> UncarriedError:
+    return UncarriedError(
+        Fault.BAD_REQUEST,
         f"`{what}` can't be carried to this model's provider, which speaks another API. "
         "Leave it out, or choose a model that is served through the API you are calling.",
-        what,
+        param=what,
     )

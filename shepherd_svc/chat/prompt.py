@@ -88,6 +88,7 @@ class Prompt(Struct):
     parallel_tools: bool = True
     sampling: Sampling = Sampling()
     thinking: Thinking | None = None
+    show_reasoning: bool = True
     output: JsonOutput | None = None
     # What a translation left out, by name, for the client to be told.
     dropped: set[str] = set()

@@ -6,6 +6,7 @@ legal and unique, no text is empty, and all reasoning was signed by the model ab
 
 import hashlib
 import re
+import secrets
 
 from shepherd_svc.chat.errors import bad_request
 from shepherd_svc.chat.messages import Message, Part, Reasoning, Text, ToolCall, ToolResult
@@ -26,8 +27,13 @@ def legal_name(name: str) -> str:
     return f"{readable if readable[:1].isalpha() else '_' + readable}_{_digest(name)[:6]}"
 
 
-def repair(prompt: Prompt, issuer: str) -> dict[str, str]:
-    """Repairs the prompt in place, and returns each tool's real name by its alias."""
+def legal_id(call_id: str) -> str:
+    """For a reply's ids, which the client may later send on a relay to a stricter provider."""
+    return call_id if re.fullmatch(r"[A-Za-z0-9_-]+", call_id) else "call_" + secrets.token_hex(12)
+
+
+def repair(prompt: Prompt, issuer: str | None) -> dict[str, str]:
+    """Works in place, and returns each tool's real name by its alias. No issuer, no reasoning."""
     real_names = {}
     for tool in prompt.tools:
         alias = legal_name(tool.name)
@@ -39,12 +45,17 @@ def repair(prompt: Prompt, issuer: str) -> dict[str, str]:
     for message in prompt.messages:
         history.add(message)
     history.close_calls()
-    prompt.messages = history.messages
+    ends_with_user = bool(prompt.messages) and prompt.messages[-1].role == "user"
+    prompt.messages = messages = history.messages
+    if ends_with_user and messages and messages[-1].role == "assistant":
+        messages.append(Message("user", [Text("(empty)")]))  # or the answer would be continued
+    if len(messages) == 1 and messages[0].role == "system":
+        messages[0].role = "user"  # some providers must have one
     return real_names
 
 
 class _History:
-    def __init__(self, issuer: str) -> None:
+    def __init__(self, issuer: str | None) -> None:
         self.messages: list[Message] = []
         self._issuer = issuer
         self._used_ids: set[str] = set()

@@ -117,9 +117,7 @@ def remove(context: Context, name: str) -> None:
 def _keys(context: Context) -> "Keys":
     from shepherd_svc.commands.apikeys import Keys
 
-    home = home_of(context)
-    store = context.find_root().params["apikey_store"]
-    return Keys(home, store or home.config.load().settings.apikey_store)
+    return Keys(home_of(context), context.find_root().params["apikey_store"])
 
 
 def _change(context: Context) -> "KeyChange":

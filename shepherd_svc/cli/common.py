@@ -34,6 +34,9 @@ def home_of(context: typer.Context) -> "Home":
             f"--config {chosen} is the C++ Shepherd's. Use --config FILE, with the provider's key "
             "as ${VAR} or ${file:PATH}."
         )
+    writes = context.info_name in ("add", "create", "set")
+    if chosen and not writes and not Path(chosen).expanduser().exists():
+        raise SetupError(f"There is no config file {chosen}.")
     return Home(Path(chosen).expanduser() if chosen else None)
 
 
@@ -42,7 +45,7 @@ def key_setting(api_key: str | None, api_key_file: Path | None) -> str | None:
         raise SetupError("Give --api-key or --api-key-file, not both.")
     if api_key_file:
         return f"${{file:{api_key_file.expanduser().absolute()}}}"
-    if api_key and api_key.startswith("--"):
+    if api_key is not None and (api_key.startswith("--") or not api_key.strip()):
         raise SetupError("--api-key has no value. Is the variable that you gave it set?")
     return ask_for_key() if api_key == "-" else api_key
 

@@ -32,6 +32,8 @@ def main() -> None:
 
         setproctitle("shepherd")  # takes the key out of `ps`
     try:
+        if any("\udc80" <= char <= "\udcff" for word in arguments for char in word):
+            raise SetupError("An argument is not UTF-8 text. Check the terminal's encoding.")
         sys.exit(app(rewritten(arguments), prog_name="shepherd", standalone_mode=False))
     except NoSuchOption as error:
         problem = explain_flag(error.option_name) or _misspelt(error)

@@ -1,6 +1,7 @@
 """`shepherd provider`."""
 
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -55,6 +56,7 @@ def add(
         str | None, Option(metavar="NAME", help="Azure's deployment.")
     ] = None,
     api_version: Annotated[str | None, Option(metavar="DATE", help="Azure's api-version.")] = None,
+    ca_bundle: Annotated[Path | None, Option(metavar="FILE", help="Also trust this CA.")] = None,
     model_path: Annotated[
         str | None, Option(metavar="DIR", help="A folder of model files.")
     ] = None,
@@ -63,7 +65,7 @@ def add(
         str | None, Option(metavar="NAME", help="Its name in model lists.")
     ] = None,
 ) -> None:
-    """Add a provider. A key that you type is stored encrypted."""
+    """Add a provider. A key that you type is stored encrypted. `set` has the other fields."""
     from shepherd_svc.commands.providers import add_provider, wants_key
 
     if kind and kind_flag and kind != kind_flag:
@@ -79,6 +81,7 @@ def add(
         "api_key": key or None,
         "deployment_name": deployment_name,
         "api_version": api_version,
+        "ca_bundle_path": ca_bundle and str(ca_bundle.expanduser().absolute()),
         "model_path": model_path,
         "priority": priority,
         "display_name": display_name,

@@ -79,12 +79,14 @@ async def _run(home: Home, choices: Choices, config: Config, listener: socket.so
     chores: list[asyncio.Task[None]] = []
     try:
         await wiring.start()
-        server = ApiServer(wiring.gateway, keyring, guard)
+        server = ApiServer(wiring.gateway, guard)
         listener.listen()  # from here on the port is ours, so its keys can be published
         with published(running, runtime_dir()) as header_file:
             await server.start(listener)
-            chores.append(asyncio.create_task(wiring.follow_config(choices.config, server.use)))
-            chores.append(asyncio.create_task(wiring.follow_spending()))
+            reloading = wiring.follow_config(choices.config, server.use)
+            chores += map(
+                asyncio.create_task, (keyring.follow(), wiring.follow_spending(), reloading)
+            )
             url, router = f"http://{in_url(running.address)}:{port}", wiring.gateway.router
             print(f"Shepherd {__version__} is serving {_served(router)} at {url}")
             print(_reach(address))

@@ -4,8 +4,9 @@ import json
 import re
 import secrets
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from datetime import datetime
+from functools import cached_property
 from typing import Any, get_args
 
 from msgspec import Struct, structs, to_builtins
@@ -14,8 +15,10 @@ from shepherd_svc.auth.key_store import KeyFile
 from shepherd_svc.auth.keys import ClientKey, Grant, new_token, secret_of
 from shepherd_svc.commands.home import Home
 from shepherd_svc.commands.usage import moment, note_key_change
+from shepherd_svc.config.file import get
 from shepherd_svc.config.limits import Limits
 from shepherd_svc.system.errors import SetupError, unknown
+from shepherd_svc.system.files import read_json_object
 
 ACTIONS = ("list", "add", "create", "show", "set", "rotate", "remove", "help")
 _NAME = re.compile(r"\w[\w .@+-]{0,63}")
@@ -49,7 +52,7 @@ class KeyChange(Struct, kw_only=True):
             models = _words(self.models)
             if not models:
                 raise SetupError("--models is empty. Name some models, or say `--models all`.")
-            changes["models"] = () if models == ["all"] else tuple(models)
+            changes["models"] = () if "all" in map(str.lower, models) else tuple(models)
         if self.expires is not None:
             changes["expires"] = _expiry(self.expires)
         return structs.replace(key, limits=self._limits(key.limits or Limits()), **changes)
@@ -68,10 +71,16 @@ class KeyChange(Struct, kw_only=True):
 
 
 class Keys:
-    def __init__(self, home: Home, apikey_store: str) -> None:
+    def __init__(self, home: Home, apikey_store: str | None) -> None:
         self._home = home
         self._database = home.key_database
-        self.file: KeyFile = home.key_file(apikey_store)
+        self._apikey_store = apikey_store
+
+    @cached_property
+    def file(self) -> KeyFile:
+        """Only its own setting is read, so that no other mistake in the config is in the way."""
+        store = self._apikey_store or get(read_json_object(self._home.config.path), "apikey_store")
+        return self._home.key_file(str(store or "").strip())
 
     def all(self) -> list[ClientKey]:
         by_id = {key.id: key for key in (*self.file.read(), *self._database.read())}
@@ -124,15 +133,17 @@ class Keys:
         return self._replace(name, "key rotated", rotated), token
 
     def remove(self, name: str) -> None:
-        named = _named(self.all(), name)
-        for key in named:
-            self.file.remove(key)
+        """The database goes first: no trouble with another file may keep a key alive."""
         with self._database.editing() as keys:
-            for key in named:
-                keys.pop(key.id, None)
-        self._note(
-            "key removed", named[0]
-        )  # afterwards: no trouble with the log may keep a key alive
+            removed = [keys.pop(key.id) for key in _matching(keys.values(), name)]
+        try:
+            for key in removed or _named(self.all(), name):
+                self.file.remove(key)
+                self._note("key removed", key)
+        except SetupError as error:
+            raise (
+                SetupError(f"Key '{name}' is removed. But: {error}") if removed else error
+            ) from None
 
     def _replace(
         self, name: str, event: str, change: Callable[[ClientKey], ClientKey]
@@ -203,15 +214,17 @@ def _span(text: str) -> float | None:
     return float(found[1]) * _SECONDS_IN[found[2]] if found else None
 
 
-def _named(keys: Iterable[ClientKey], name: str) -> list[ClientKey]:
+def _matching(keys: Collection[ClientKey], name: str) -> list[ClientKey]:
     """More than one only if a hand-edited key file repeats a name."""
-    keys = list(keys)
-    found = [key for key in keys if key.name == name]
-    found = found or [key for key in keys if key.name.casefold() == name.strip().casefold()]
-    if not found:
-        names = [key.name for key in keys]
-        raise unknown("key", name, names, otherwise="`shepherd apikey list` lists them.")
-    return found
+    exact = [key for key in keys if key.name == name]
+    return exact or [key for key in keys if key.name.casefold() == name.strip().casefold()]
+
+
+def _named(keys: Collection[ClientKey], name: str) -> list[ClientKey]:
+    if found := _matching(keys, name):
+        return found
+    names = [key.name for key in keys]
+    raise unknown("key", name, names, otherwise="`shepherd apikey list` lists them.")
 
 
 def _words(options: list[str] | None) -> list[str]:

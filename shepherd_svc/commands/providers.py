@@ -1,6 +1,8 @@
 """`shepherd provider`: adds, changes and removes providers. Their keys go to the secret store."""
 
+import hashlib
 import json
+import re
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,12 +12,13 @@ from typing import Any
 from msgspec import Struct, structs
 
 from shepherd_svc.commands.home import Home
-from shepherd_svc.config.file import Document, get, put
+from shepherd_svc.config.file import SINGLE_PROVIDER, Document, get, put
 from shepherd_svc.config.limits import Pricing, RateLimits, Rates
 from shepherd_svc.config.providers import KEPT_FIELDS, SENSITIVE, Provider
 from shepherd_svc.config.secrets import REFERENCE, checked, masked
 from shepherd_svc.config.values import fields_of, plain_key, read_struct, read_value, storable
 from shepherd_svc.system.errors import SetupError, unknown
+from shepherd_svc.system.files import write_json_object
 
 ACTIONS = ("list", "add", "show", "set", "unset", "price", "use", "next", "remove", "help")
 _SYNONYMS = {
@@ -143,15 +146,26 @@ def _editing(home: Home) -> Iterator[tuple[Document, list[Document]]]:
     with home.config.editing() as document:
         imported = not get(document, "providers")
         entries = home.config.provider_entries(document)
-        for entry in entries if imported else ():
-            _vault(home, entry)
-        before = _references(entries)
+        files = home.config.provider_files() if imported else []
+        if imported and entries:  # from an early C++ layout, which must not come back later
+            for entry in entries:
+                _vault(home, entry)
+            for key in SINGLE_PROVIDER:
+                put(document, key, None)
+        before, kept = _references(entries), [dict(entry) for entry in entries]
         put(document, "providers", entries)
         yield document, entries
-    folder = home.config.provider_folder
-    if imported and folder.is_dir():  # else its providers would return when the list is empty
-        folder.rename(folder.with_suffix(".migrated"))
-    home.secrets.forget(" ".join(before - _references(entries)))
+    for path, entry in zip(files, kept, strict=False):
+        write_json_object(path.with_suffix(".json.migrated"), entry)
+        path.unlink()
+    # A copy of this config shares the store, and must not drop the original's secrets.
+    ours = f"${{secret:{_secret_prefix(home)}"
+    unused = [each for each in before - _references(entries) if each.startswith(ours)]
+    home.secrets.forget(" ".join(unused))
+
+
+def _secret_prefix(home: Home) -> str:
+    return hashlib.sha256(bytes(home.config.path.resolve())).hexdigest()[:6]
 
 
 def _vault(home: Home, entry: Document) -> None:
@@ -160,7 +174,9 @@ def _vault(home: Home, entry: Document) -> None:
     def stored(text: Any) -> Any:
         if not isinstance(text, str) or not text or REFERENCE.search(text):
             return text
-        return home.secrets.put(secrets.token_hex(6), checked(text))
+        if re.fullmatch(r"\$\w+", text):
+            raise SetupError(f"To refer to a variable, write it as '${{{text[1:]}}}'.")
+        return home.secrets.put(_secret_prefix(home) + secrets.token_hex(4), checked(text))
 
     for field in ("api_key", "client_secret"):
         if field in entry:

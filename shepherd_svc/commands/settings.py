@@ -1,20 +1,24 @@
 """`shepherd config`: reads and changes the top-level settings."""
 
+import re
 from typing import Any
 
 from msgspec import Struct, structs
 
 from shepherd_svc.commands.home import Home
+from shepherd_svc.commands.providers import find_provider
 from shepherd_svc.config.file import put
 from shepherd_svc.config.settings import KEPT_KEYS, Settings, SharedSettings
 from shepherd_svc.config.values import fields_of, plain_key, read_value, storable
 from shepherd_svc.system.errors import SetupError, unknown
 
+_PASSWORD = re.compile(r"(://[^:/@]*:)[^/]*(?=@)|(password=)[^&]*")
+
 
 def all_settings(home: Home) -> dict[str, Any]:
     config = home.config.load()
     values = structs.asdict(config.settings) | structs.asdict(config.shared)
-    return {key: storable(value) for key, value in values.items()}
+    return {key: _without_password(storable(value)) for key, value in values.items()}
 
 
 def one_setting(home: Home, key: str) -> Any:
@@ -29,6 +33,8 @@ def change_setting(home: Home, key: str, text: str | None) -> Any:
     value = None if text is None else storable(read_value(owner, key, text))
     if key == "apikey_store":
         home.key_file(value or "")
+    if key == "default_provider" and value:
+        find_provider(home.config.load().providers, value)
     with home.config.editing() as document:
         put(document, key, value)
     return one_setting(home, key)
@@ -36,6 +42,10 @@ def change_setting(home: Home, key: str, text: str | None) -> Any:
 
 def is_used(key: str) -> bool:
     return _owner(plain_key(key)) is Settings
+
+
+def _without_password(value: Any) -> Any:
+    return _PASSWORD.sub(r"\1\2(hidden)", value) if isinstance(value, str) else value
 
 
 def _owner(key: str) -> type[Struct]:

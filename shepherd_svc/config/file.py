@@ -14,7 +14,7 @@ from shepherd_svc.system.files import locked, read_json_object, write_json_objec
 Document = dict[str, Any]
 
 # Early C++ versions described their one provider with these top-level keys.
-_SINGLE_PROVIDER = {
+SINGLE_PROVIDER = {
     "backend": "type",
     "model": "model",
     "path": "model_path",
@@ -27,7 +27,7 @@ _SINGLE_PROVIDER = {
 }
 _SECTIONS = ("providers", "aliases")
 _NO_SLIPS = {
-    *(*_SECTIONS, *KEPT_KEYS, *_SINGLE_PROVIDER, "timeout"),
+    *(*_SECTIONS, *KEPT_KEYS, *SINGLE_PROVIDER, "timeout"),
     *(*fields_of(Settings), *fields_of(SharedSettings)),
 }
 
@@ -35,8 +35,6 @@ _NO_SLIPS = {
 class ConfigFile:
     def __init__(self, path: Path) -> None:
         self.path = path
-        # Where early C++ versions kept a file for each provider.
-        self.provider_folder = path.parent / "providers"
 
     def load(self) -> Config:
         return self.parse(read_json_object(self.path))
@@ -50,14 +48,20 @@ class ConfigFile:
             self.parse(document)
             write_json_object(self.path, document)
 
+    def provider_files(self) -> list[Path]:
+        """Early C++ versions kept a file for each provider, beside their config.json."""
+        in_its_place = self.path.parts[-2:] == ("shepherd", "config.json")
+        return sorted(self.path.parent.glob("providers/*.json")) if in_its_place else []
+
     def provider_entries(self, document: Document) -> list[Any]:
         entries = get(document, "providers") or []
         if not isinstance(entries, list):
             raise SetupError(f"{self.path}: 'providers' must be a list, in square brackets.")
-        return entries or [
-            {"name": path.stem} | read_json_object(path)
-            for path in sorted(self.provider_folder.glob("*.json"))
-        ]
+        return (
+            entries
+            or [{"name": path.stem} | read_json_object(path) for path in self.provider_files()]
+            or _single_provider(document)
+        )
 
     def parse(self, document: Document) -> Config:
         where = str(self.path)
@@ -67,7 +71,7 @@ class ConfigFile:
         providers = [
             read_struct(Provider, entry, f"{where}, provider {number}", KEPT_FIELDS)
             for number, entry in enumerate(self.provider_entries(document), start=1)
-        ] or self._single_provider(document)
+        ]
         names = [provider.name for provider in providers]
         if repeated := next((name for name in names if names.count(name) > 1), None):
             raise SetupError(f"{where} has two providers named '{repeated}'. Rename one.")
@@ -77,15 +81,6 @@ class ConfigFile:
         providers.sort(key=lambda each: (each.name != settings.default_provider, each.priority))
         shared = read_struct(SharedSettings, document, where, _NO_SLIPS)
         return Config(settings, shared, providers, self._aliases(document, names))
-
-    def _single_provider(self, document: Document) -> list[Provider]:
-        entry = {
-            field: value for key, field in _SINGLE_PROVIDER.items() if (value := get(document, key))
-        }
-        if "model" not in entry and "base_url" not in entry and "api_key" not in entry:
-            return []
-        entry = {"type": "llamacpp", **entry}
-        return [read_struct(Provider, {"name": entry["type"], **entry}, str(self.path))]
 
     def _aliases(self, document: Document, providers: list[str]) -> dict[str, list[AliasTarget]]:
         written = get(document, "aliases") or {}
@@ -106,6 +101,18 @@ class ConfigFile:
                     raise SetupError(f"{where}: {unknown('provider', target.provider, providers)}")
             aliases[name.strip()] = targets
         return aliases
+
+
+def _single_provider(document: Document) -> list[Document]:
+    given = {
+        field: get(document, key)
+        for key, field in SINGLE_PROVIDER.items()
+        if get(document, key) not in (None, "")
+    }
+    if given.keys().isdisjoint(("model", "base_url", "api_key")):
+        return []
+    kind = given.get("type", "llamacpp")
+    return [{"name": kind, "type": kind, **given}]
 
 
 def target_entry(entry: Any, place: int) -> Any:

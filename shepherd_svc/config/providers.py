@@ -36,6 +36,7 @@ class Provider(Struct, frozen=True, kw_only=True):
     # A literal key or a reference to one: see config/secrets.py.
     api_key: str = ""
     extra_headers: dict[str, str] = {}
+    token_url: str = ""
     ssl_verify: bool = True
     ca_bundle_path: str = ""
     deployment_name: str = ""

@@ -1,6 +1,7 @@
 """Reads settings as people write them, in a file or on the command line, into typed values."""
 
 import json
+import math
 import re
 from collections.abc import Collection
 from functools import cache
@@ -57,6 +58,8 @@ def read_struct(kind: type[S], document: Any, where: str, others: Collection[str
             check_for_slip(written, fields, document, where)
     try:
         return kind(**values)
+    except SetupError as error:
+        raise SetupError(f"{where}: {error}") from None
     except TypeError as error:
         raise SetupError(f"{where}: {str(error).replace('argument', 'key')}. Add it.") from None
 
@@ -71,7 +74,10 @@ def read_value(kind: type[msgspec.Struct], key: str, value: Any, where: str = ""
     wanted = fields_of(kind)[key]
     try:
         value = _nested(inspect.type_info(wanted), key, value)
-        return msgspec.convert(value, wanted, strict=False, dec_hook=_size)
+        value = msgspec.convert(value, wanted, strict=False, dec_hook=_size)
+        if isinstance(value, float) and not math.isfinite(value):
+            raise ValueError("Expected a finite number")
+        return value
     except (ValueError, msgspec.ValidationError) as error:
         problem = f"'{key}' is not valid: {str(error).replace('`', '')}."
     except SetupError as error:

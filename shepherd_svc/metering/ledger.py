@@ -163,7 +163,8 @@ def write_audit(db: apsw.Connection, events: Sequence[AuditEvent]) -> None:
 
 def read_audit(db: apsw.Connection, key: str | None, most: int) -> list[dict[str, Any]]:
     columns = (*AuditEvent._fields, "times")
-    query = f"SELECT {', '.join(columns)} FROM audit WHERE key = ifnull(?, key) ORDER BY id DESC LIMIT ?"
+    query = f"SELECT {', '.join(columns)} FROM audit"
+    query += " WHERE key = ifnull(?, key) ORDER BY id DESC LIMIT ?"
     return [dict(zip(columns, row, strict=True)) for row in db.execute(query, (key, most))][::-1]
 
 

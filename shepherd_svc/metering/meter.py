@@ -108,7 +108,7 @@ class Meter:
             if not account.has_room(limits, self._day()):
                 message = f"{account.title} has the rest of its budget held for calls in progress."
                 error = ChatError(Fault.RATE_LIMIT, message, retry_after=1)
-                error.retried = True  # the wait has been made
+                error.final = True  # the wait has been made
                 raise error
         return account.reserve(hold)
 

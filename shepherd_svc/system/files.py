@@ -52,7 +52,7 @@ def read_json_object(path: Path) -> dict[str, Any]:
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for key, value in pairs:
-            if found.setdefault(key, value) != value:
+            if found.setdefault(key, value) is not value and found[key] != value:
                 shown = key if len(key) < 24 else key[:7] + "..."  # a long one may be a client key
                 raise SetupError(f"{path} gives '{shown}' two different values. Remove one.")
         return found

@@ -7,6 +7,7 @@ another tool call's arguments are unfinished; everything else goes out at once.
 from abc import abstractmethod
 from typing import assert_never
 
+from shepherd_svc.chat.errors import ChatError, Fault
 from shepherd_svc.chat.events import (
     CallDelta,
     CallStart,
@@ -74,7 +75,11 @@ class BlockWriter(ReplyWriter):
                 self._call = delta.index
                 return opening
             case CallDelta():
-                return b""  # only white space can follow a whole JSON object
+                if (
+                    delta.arguments.strip()
+                ):  # the client has the call, and would run it without this
+                    raise ChatError(Fault.OUTAGE, "The model added to a tool call that was whole.")
+                return b""
             case _:
                 assert_never(delta)
 
@@ -88,9 +93,8 @@ class BlockWriter(ReplyWriter):
         if len(self._pieces) == self._pieces_tried:
             return False
         self._pieces_tried = len(self._pieces)
-        return self._pieces[-1].rstrip()[-1:] in "}" and bool(
-            parsed_arguments("".join(self._pieces))
-        )
+        may_close = self._pieces[-1].rstrip()[-1:] in ("}", "")
+        return may_close and parsed_arguments("".join(self._pieces)) is not None
 
     def _next_block(self) -> bytes:
         held, self._held = self._held, []

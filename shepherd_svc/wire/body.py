@@ -25,13 +25,19 @@ NULL = Raw(b"null")
 TRUE = Raw(b"true")
 TOP_LEVEL = json.Decoder(dict[str, Raw])
 
+_CHECKED_FOR_UTF8 = 32 * 1024
 _ESCAPE = re.compile(rb"\\(?:ud[89ab]..\\ud[c-f]..|(ud[89a-f]..)|.)", re.IGNORECASE)
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 
 
 def decode_body(content: bytes) -> Body:
     try:
+        # What is not decoded is not checked for UTF-8. In a long body the provider does that.
+        if len(content) < _CHECKED_FOR_UTF8:
+            content.decode()
         return TOP_LEVEL.decode(content)
+    except UnicodeDecodeError:
+        raise bad_request("The request body is not valid JSON: it is not UTF-8.") from None
     except ValidationError:
         raise bad_request("The request body must be a JSON object.") from None
     except RecursionError:

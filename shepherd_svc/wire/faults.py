@@ -7,8 +7,8 @@ from msgspec import DecodeError, json
 
 from shepherd_svc.chat.errors import ChatError, Fault, Original
 
-# Tried in order against the whole error body. Limits come before overflow, because a rate
-# limit may also say "too many tokens"; and Gemini's per-minute limit also talks of billing.
+# Tried in order. Limits come before overflow, because a rate limit may also say "too many
+# tokens"; and Gemini's per-minute limit also talks of billing.
 _WORDINGS = [
     (Fault.PROVIDER_AUTH, r"API_KEY_INVALID"),  # Gemini, with status 400
     (Fault.PROVIDER_AUTH, r"provider_auth_failed"),  # a chained Shepherd
@@ -29,7 +29,11 @@ _WORDINGS = [
     (Fault.OVERFLOW, r"(exceeds|longer than) the context length|prompt too long"),  # Ollama
     (Fault.CONTENT_FILTER, r'"content_filter"|ResponsibleAIPolicyViolation'),  # Azure
     (Fault.CONTENT_FILTER, r"content_policy_violation|content filtering policy"),  # OpenAI; Claude
+    (Fault.BAD_REQUEST, r"Failed to parse (messages|tools)|json\.exception"),  # llama.cpp, as 500
 ]
+# These put a deployment out of use for everyone.
+_OF_THE_ACCOUNT = (Fault.PROVIDER_AUTH, Fault.QUOTA, Fault.RATE_LIMIT)
+_OF_THE_REQUEST = (Fault.BAD_REQUEST, Fault.OVERFLOW)
 _PATTERNS = [(fault, re.compile(wording, re.IGNORECASE)) for fault, wording in _WORDINGS]
 
 _FAULT_OF_STATUS = {
@@ -44,6 +48,8 @@ _FAULT_OF_STATUS = {
 # An error inside a 200 stream has no status of its own.
 _STATUS_OF_TYPE = {"invalid_request_error": 400, "overloaded_error": 529}
 _RETRY_DELAY = re.compile(r'"retryDelay":\s*"(\d+(?:\.\d+)?)s"')
+_QUOTING = re.compile(r"""["`:]|(?<!\w)'""")
+_OPENING = 60
 _EXAMINED = 16384
 _QUOTED = 500
 
@@ -60,8 +66,10 @@ def classify(status: int, body: bytes, family: str) -> ChatError:
         named = _STATUS_OF_TYPE.get(str(detail.get("type")), 0)
         status = code if isinstance(code, int) and 400 <= code < 600 else named
 
-    fault = _fault(status, text)
-    error = ChatError(fault, message, status=None if fault is Fault.PROVIDER_AUTH else status)
+    fault = _fault(status, text, _own_words(detail, message) if 400 <= status < 429 else text)
+    misfiled = fault is Fault.PROVIDER_AUTH or (status >= 500 and fault in _OF_THE_REQUEST)
+    error = ChatError(fault, message, status=None if misfiled else status)
+    error.quoted = True
     if isinstance(param := detail.get("param"), str):
         error.param = param
     if delay := _RETRY_DELAY.search(text):
@@ -71,11 +79,25 @@ def classify(status: int, body: bytes, family: str) -> ChatError:
     return error
 
 
-def _fault(status: int, text: str) -> Fault:
+def _own_words(detail: dict[str, Any], message: str) -> str:
+    """A 4xx may echo the request. Its own words are its codes, and text that quotes nothing."""
+    codes = [detail.get(key) for key in ("code", "type", "status")]
+    details = detail.get("details")
+    if isinstance(details, list):
+        codes += [each.get("reason") for each in details if isinstance(each, dict)]
+    return f"{codes} {'' if _QUOTING.search(message[:_OPENING]) else message[:_OPENING]}"
+
+
+def _fault(status: int, text: str, own_words: str) -> Fault:
     by_status = _FAULT_OF_STATUS.get(status)
     if by_status in (Fault.PROVIDER_AUTH, Fault.QUOTA, Fault.LOOP):
         return by_status
-    worded = next((fault for fault, pattern in _PATTERNS if pattern.search(text)), None)
+    matching = (
+        fault
+        for fault, pattern in _PATTERNS
+        if pattern.search(own_words if fault in _OF_THE_ACCOUNT else text)
+    )
+    worded = next(matching, None)
     if by_status is Fault.RATE_LIMIT and worded is not Fault.QUOTA:
         return by_status
     return worded or by_status or (Fault.BAD_REQUEST if 400 <= status < 500 else Fault.OUTAGE)

@@ -60,7 +60,9 @@ def _folded(schema: dict[str, Any], root: dict[str, Any]) -> dict[str, Any]:
     properties = dict(schema.get("properties") or {})
     required = list(schema.get("required") or [])
     for combinator in _COMBINATORS:
-        branches = [_resolved(branch, root) for branch in schema.get(combinator, ())]
+        # By identity: many references to one large branch would make this quadratic.
+        resolved = [_resolved(branch, root) for branch in schema.get(combinator, ())]
+        branches = {id(branch): branch for branch in resolved}.values()
         for branch in branches:
             for name, definition in branch.get("properties", {}).items():
                 if properties.setdefault(name, definition) != definition:

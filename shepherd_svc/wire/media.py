@@ -36,7 +36,7 @@ def attachment(kind: str, data: str = "", url: str = "", name: str | None = None
     """An image or a file by its media type. A text file is text, which every model reads."""
     if kind.startswith("image/"):
         return Image(kind, data, url)
-    if kind.startswith("text/") and data:
+    if kind.startswith(("text/", "application/json", "application/xml")) and data:
         try:
             return Text(b64decode(data).decode(errors="replace"))
         except (binascii.Error, ValueError):

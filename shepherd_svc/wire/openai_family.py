@@ -101,13 +101,30 @@ def read_output(kind: str, schema: SchemaFormat, field: str) -> JsonOutput | Non
     if kind == "json_object":
         return JsonOutput()
     if kind == "json_schema" and given(schema.schema):
-        return JsonOutput(schema.schema, schema.name, schema.strict)
+        return JsonOutput(schema.schema, schema.name, bool(schema.strict))
     raise cannot_carry(field)
 
 
 def schema_format(output: JsonOutput) -> dict[str, Any]:
-    written = {"name": output.name, "schema": output.schema}
-    return written if output.strict is None else written | {"strict": output.strict}
+    """The other APIs always enforce a schema. This one does when told to, if it can."""
+    strict = output.strict
+    if strict is None:
+        strict = _can_be_strict(json.decode(output.schema or b"null"))
+    return {"name": output.name, "schema": output.schema, "strict": strict}
+
+
+def _can_be_strict(node: Any) -> bool:
+    if isinstance(node, list):
+        return all(map(_can_be_strict, node))
+    if not isinstance(node, dict):
+        return True
+    if node.get("type") == "object" or "properties" in node:
+        closed = node.get("additionalProperties") is False
+        if not closed or set(node.get("properties", ())) != set(node.get("required", ())):
+            return False
+    named = [*node.get("properties", {}).values(), *node.get("$defs", {}).values()]
+    plain = node.keys().isdisjoint(("allOf", "oneOf", "not", "if"))
+    return plain and _can_be_strict([*named, node.get("items"), node.get("anyOf")])
 
 
 def read_tool_mode(mode: str) -> ToolChoice:

@@ -16,6 +16,7 @@ from shepherd_svc.chat.events import (
     Start,
     Usage,
 )
+from shepherd_svc.chat.repair import legal_id
 
 
 class Progress(Struct):
@@ -26,6 +27,7 @@ class Progress(Struct):
     usage: Usage | None = None
     reason: Reason | None = None
     stop_sequence: str | None = None
+    choices_ended: int = 0
     # The dialect's last event has arrived.
     done: bool = False
     # How many requests have gone out for it.
@@ -43,6 +45,7 @@ class Wishes(Struct):
     freeform: set[str]
     usage_in_stream: bool
     now: int
+    reasoning: bool = True
 
 
 def new_id(prefix: str) -> str:
@@ -71,7 +74,7 @@ class ReplyReader(ABC):
     def start_call(self, call_id: str | None, name: str) -> CallStart:
         self._without_arguments.append(self.calls)
         self.calls += 1
-        return CallStart(self.calls - 1, call_id or new_id("call_"), name)
+        return CallStart(self.calls - 1, legal_id(call_id) if call_id else new_id("call_"), name)
 
     def add_arguments(self, index: int, arguments: str | None) -> Iterator[Delta]:
         if arguments:

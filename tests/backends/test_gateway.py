@@ -135,6 +135,8 @@ def test_a_stored_response_is_its_makers_alone_even_after_a_restart(home, mock, 
         for reference in ({"previous_response_id": "resp_mock"}, {"input": [{"id": "msg_mock"}]}):
             assert server.post("/v1/responses", asked | reference, bob).status_code == 404
             assert who(server.post("/v1/responses", asked | reference, ada)) == "b"
+        borrowed = {"input": [{"type": "reasoning", "id": "msg_mock", "summary": []}]}
+        assert server.post("/v1/responses", asked | borrowed, bob).status_code == 404
         assert server.get("/v1/responses/resp_mock", bob).status_code == 404
         assert who(server.get("/v1/responses/resp_mock/input_items?limit=1&x=y", ada)) == "b"
         assert other_mock.last.path == "/v1/responses/resp_mock/input_items?limit=1"
@@ -149,3 +151,27 @@ def test_a_conversation_is_its_makers_alone(home, mock):
         asked = {"model": "m", "input": "Hi", "conversation": conversation}
         assert server.post("/v1/responses", asked, ada).status_code == 200
         assert server.post("/v1/responses", asked, bob).status_code == 404
+
+
+def test_a_backup_that_cannot_carry_a_field_is_passed_over(pair, mock, other_mock):
+    server = pair.serve()
+    mock.once(refusal(503, "Down"))
+    assert [who(server.chat(model="safe", seed=1)) for _ in range(2)] == ["a", "a"]
+    assert not other_mock.requests
+
+
+def test_no_deployment_is_asked_before_its_retry_after(pair, mock, other_mock):
+    for each in (mock, other_mock):
+        each.always(refusal(429, "Slow down", Retry_After=60))
+    server = pair.serve()
+    waits = [int(server.chat(model="safe").headers["Retry-After"]) for _ in range(3)]
+    assert min(waits) > 30
+    assert len(mock.requests) == len(other_mock.requests) == 1
+
+
+def test_one_calls_404_cools_nothing_and_its_words_stay_out_of_the_log(pair, mock):
+    server = pair.serve()
+    mock.once(refusal(404, "No file for 'my salary'"))
+    assert [who(server.chat(model="safe")) for _ in range(2)] == ["b", "a"]
+    assert "status=404" in server.log
+    assert "salary" not in server.log

@@ -103,3 +103,32 @@ def test_a_lesson_that_did_not_help_is_not_kept(hub, mock):
     assert hub.chat(model=model, max_tokens=500).status_code == 400
     hub.chat(model=model, max_tokens=500)
     assert mock.last.body["max_tokens"] == 500
+
+
+def test_a_refusal_beside_tools_teaches_nothing_about_calls_without(hub, mock):
+    mock.always(
+        refusing(
+            lambda b: "tools" in b and "reasoning_effort" in b,
+            "Tools with reasoning_effort are not supported",
+        )
+    )
+    asked = HELLO | {"model": unseen("openai"), "output_config": {"effort": "high"}}
+    assert hub.post("/v1/messages", asked | {"tools": [{"name": "f"}]}).status_code == 200
+    hub.post("/v1/messages", asked)
+    assert mock.last.body["reasoning_effort"] == "high"
+
+
+def test_an_unsigned_call_from_another_model_is_signed_for_gemini(hub, mock):
+    mock.always(
+        refusing(
+            lambda b: "thoughtSignature" not in str(b),
+            "Function call is missing a thought_signature",
+        )
+    )
+    turns = [{"role": "model", "parts": [{"functionCall": {"name": "f"}}]}]
+    assert (
+        hub.post(
+            f"/v1beta/models/{unseen('gemini')}:generateContent", {"contents": turns}
+        ).status_code
+        == 200
+    )

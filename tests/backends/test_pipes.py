@@ -61,9 +61,9 @@ def test_a_key_split_across_chunks_of_an_error_event_is_caught(hub, mock, client
 
 
 def test_a_placeholder_key_does_not_alter_answers(home, mock):
-    mock.once(Answer(["that is not-needed"]))
-    server = home.serve("--api-base", mock.url, "--api-key", "not-needed")
-    assert "that is not-needed" in server.chat().text
+    mock.once(Answer(["that is sk-no-key-required"]))
+    server = home.serve("--api-base", mock.url, "--api-key", "sk-no-key-required")
+    assert "that is sk-no-key-required" in server.chat().text
 
 
 def test_an_upstream_error_reaches_the_client_as_it_is(relay, mock):
@@ -187,3 +187,24 @@ def test_limits_on_the_provider_name_their_settings(home, mock):
     silent = server.chat()
     assert silent.status_code == 504
     assert "upstream_timeout" in silent.text
+
+
+def test_part_of_the_key_in_an_error_is_masked(relay, mock):
+    mock.once(refusal(403, f"Key {KEY[3:-4]}... is blocked"))
+    assert relay.chat().json()["error"]["message"] == "Key [redacted]... is blocked"
+
+
+def test_a_web_page_is_no_stream(relay, mock):
+    mock.once(lambda seen: seen.send(200, b"<h1>Sign in</h1>\n\n<p>Now</p>\n\n", "text/html"))
+    assert relay.chat(stream=True).status_code == 502
+
+
+def test_one_of_two_choices_is_not_the_whole_reply(relay, mock):
+    mock.once(lambda seen: seen.stream([replies.chat_chunk({"content": "a"}, "stop")]))
+    assert "error" in events_of(relay.chat(stream=True, n=2).text)[-1]
+
+
+def test_a_provider_that_holds_a_finished_stream_open_is_not_waited_for(relay, mock):
+    frames = replies.frames("openai", Answer())
+    mock.once(lambda seen: (seen.stream(frames, end=False), seen.wait_for_close(50)))
+    assert relay.chat(stream=True).text.endswith("data: [DONE]\n\n")

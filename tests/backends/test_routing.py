@@ -109,3 +109,12 @@ def test_a_relay_passes_on_anthropics_own_headers_and_a_translation_does_not(hub
     assert mock.last.headers["anthropic-beta"] == "a,b"
     hub.post("/v1/messages", HELLO | {"model": "openai/m"}, **headers)
     assert "anthropic-beta" not in mock.last.headers
+
+
+def test_a_key_for_one_provider_or_alias_gets_no_namesake_at_another(several):
+    key = several.key("ada", "--models", "claude/*,smart,lab/cheap")
+    server = several.serve()
+    for namesake in ("lab/claude/big", "lab/smart"):
+        assert server.chat(key, model=namesake).status_code == 403
+    assert server.chat(key, model="lab/cheap", models=["cheap"]).status_code == 200
+    assert server.chat(key, model="lab/cheap", models=["claude/big"]).status_code == 403

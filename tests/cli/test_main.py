@@ -115,6 +115,15 @@ def test_a_client_key_is_shown_once_and_stored_as_a_hash(home):
         ("config max_request_size lots", "such as"),
         ("apikey add x --grant tool", "Did you mean 'tools'"),
         ("apikey add x --expires soon", "30d"),
+        ("apikey add x --budget 5", "AMOUNT/day"),
+        ("apikey add x --budget 1,5/day", "AMOUNT/day"),
+        ("apikey add x --rpm 0", "above 0"),
+        ("apikey add x --notes \udce9", "UTF-8"),
+        ("provider x set temperature nan", "finite"),
+        ("provider add x --api-key $KEY", "${KEY}"),
+        ("--server --port 0 --api-base http://[::1]x/v1", "https://HOST"),
+        ("usage --by modle", "Did you mean 'model'"),
+        ("usage --since 01/02/2030", "2030-01-31"),
         ("apikey add x --perms {}", "--grant"),
         ("--server --backend opnai", "Did you mean 'openai'"),
         ("--server --backend openai --auth-mode jsn", "Did you mean 'json'"),
@@ -136,3 +145,42 @@ def test_each_cpp_flag_works_or_says_what_replaces_it(home, mock):
     working = "--apiserver --notools --nomcp --nosched --no-tui -k --freq=0.1 --context-size 9"
     assert home.relay(mock, *working.split()).chat().status_code == 200
     assert home.ok("--api-base", mock.url, "--list-models").split() == ["mock-1", "mock-2"]
+
+
+def test_a_key_can_be_removed_whatever_else_is_broken(home):
+    home.key("ada")
+    home.key("bob")
+    home.configure(max_hop=3)
+    home.ok("apikey", "remove", "ada")
+    home.config.with_name("api_keys.json").write_text("{")
+    assert "'bob' is removed" in home.error("apikey", "remove", "bob")
+    home.config.with_name("api_keys.json").unlink()
+    assert home.json("apikey") == []
+
+
+def test_a_copied_config_leaves_the_originals_key_and_neighbours_alone(home, mock):
+    home.ok("provider", "add", "a", "--api-base", mock.url, "--api-key", KEY)
+    (home.path / "staging.json").write_text(home.config.read_text())
+    (home.path / "providers").mkdir()
+    (home.path / "providers/aws.json").write_text("{}")
+    home.ok("-c", "staging.json", "provider", "remove", "a")
+    home.ok("-c", "staging.json", "provider", "add", "b", "ollama")
+    assert (home.path / "providers/aws.json").exists()
+    home.ok("--list-models")
+    assert mock.last.headers["Authorization"] == f"Bearer {KEY}"
+
+
+def test_an_early_configs_one_provider_survives_an_edit(home):
+    home.configure(backend="openai", model="m", key=KEY, ssl_verify=False)
+    home.ok("provider", "add", "b", "ollama")
+    assert home.json("provider", "openai", "show")["ssl_verify"] is False
+    assert KEY.encode() not in everything_written(home)
+
+
+def test_a_database_password_is_not_shown(home):
+    home.configure(
+        memory_database="postgresql://u:p@ss@db:5432/x", apikey_store="pg://db:1/?password=p@ss"
+    )
+    shown = home.ok("config", "show")
+    assert "postgresql://u:(hidden)@db:5432/x" in shown
+    assert "p@ss" not in shown

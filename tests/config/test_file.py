@@ -75,7 +75,9 @@ def test_early_cpp_layouts_are_read(tmp_path, home):
     (folder / "old.json").write_text('{"type": "openai", "api_key": "made-up-old-key"}')
     home.ok("provider", "add", "new", "ollama")
     assert [each["name"] for each in home.json("provider", "list")] == ["old", "new"]
-    assert "made-up-old-key" not in home.config.read_text()
+    assert not any(
+        "made-up-old-key" in path.read_text() for path in home.config.parent.rglob("*.json*")
+    )
 
 
 @pytest.mark.parametrize("path", samples("cpp-samples/config*.json"))

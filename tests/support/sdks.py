@@ -143,7 +143,10 @@ class Gemini(Conversation):
         ]
         self.history += [types.Content(role="user", parts=results or [types.Part(text=text)])]
         declared = types.FunctionDeclaration(name="weather", parameters=SCHEMA)
-        config = types.GenerateContentConfig(tools=[types.Tool(function_declarations=[declared])])
+        config = types.GenerateContentConfig(
+            tools=[types.Tool(function_declarations=[declared])],
+            thinking_config={"include_thoughts": True},
+        )
         asked = {"model": self.model, "contents": self.history, "config": config}
         models = self.sdk.models
         chunks = (

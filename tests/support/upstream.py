@@ -5,7 +5,6 @@ import select
 import socket
 import threading
 from collections import deque
-from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from tests.support import replies
@@ -122,8 +121,10 @@ class Mock:
     def serve(self, seen, raw):
         self.requests.append(Request(seen, raw))
         script = self._queued.popleft() if self._queued else self._usual or _behave
-        with suppress(ConnectionError):
+        try:
             seen.answer(script) if isinstance(script, replies.Answer) else script(seen)
+        except ConnectionError:
+            self.closed.release()
 
     def stop(self):
         self._server.shutdown()

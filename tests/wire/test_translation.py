@@ -403,4 +403,95 @@ def test_without_alt_sse_a_gemini_stream_is_an_array(hub, mock, backend):
     texts = [
         part["text"] for chunk in chunks for part in chunk["candidates"][0]["content"]["parts"]
     ]
-    assert texts == ["Hello", " there"]
+    assert "".join(texts) == "Hello there"
+
+
+@pytest.mark.parametrize("backend", ["openai", "anthropic"])
+def test_geminis_streamed_chat_keeps_its_turns_whole(hub, mock, backend):
+    mock.once(Answer(["Hel", "lo", " ", "Ann", "\n", "!"], thought="Private."))
+    sdk = CLIENTS["gemini"](hub, "").sdk
+    chat = sdk.chats.create(model=f"{backend}/m")
+    chunks = list(chat.send_message_stream("I am Ann"))
+    assert not any(part.thought for chunk in chunks for part in chunk.candidates[0].content.parts)
+    list(chat.send_message_stream("Who am I?"))
+    assert [message["role"] for message in mock.last.body["messages"]] == [
+        "user",
+        "assistant",
+        "user",
+    ]
+    assert b'"Hello Ann\\n!"' in mock.last.raw
+
+
+def test_an_output_schema_is_as_strict_as_the_provider_can_make_it(hub, mock):
+    age = {"type": "integer", "minimum": 0}
+    schema = {"type": "object", "properties": {"minimum": age}, "required": ["minimum"]}
+    wanted = {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}
+    assert (
+        hub.chat(model="anthropic/m", response_format=wanted).headers["X-Shepherd-Dropped"]
+        == "minimum"
+    )
+    fitted = mock.last.body["output_config"]["format"]["schema"]
+    assert fitted["properties"] == {"minimum": {"type": "integer", "description": '{"minimum":0}'}}
+    for each, strict in ((fitted, True), (schema, False)):
+        messages(hub, "azure", output_config={"format": {"type": "json_schema", "schema": each}})
+        assert mock.last.body["response_format"]["json_schema"]["strict"] is strict
+
+
+@pytest.mark.parametrize("schema", [b'{"maximum":1e999}', b'{"properties":5}', b'{"$defs":[]}'])
+@pytest.mark.parametrize("backend", ["anthropic", "openai"])
+def test_an_odd_schema_is_no_failure_of_ours(hub, mock, backend, schema):
+    config = b'{"responseJsonSchema":%b}' % schema
+    body = b'{"contents":[{"parts":[{"text":"Hi"}]}],"generationConfig":%b}' % config
+    assert hub.post(f"/v1beta/models/{backend}/m:generateContent", body).status_code in (200, 400)
+
+
+def test_many_references_to_one_branch_are_folded_once(hub, mock):
+    large = {"properties": {f"p{n}": {"type": "string"} for n in range(30_000)}}
+    schema = {"$defs": {"a": large}, "anyOf": [{"$ref": "#/$defs/a"}] * 30_000}
+    hub.chat(model="anthropic/m", tools=[{"function": {"name": "f", "parameters": schema}}])
+    assert mock.last.body["tools"][0]["input_schema"]["properties"] == large["properties"]
+
+
+def test_a_call_that_grows_after_it_was_whole_fails_the_turn(hub, mock):
+    chunks = [call_chunk(0, "{}", "f", "a"), call_chunk(0, '{"d":2}'), chat_chunk({}, "stop")]
+    mock.once(lambda seen: seen.stream(chunks))
+    assert events_of(messages(hub, "openai", stream=True).text)[-1]["type"] == "error"
+
+
+def test_a_repeated_name_with_no_id_is_one_call_and_its_id_is_made_legal(hub, mock):
+    chunks = [call_chunk(0, '{"d"', "f", "functions.f:0"), call_chunk(0, ":1}", "f", "")]
+    mock.once(lambda seen: seen.stream([*chunks, chat_chunk({}, "stop")]))
+    (call,) = messages(hub, "openai").json()["content"]
+    assert call["input"] == {"d": 1}
+    assert re.fullmatch(r"[\w-]+", call["id"])
+
+
+def test_a_history_always_ends_with_something_to_answer(hub, mock):
+    answered = [USER, {"role": "assistant", "content": "Hello"}, {"role": "user", "content": ""}]
+    for history in (answered, [{"role": "system", "content": "Greet."}]):
+        hub.chat(model="anthropic/m", messages=history)
+        assert mock.last.body["messages"][-1]["role"] == "user"
+
+
+@pytest.mark.parametrize(
+    ("usage", "least"),
+    [
+        (
+            {
+                "prompt_tokens": 10,
+                "completion_tokens": 5,
+                "total_tokens": 315,
+                "completion_tokens_details": {"reasoning_tokens": 300},
+            },
+            305,
+        ),
+        ({"prompt_tokens": 0, "completion_tokens": 0}, 1),
+    ],
+)
+def test_usage_that_is_reported_apart_or_as_zero_still_counts(hub, mock, usage, least):
+    mock.once(
+        lambda seen: seen.send(
+            200, json.loads(replies.whole("openai", Answer())) | {"usage": usage}
+        )
+    )
+    assert messages(hub, "openai").json()["usage"]["output_tokens"] >= least

@@ -29,9 +29,7 @@ from shepherd_svc.wire.replies import Progress
 
 log = logging.getLogger(__name__)
 
-_ENDPOINTS = Endpoints(
-    URL("http://localhost"), "/v1/chat/completions", "/v1/embeddings", "/v1/models"
-)
+_ENDPOINTS = Endpoints(URL("http://localhost"), "/v1/chat/completions", None, "/v1/models")
 _POLL_SECONDS = 0.05
 _LOAD_SECONDS = 1800
 _LONGEST_BACKOFF = 60
@@ -58,7 +56,7 @@ class LlamaCpp:
         self._name = model_name(provider)
         self.command = command_of(provider)
         # The folder's mode, 0700, is what keeps other users off the socket.
-        self._folder = tempfile.TemporaryDirectory(prefix="shepherd-")
+        self._folder = tempfile.TemporaryDirectory(prefix="shepherd-", dir=_short_folder())
         self._socket = Path(self._folder.name) / "llama.sock"
         # llama-server drops some kept-alive connections after a stream.
         connector = aiohttp.UnixConnector(str(self._socket), force_close=True, limit=0)
@@ -195,6 +193,11 @@ def _model_file(provider: Provider, name: str) -> Path:
         f"There is no model file {name}, here or in {data_dir() / 'models'}. "
         "Give its whole path, or name a provider's API with --backend."
     )
+
+
+def _short_folder() -> str:
+    """A socket's whole path must fit in about 100 bytes."""
+    return tempfile.gettempdir() if len(tempfile.gettempdir()) < 60 else "/tmp"
 
 
 def _cause(child: Child) -> str:

@@ -21,7 +21,7 @@ from shepherd_svc.frontends.api_server.request import Request
 from shepherd_svc.wire.openai_chat import CHAT
 
 _MOST_HEAD_BYTES = 64 * 1024
-# What is taken in of a body before its request has been let in.
+# What is taken in before it is asked for: of a stranger's body, or of later requests.
 _MOST_UNASKED_BYTES = 256 * 1024
 # Longer than the 60 s to 5 min for which load balancers keep an idle connection.
 _IDLE_SECONDS = 330
@@ -66,9 +66,11 @@ class Connection(asyncio.Protocol):
         self._head_began: float | None = self._active_at
         self._lagging_since: float | None = None
         self._closing_since: float | None = None
-        self._body_wanted = self._paused = False
+        self._unasked_bytes = 0
+        self._body_wanted = self._unreadable = False
 
     async def body(self, request: Request) -> bytes:
+        self._read_on()
         if not request.complete and not request.problem:
             if request.headers.get(b"expect", b"").lower() == b"100-continue":
                 self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
@@ -125,8 +127,8 @@ class Connection(asyncio.Protocol):
         del self._parser  # it refers back to us
 
     def data_received(self, data: bytes) -> None:
-        if self._closing_since:
-            return
+        if self._closing_since or self._unreadable:
+            return  # reading goes on, since that is how we learn that the client has left
         self._active_at = monotonic()
         self._head_bytes += len(data)
         try:
@@ -139,10 +141,9 @@ class Connection(asyncio.Protocol):
             self._refuse(bad_request(f"The request is not valid HTTP/1.1: {error}."))
         if self._head_bytes > _MOST_HEAD_BYTES:
             self._refuse(_head_too_large())
-        if self._waiting or self._arriving:
-            unasked = self._arriving and not self._body_wanted and self._arriving.size
-            if len(self._waiting) > 1 or (unasked or 0) > _MOST_UNASKED_BYTES:
-                self._paused = True
+        if not self._body_wanted:
+            self._unasked_bytes += len(data)
+            if self._unasked_bytes > _MOST_UNASKED_BYTES and not self._closing_since:
                 self.transport.pause_reading()
 
     def pause_writing(self) -> None:
@@ -170,11 +171,8 @@ class Connection(asyncio.Protocol):
         parser, headers = self._parser, self._headers
         if parser.should_upgrade():
             return
-        if (
-            self._head_bytes
-            > _MOST_HEAD_BYTES
-            < len(self._target) + sum(map(len, headers.values()))
-        ):
+        long_read = self._head_bytes > _MOST_HEAD_BYTES  # which may be mostly body
+        if long_read and len(self._target) + sum(map(len, headers.values())) > _MOST_HEAD_BYTES:
             raise _head_too_large()
         request = Request(
             parser.get_method(), self._target, headers, self.settings.max_request_size
@@ -213,10 +211,15 @@ class Connection(asyncio.Protocol):
             elif self._waiting:
                 await asyncio.sleep(0)  # a long pipeline must not keep other clients waiting
 
+    def _read_on(self) -> None:
+        if not self._waiting:
+            if self._unasked_bytes > _MOST_UNASKED_BYTES:
+                self._active_at = monotonic()
+                self.transport.resume_reading()
+            self._unasked_bytes = 0
+
     def _more_input(self) -> asyncio.Future[None]:
-        if self._paused and not self._waiting:
-            self._paused, self._active_at = False, monotonic()
-            self.transport.resume_reading()
+        self._read_on()
         self._news = self._loop.create_future()
         return self._news
 
@@ -249,7 +252,7 @@ class Connection(asyncio.Protocol):
             last.keep_alive = False
             if unfinished:
                 unfinished.problem = error
-            self.transport.pause_reading()
+            self._unreadable = True
             self._wake()
         elif not self._closing_since:
             request = Request(b"", b"", {}, self.settings.max_request_size)

@@ -71,7 +71,7 @@ class Guard:
             return
         key = self._keyring.find(exchange.digest)
         if key is None:
-            raise ChatError(Fault.UNAUTHENTICATED, "This API key has been removed.")
+            raise ChatError(Fault.UNAUTHENTICATED, "This API key is no longer accepted.")
         _check_expiry(key)
         if (call := exchange.call) and call.model_names and not key.may_use(*call.model_names):
             raise ChatError(Fault.FORBIDDEN, "This key may no longer use this model.")

@@ -11,11 +11,6 @@ _EITHER_WRAPPER = 32 + zlib.MAX_WBITS
 
 
 class Request:
-    __slots__ = (
-        *("chunks", "complete", "headers", "http_1_0", "keep_alive", "method", "problem", "size"),
-        *("_inflater", "_limit", "target"),
-    )
-
     def __init__(
         self, method: bytes, target: bytes, headers: dict[bytes, bytes], limit: Size
     ) -> None:

@@ -6,7 +6,6 @@ import socket
 import traceback
 from time import monotonic
 
-from shepherd_svc.auth.keyring import Keyring
 from shepherd_svc.auth.keys import ClientKey
 from shepherd_svc.backends.gateway import Gateway
 from shepherd_svc.chat.errors import ChatError, Fault
@@ -30,8 +29,7 @@ _LAST_WORDS_SECONDS = 1
 
 
 class ApiServer:
-    def __init__(self, gateway: Gateway, keyring: Keyring, guard: Guard) -> None:
-        self._keyring = keyring
+    def __init__(self, gateway: Gateway, guard: Guard) -> None:
         self._guard = guard
         self._connections: set[Connection] = set()
         self._started = monotonic()
@@ -144,7 +142,6 @@ class ApiServer:
     async def _sweep(self) -> None:
         while True:
             await asyncio.sleep(_SWEEP_SECONDS)
-            await self._keyring.refresh()
             now = monotonic()
             for connection in list(self._connections):
                 connection.check_deadlines(now)

@@ -62,6 +62,8 @@ class _Block(Struct, gc=False):
     text: str = ""
     source: _Source | str | None = None
     title: str | None = None
+    context: str | None = None
+    citations: Raw = ABSENT
     id: str = ""
     name: str = ""
     input: Raw = ABSENT
@@ -87,6 +89,7 @@ class _Tool(Struct, gc=False):
     input_schema: Raw = ABSENT
     strict: bool | None = None
     defer_loading: bool | None = None
+    input_examples: Raw = ABSENT
     cache_control: _CacheControl | None = None
 
 
@@ -166,6 +169,10 @@ def _parts(content: str | list[_Block], dropped: set[str]) -> list[Part]:
         elif block.text.startswith(_BILLING_NOTE) and "\n" not in block.text:
             dropped.add(_BILLING_NOTE.removesuffix(":"))
         else:
+            if block.context:
+                parts.append(Text(block.context))
+            if block.type == "document" and b"true" in bytes(block.citations):
+                dropped.add("citations")
             parts.append(_content(block))
     return parts
 
@@ -199,6 +206,8 @@ def _tools(tools: list[_Tool], dropped: set[str]) -> list[Tool]:
     for tool in tools:
         if tool.type in (None, "custom"):
             description = tool.description or ""
+            if given(tool.input_examples):
+                description += f"\n\nExamples of its input: {raw_text(tool.input_examples)}"
             read.append(Tool(tool.name, description, tool.input_schema, tool.strict, _cache(tool)))
             if tool.defer_loading:
                 dropped.add("defer_loading")

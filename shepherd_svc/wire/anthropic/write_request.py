@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from msgspec import Raw, json, structs
+from msgspec import Raw, structs
 
 from shepherd_svc.chat.errors import cannot_carry
 from shepherd_svc.chat.messages import (
@@ -19,6 +19,7 @@ from shepherd_svc.chat.messages import (
 )
 from shepherd_svc.chat.prompt import BUDGET_OF_EFFORT, Prompt, Thinking, Tool
 from shepherd_svc.wire.anthropic.read_request import KNOBS
+from shepherd_svc.wire.anthropic.schemas import enforceable
 from shepherd_svc.wire.body import Body, set_at, value_at
 from shepherd_svc.wire.dialect import Target
 from shepherd_svc.wire.fields import write_sampling
@@ -40,13 +41,13 @@ def write(prompt: Prompt, target: Target) -> Body:
         history = history[1:]
     body["messages"] = _messages(history)
     if prompt.tools:
-        body["tools"] = [_tool(tool) for tool in prompt.tools]
+        body["tools"] = [_tool(tool, prompt.dropped) for tool in prompt.tools]
         if prompt.tool_choice or not prompt.parallel_tools:
             body["tool_choice"] = _tool_choice(prompt)
     if prompt.output:
         if not prompt.output.schema:
             raise cannot_carry("output")
-        schema = _closed(json.decode(prompt.output.schema))
+        schema = enforceable(prompt.output.schema, prompt.dropped)
         set_at(body, "output_config.format", {"type": "json_schema", "schema": schema})
 
     sampling = prompt.sampling
@@ -163,12 +164,12 @@ def _attachment(media: Image | File) -> dict[str, Any]:
     return {"type": "document", "source": source, **({"title": media.name} if media.name else {})}
 
 
-def _tool(tool: Tool) -> dict[str, Any]:
+def _tool(tool: Tool, dropped: set[str]) -> dict[str, Any]:
     written: dict[str, str | bool | Raw] = {"name": tool.name, "input_schema": tool.parameters}
     if tool.description:
         written["description"] = tool.description
     if tool.strict:
-        written["strict"] = True
+        written |= {"strict": True, "input_schema": enforceable(tool.parameters, dropped)}
     return _marked(written, tool.cache) if tool.cache else written
 
 
@@ -185,15 +186,3 @@ def _tool_choice(prompt: Prompt) -> dict[str, Any]:
 def _marked(block: dict[str, Any], mark: CacheMark) -> dict[str, Any]:
     lifetime = {"ttl": mark} if mark != "5m" else {}
     return block | {"cache_control": {"type": "ephemeral", **lifetime}}
-
-
-def _closed(schema: Any) -> Any:
-    """This API wants every object closed. Whatever fits the closed schema fits the open one."""
-    if isinstance(schema, list):
-        return [_closed(item) for item in schema]
-    if not isinstance(schema, dict):
-        return schema
-    closed = {key: _closed(value) for key, value in schema.items()}
-    if closed.get("type") == "object" and "properties" in closed:
-        closed.setdefault("additionalProperties", False)
-    return closed

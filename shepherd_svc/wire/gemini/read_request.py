@@ -1,6 +1,8 @@
 """A generateContent request, read into a prompt."""
 
+from collections import OrderedDict
 from collections.abc import Iterator
+from itertools import groupby
 from typing import Literal, TypeVar
 
 from msgspec import Raw, Struct, field, json
@@ -94,8 +96,10 @@ def read(body: Body) -> Prompt:
         parts = [_Part(instruction)] if isinstance(instruction, str) else _listed(instruction.parts)
         prompt.messages.append(Message("system", [_content(part) for part in parts]))
     history = _History()
-    for turn in _listed(fields.take("contents", _TURNS)):
-        prompt.messages.append(history.message(turn))
+    turns = _listed(fields.take("contents", _TURNS))
+    for by_model, run in groupby(turns, lambda turn: turn.role == "model"):
+        said = [part for turn in run for part in _listed(turn.parts)]
+        prompt.messages.append(history.reply(said) if by_model else history.user_turn(said))
     for tool in _listed(fields.take("tools", _OBJECTS)):
         prompt.tools += _tools(Fields(tool, prompt.dropped, "tools.", camel))
     _read_tool_config(fields.section("toolConfig"), prompt)
@@ -111,15 +115,21 @@ class _History:
     def __init__(self) -> None:
         self._calls = 0
         self._thought: list[str] = []
-        self._last_role: str | None = None
-        self._open: dict[str, list[str]] = {}
+        self._open: dict[str, OrderedDict[str, None]] = {}
 
-    def message(self, turn: _Turn) -> Message:
-        if turn.role == "model" and self._last_role != "model":
-            self._open = {}  # a call that the turn before left unanswered stays so
-        self._last_role = turn.role
-        parts = [read for part in _listed(turn.parts) for read in self._parts(part)]
-        return Message("assistant" if turn.role == "model" else "user", parts)
+    def user_turn(self, parts: list[_Part]) -> Message:
+        return Message("user", [read for part in parts for read in self._parts(part)])
+
+    def reply(self, parts: list[_Part]) -> Message:
+        """Clients keep a streamed reply as it came: a turn for each chunk, cut in mid-word."""
+        self._open = {}  # a call that the turn before left unanswered stays so
+        joined: list[Part] = []
+        for kind, run in groupby(self.user_turn(parts).parts, type):
+            if kind is Text:
+                joined.append(Text("".join([each.text for each in run if type(each) is Text])))
+            else:
+                joined += run
+        return Message("assistant", joined)
 
     def _parts(self, part: _Part) -> Iterator[Part]:
         signature = unseal(part.camel_signature or part.thought_signature)
@@ -135,7 +145,7 @@ class _History:
         if call := part.camel_call or part.function_call:
             self._calls += 1
             call_id = call.id or f"call_{self._calls}"
-            self._open.setdefault(call.name, []).append(call_id)
+            self._open.setdefault(call.name, OrderedDict())[call_id] = None
             yield ToolCall(call_id, call.name, raw_text(call.args))
         elif response := part.camel_response or part.function_response:
             yield self._result(response)
@@ -143,8 +153,10 @@ class _History:
             yield _content(part)
 
     def _result(self, response: _Function) -> ToolResult:
-        waiting = self._open.get(response.name) or [response.id or response.name]
-        call_id = waiting.pop(waiting.index(response.id) if response.id in waiting else 0)
+        call_id = response.id or response.name
+        if waiting := self._open.get(response.name):
+            call_id = call_id if call_id in waiting else next(iter(waiting))
+            del waiting[call_id]
         # A lone `output` or `error` is a wrapper around the result, and no part of it.
         raw = response.response
         wrapper = decoded(raw, TOP_LEVEL, "functionResponse.response") if given(raw) else {}
@@ -210,7 +222,8 @@ def _read_generation_config(config: Fields, prompt: Prompt) -> None:
     thinking = config.section("thinkingConfig")
     budget = thinking.take("thinkingBudget", COUNT)
     effort = _LEVELS.get((thinking.take("thinkingLevel", TEXT) or "").upper())
-    if thinking.take("includeThoughts", FLAG) or effort or budget is not None:
+    prompt.show_reasoning = bool(thinking.take("includeThoughts", FLAG))
+    if prompt.show_reasoning or effort or budget is not None:
         prompt.thinking = Thinking(effort, None if budget == -1 else budget)
     thinking.close()
     schema = _schema(config, "responseJsonSchema", "responseSchema")

@@ -44,4 +44,7 @@ def json_schema(schema: Any) -> Any:
     nullable = converted.pop("nullable", False)
     if isinstance(kind := converted.get("type"), str):
         converted["type"] = [kind.lower(), "null"] if nullable else kind.lower()
+    for key, null in (("enum", None), ("anyOf", {"type": "null"})):
+        if nullable and isinstance(converted.get(key), list):
+            converted[key] = [*converted[key], null]
     return converted

@@ -49,8 +49,8 @@ class Writer(BlockWriter):
         return b""
 
     def grew(self, part: ReplyPart, piece: str) -> bytes:
-        if isinstance(part, ToolCall):
-            return b""  # a call is sent whole
+        if isinstance(part, ToolCall) or self._hides(part):  # a call is sent whole
+            return b""
         written = {"text": piece} if isinstance(part, Text) else {"text": piece, "thought": True}
         return data_event(self._response([written]))
 
@@ -70,9 +70,14 @@ class Writer(BlockWriter):
         parts = [written for part in reply.parts for written in self._parts(part)]
         return json.encode(self._response(parts, reply.finish))
 
+    def _hides(self, part: ReplyPart) -> bool:
+        return isinstance(part, Reasoning) and not self.wishes.reasoning
+
     def _parts(self, part: ReplyPart) -> list[dict[str, Any]]:
         if isinstance(part, Text):
             return [{"text": part.text}]
+        if self._hides(part):
+            return []
         if isinstance(part, Reasoning):
             signed = {"thoughtSignature": seal(part.signature)} if part.signature else {}
             return [{"text": part.text, "thought": True, **signed}]
@@ -84,7 +89,9 @@ class Writer(BlockWriter):
     def _response(
         self, parts: list[dict[str, Any]], finish: Finish | None = None
     ) -> dict[str, Any]:
-        candidate: dict[str, Any] = {"content": {"role": "model", "parts": parts}, "index": 0}
+        # The SDK's chats forget a whole turn if one of its chunks has no parts.
+        content = {"role": "model", "parts": parts or [{"text": ""}]}
+        candidate: dict[str, Any] = {"content": content, "index": 0}
         response = {"candidates": [candidate], "modelVersion": self._model, "responseId": self._id}
         if finish is None:
             return response

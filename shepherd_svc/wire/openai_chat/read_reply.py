@@ -36,6 +36,7 @@ class _Details(Struct):
 class _Usage(Struct):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
+    total_tokens: int | None = None
     prompt_tokens_details: _Details | None = None
     completion_tokens_details: _Details | None = None
 
@@ -65,18 +66,18 @@ def glance(data: bytes, progress: Progress) -> bool:
     progress.model = progress.model or outline.model or ""
     if usage := outline.usage:
         prompt = usage.prompt_tokens_details or _NO_DETAILS
-        progress.usage = Usage(
-            usage.prompt_tokens or 0,
-            usage.completion_tokens or 0,
-            prompt.cached_tokens or 0,
-            prompt.cache_write_tokens or 0,
-            (usage.completion_tokens_details or _NO_DETAILS).reasoning_tokens or 0,
-        )
+        asked, written = usage.prompt_tokens or 0, usage.completion_tokens or 0
+        reasoning = (usage.completion_tokens_details or _NO_DETAILS).reasoning_tokens or 0
+        if usage.total_tokens == asked + written + reasoning:  # xAI counts reasoning apart
+            written += reasoning
+        cached, cache_written = prompt.cached_tokens or 0, prompt.cache_write_tokens or 0
+        progress.usage = Usage(asked, written, cached, cache_written, reasoning)
     reason = outline.choices[0].finish_reason if outline.choices else None
     if given(outline.error) or reason == "error":
         raise classify(200, data, FAMILY)
     if reason:
         progress.reason = _REASONS.get(reason, Reason.STOP)
+        progress.choices_ended += len(outline.choices or ())
     return usage is not None and not outline.choices
 
 
@@ -126,11 +127,26 @@ class _Completion(Struct):
 _COMPLETION = json.Decoder(_Completion)
 
 
+class _Open(Struct):
+    """The latest call under one of the upstream's indexes."""
+
+    number: int
+    id: str | None
+    name: str
+    # The last character of its arguments so far.
+    tail: str = ""
+
+    def goes_on_with(self, call_id: str | None, name: str, arguments: str) -> bool:
+        """Some servers repeat the name in each fragment; Gemini's sends whole calls with no id."""
+        if call_id:
+            return call_id == self.id
+        return name == self.name and not (self.tail == "}" and arguments[:1] in ("{", ""))
+
+
 class Reader(ReplyReader):
     def __init__(self, issuer: str) -> None:
         super().__init__(issuer)
-        # The latest call under each of the upstream's indexes: our index, and its id.
-        self._latest: dict[int | None, tuple[int, str | None]] = {}
+        self._latest: dict[int | None, _Open] = {}
         self._reasoning_to_sign = False
 
     def chunk(self, data: bytes) -> Iterator[Delta]:
@@ -162,17 +178,16 @@ class Reader(ReplyReader):
 
     def _call(self, call: _Call) -> Iterator[Delta]:
         function = call.function or _Function()
+        name, raw = function.name or "", function.arguments
+        is_object = given(raw) and not bytes(raw).startswith(b'"')  # as a few servers send them
+        arguments = raw_text(raw) if is_object else json.decode(raw) if given(raw) else ""
         latest = self._latest.get(call.index)
-        # Gemini's compatible API sends each call whole, under one index and often with no id.
-        # Other servers repeat the id, or the name and id, with every fragment.
-        if latest is None or (function.name and (not call.id or call.id != latest[1])):
+        if latest is None or (name and not latest.goes_on_with(call.id, name, arguments)):
             yield from self._google_signature(call.extra_content)
-            latest = self._latest[call.index] = (self.calls, call.id)
-            yield self.start_call(call.id, function.name or "")
-        if given(function.arguments):
-            text = bytes(function.arguments).startswith(b'"')  # a few servers send an object
-            arguments = json.decode(function.arguments) if text else raw_text(function.arguments)
-            yield from self.add_arguments(latest[0], arguments)
+            latest = self._latest[call.index] = _Open(self.calls, call.id, name)
+            yield self.start_call(call.id, name)
+        latest.tail = arguments.rstrip()[-1:] or latest.tail
+        yield from self.add_arguments(latest.number, arguments)
 
     def _sign_reasoning(self) -> Iterator[Delta]:
         self._reasoning_to_sign = False

@@ -127,6 +127,8 @@ def _file(file: File) -> dict[str, Any]:
     if file.url:
         raise cannot_carry("a file given by URL")
     kind, _, subtype = file.media_type.partition("/")
+    if kind == "video":
+        raise cannot_carry(f"an attachment of type {file.media_type}")
     if kind == "audio":
         audio = {"data": file.data, "format": "mp3" if subtype == "mpeg" else subtype}
         return {"type": "input_audio", "input_audio": audio}

@@ -75,3 +75,15 @@ def test_a_killed_shepherd_leaves_no_engine(local):
 def test_a_bad_model_stops_the_start_with_its_cause(local, content, words):
     (local.path / "tiny.gguf").write_bytes(content)
     assert words in local.error("-m", "tiny.gguf", "--server", "--port", "0")
+
+
+def test_a_reload_keeps_the_loaded_model_unless_its_options_change(local):
+    local.ok("provider", "add", "tiny", "-m", "tiny.gguf")
+    server = local.serve()
+    first = server.chat().json()["pid"]
+    local.ok("provider", "tiny", "set", "temperature", "0.5")
+    until(lambda: "was reloaded" in server.log)
+    assert server.chat().json()["pid"] == first
+    local.ok("provider", "tiny", "set", "context_size", "64")
+    until(lambda: server.chat().json()["options"].get("--ctx-size") == "64")
+    until(lambda: is_gone(first))

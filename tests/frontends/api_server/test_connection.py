@@ -34,7 +34,7 @@ def exchange(server, data):
         (b"[]", "JSON object"),
         (b'{"\xff": 1}', "not valid JSON"),
         (b'{"model": 3, "messages": []}', "`model` must be a string"),
-        (b'{"model": "\xff", "messages": []}', "`model` can't be read"),
+        (b'{"model": "\xff", "messages": []}', "not UTF-8"),
         (b'{"model": "m", "messages": "hi"}', "`messages` must be an array"),
         (b'{"model": "m"}', "`messages` is missing"),
         (b'{"messages": []}', "`model` is missing"),
@@ -188,3 +188,12 @@ def test_a_slow_client_holds_back_the_provider_and_loses_nothing(home, mock):
         assert psutil.Process(server.process.pid).memory_info().rss - before < 30e6
         assert len(events_of(reply.read().decode())) == total + 1
     assert server.chat().status_code == 200
+
+
+@pytest.mark.parametrize("after", [b"xx\n", b"GET /health HTTP/1.1\r\n\r\n" * 3])
+def test_a_client_is_seen_to_leave_whatever_it_sent_last(relay, mock, after):
+    mock.once(lambda seen: seen.wait_for_close())
+    with relay.connect() as connection:
+        connection.sendall(relay.raw_request(HELLO | {"padding": "x" * 600_000}) + after)
+        until(lambda: mock.requests)
+    assert mock.closed.acquire(timeout=10)

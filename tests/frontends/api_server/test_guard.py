@@ -76,7 +76,7 @@ def test_a_key_starts_and_stops_working_without_a_restart(home, mock):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (["remove"], "removed"),
+        (["remove"], "no longer accepted"),
         (["set", "--expires", "1s"], "expired"),
         (["set", "--models", "x"], "no longer"),
     ],
@@ -141,3 +141,15 @@ def test_runtime_keys_are_private_fresh_and_removed(home, mock):
     first.stop()
     assert not list(first.record_file.parent.iterdir())
     assert home.relay(mock).chat(first.key).status_code == 401
+
+
+def test_a_key_store_is_read_again_after_a_passing_failure(home, mock):
+    key = home.key("ada")
+    server = home.relay(mock)
+    lock = home.data / ".keys.db.lock"
+    lock.unlink()
+    lock.mkdir()
+    (home.data / "keys.db").touch()
+    until(lambda: server.chat(key).status_code == 401)
+    lock.rmdir()
+    until(lambda: server.chat(key).status_code == 200)

@@ -1,0 +1,160 @@
+import csv
+import io
+import time
+from collections import Counter
+from datetime import UTC, datetime
+
+import apsw
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from shepherd_svc.metering.ledger import ledger_at, read_totals
+from tests.support.replies import Answer
+from tests.support.shepherd import provider, until
+from tests.support.upstream import refusal, stalled_stream
+
+INSERT = "INSERT INTO calls VALUES (NULL, 0, ?, '', ?2, ?2, 'p', 'm', 'ok', ?3, 0, 0, 0, 0, 1, 0)"
+
+
+def rows(home, columns):
+    with apsw.Connection(str(home.data / "ledger.db")) as db:
+        return db.execute(f"SELECT {columns} FROM calls").fetchall()
+
+
+@settings(max_examples=40)
+@given(
+    calls=st.lists(st.tuples(st.integers(0, 130), st.sampled_from("ab"), st.integers(1, 99))),
+    ends=st.tuples(st.integers(0, 130), st.integers(0, 130)).map(sorted),
+    by=st.sampled_from([["key"], ["day"], ["day", "key"], ["model"]]),
+    key=st.sampled_from([None, "a"]),
+)
+def test_totals_equal_the_calls_for_any_period(tmp_path_factory, calls, ends, by, key):
+    with ledger_at(tmp_path_factory.mktemp("ledger") / "ledger.db") as db:
+        for number, (day, name, tokens) in enumerate(calls):
+            db.execute(INSERT, (day * 86400 + 86399, name, tokens))
+            if number % 4 == 0:
+                read_totals(db, by, 0, 0, None)
+        totals = read_totals(db, by, *ends, key)
+    expected = Counter()
+    for day, name, tokens in calls:
+        if ends[0] <= day <= ends[1] and key in (None, name):
+            expected[tuple({"key": name, "day": day, "model": "m"}[each] for each in by)] += tokens
+    assert {tuple(row[each] for each in by): row["input"] for row in totals} == expected
+
+
+def test_each_kind_of_call_is_entered_and_no_prompt(home, mock):
+    key = home.key("ada")
+    home.configure(retries=0)
+    server = home.relay(mock)
+    secret = [{"role": "user", "content": "my diagnosis"}]
+    server.chat(key, model="gpt-4o", messages=secret)
+    server.chat(key, model="gpt-4o", messages=secret, stream=True)
+    server.post("/v1/embeddings", {"model": "mine", "input": "my diagnosis"}, key)
+    mock.once(refusal(500, "Can't read 'my diagnosis'"), stalled_stream)
+    server.chat(key, model="gpt-4o")
+    with server.stream(key, model="gpt-4o"):
+        pass
+    assert mock.closed.acquire(timeout=10)
+    assert server.stop() == 0
+
+    entered = rows(home, "key, outcome, input, output, estimated, cost")
+    cost = 11 * 2500 + 7 * 10_000
+    assert entered[:4] == [
+        *[("ada", "ok", 11, 7, 0, cost)] * 2,
+        ("ada", "ok", 3, 0, 0, None),
+        ("ada", "outage", 0, 0, 0, 0),
+    ]
+    _, outcome, *figures = entered[4]
+    assert outcome == "cancelled"
+    assert all(figures)
+    assert not any(
+        b"diagnosis" in path.read_bytes() for path in home.path.rglob("*") if path.is_file()
+    )
+
+
+def test_usage_as_a_table_json_and_csv(home, mock):
+    key = home.key("ada")
+    server = home.relay(mock)
+    for model in ("gpt-4o", "gpt-4o", '=HYPERLINK("x");@y\x1b[2J'):
+        server.chat(key, model=model)
+    server.stop()
+
+    (ada,) = home.json("usage")
+    assert (ada["calls"], ada["input_tokens"], ada["cost_usd"], ada["known_cost_usd"]) == (
+        3,
+        33,
+        None,
+        0.000195,
+    )
+    assert "$0.000195 + unknown" in home.ok("usage")
+    table = home.ok("usage", "--by", "model")
+    assert "\x1b" not in table
+    assert table.splitlines()[1].endswith(" unknown")
+    odd, plain = csv.DictReader(
+        io.StringIO(home.ok("usage", "--by", "day,model", "--since", "7d", "--csv"))
+    )
+    assert (odd["model"], odd["cost_usd"]) == ("'=HYPERLINK(\"x\");'@y\\x1b[2J", "unknown")
+    assert (plain["cost_usd"], plain["calls"], plain["day"]) == (
+        "0.000195",
+        "2",
+        f"{datetime.now(UTC):%F}",
+    )
+    assert home.json("usage", "--until", "2020-01") == []
+
+
+def test_a_kill_loses_nothing_that_was_written_and_old_calls_leave_their_totals(home, mock):
+    with ledger_at(home.data / "ledger.db") as db:
+        db.executemany(INSERT, [(time.time() - 100 * 86400, "old", 5)] * 3)
+    server = home.relay(mock)
+    until(
+        lambda: server.chat() and time.sleep(0.2) is None and ("old",) not in rows(home, "key"), 20
+    )
+    until(lambda: len(rows(home, "key")) == len(mock.requests))
+    server.process.kill()
+    assert {row["key"]: row["calls"] for row in home.json("usage")} == {
+        "old": 3,
+        "(local)": len(mock.requests),
+    }
+
+
+def test_a_local_chains_call_is_counted_once_under_one_request_id(home, mock):
+    key = home.key("ada")
+    inner = home.relay(mock)
+    outer = home.serve("--api-base", inner.url)
+    request_id = outer.chat(key).headers["X-Request-Id"]
+    assert mock.last.headers["X-Request-Id"] == request_id
+    outer.stop()
+    inner.stop()
+    assert rows(home, "request_id") == [(request_id,)] * 2
+    assert [row["calls"] for row in home.json("usage") + home.json("usage", "--by", "day")] == [
+        1,
+        1,
+    ]
+
+
+def test_totals_equal_the_providers_count_after_cancels_failovers_and_a_restart(
+    home, mock, other_mock
+):
+    home.configure(
+        providers=[provider(mock, "openai", "a"), provider(other_mock, "anthropic", "b")]
+    )
+    home.configure(aliases={"m": ["a/m", "b/m"]}, cooldown=0.001, retries=0)
+    answered = cancelled = 0
+    for _ in range(2):
+        server = home.serve()
+        for number in range(60):
+            until(
+                lambda server=server: server.chat(model="m").headers["X-Shepherd-Provider"] == "a"
+            )
+            mock.once([Answer(), refusal(503, "Down"), stalled_stream][number % 3])
+            with server.stream(model="m") as reply:
+                cancelled += number % 3 == 2 or reply.read() is None
+        assert server.stop() == 0
+    failed = 40
+    answered = len(mock.requests) + len(other_mock.requests) - failed - cancelled
+
+    a, b = home.json("usage", "--by", "provider")
+    assert (a["calls"], b["calls"]) == (len(mock.requests), len(other_mock.requests))
+    assert (a["failed_calls"], a["estimated_calls"], cancelled) == (failed, 40, 40)
+    exact = [row for row in rows(home, "estimated, input, output") if not row[0]]
+    assert [sum(column) for column in zip(*exact, strict=True)] == [0, 11 * answered, 7 * answered]
