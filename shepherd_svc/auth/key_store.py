@@ -6,7 +6,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from msgspec import DecodeError, json
+from msgspec import DecodeError, json, structs
 
 from shepherd_svc.auth.keys import ClientKey, secret_of
 from shepherd_svc.config.file import get
@@ -43,7 +43,7 @@ class KeyDatabase:
             gone = [(key_id,) for key_id in before.keys() - after.keys()]
             db.executemany("DELETE FROM client_keys WHERE id = ?", gone)
             changed = [key for key in after.values() if before.get(key.id) != key]
-            records = [(key.id, json.encode(key).decode()) for key in changed]
+            records = [(key.id, _encoded(key)) for key in changed]
             db.executemany("INSERT OR REPLACE INTO client_keys VALUES (?, ?)", records)
 
     def _decoded(self, rows: list[Any]) -> list[ClientKey]:
@@ -78,6 +78,13 @@ class KeyFile:
             }
             if len(kept) < len(entries):
                 write_json_object(self.path, kept)
+
+
+def _encoded(key: ClientKey) -> str:
+    record = structs.asdict(key)
+    if limits := record.pop("limits").given():
+        record["limits"] = limits
+    return json.encode(record).decode()
 
 
 def _from_entry(token: str, entry: dict[str, Any]) -> ClientKey:

@@ -7,7 +7,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from shepherd_svc.config.limits import Limits
+from shepherd_svc.config.limits import NO_LIMITS, Limits
 
 Grant = Literal["tools", "session", "metrics", "admin"]
 
@@ -29,7 +29,7 @@ class ClientKey(Struct, frozen=True, kw_only=True):
     grants: tuple[Grant, ...] = ()
     # Glob patterns. With none, every model is allowed.
     models: tuple[str, ...] = ()
-    limits: Limits | None = None
+    limits: Limits = NO_LIMITS
     created: float | None = None
     expires: float | None = None
 

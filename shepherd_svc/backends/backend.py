@@ -21,6 +21,7 @@ _LARGEST_ESTIMATE = 200_000
 
 # "stored" makes, reads or changes an object that the provider keeps, such as a conversation.
 Operation = Literal["generate", "embed", "count", "stored"]
+METERED = ("generate", "embed")
 
 
 class Call(Struct):
@@ -43,19 +44,17 @@ class Call(Struct):
     path: str = ""
     # The names by which a key may be allowed this call's model. Routing sets them.
     model_names: tuple[str, ...] = ()
+    input_estimate: int = 0
 
-    @property
-    def is_metered(self) -> bool:
-        return self.operation in ("generate", "embed")
-
-    def estimated_input(self) -> int:
-        return min(self.size // BYTES_PER_TOKEN + 1, _LARGEST_ESTIMATE)
+    def __post_init__(self) -> None:
+        if self.operation in METERED:
+            self.input_estimate = min(self.size // BYTES_PER_TOKEN + 1, _LARGEST_ESTIMATE)
 
     def estimated_usage(self, progress: Progress) -> Usage:
         """For a reply whose provider did not say, or did not get to say, what it used."""
         known = progress.usage or Usage()
         return Usage(
-            known.input or self.estimated_input(),
+            known.input or self.input_estimate,
             max(known.output, progress.events),
             known.cached,
             known.cache_written,

@@ -12,7 +12,7 @@ from shepherd_svc.backends.link import Link
 from shepherd_svc.backends.local.llamacpp import LlamaCpp, command_of, model_name
 from shepherd_svc.backends.network import reach
 from shepherd_svc.chat.errors import ChatError
-from shepherd_svc.config.limits import Limits, RateLimits
+from shepherd_svc.config.limits import Limits
 from shepherd_svc.config.presets import PRESETS
 from shepherd_svc.config.providers import Provider
 from shepherd_svc.config.secrets import SecretStore
@@ -26,7 +26,7 @@ class Connected(Struct):
     # The model that answers unless a client names another, or "" if the client must name one.
     model: str
     prices: PriceList
-    limits: Limits | None
+    limits: Limits
     # It has this model and no other.
     exclusive: bool = False
     host: str = ""
@@ -49,7 +49,7 @@ def connect(
         )
     if provider.token_url and not provider.api_key:
         raise SetupError("This version has no OAuth client credentials. Give it an api_key.")
-    limits = None if provider.rate_limits == RateLimits() else provider.rate_limits.as_limits()
+    limits = provider.rate_limits.as_limits()
     if provider.type == "llamacpp":
         engine = running.backend if running else None
         if isinstance(engine, LlamaCpp) and engine.command == command_of(provider):

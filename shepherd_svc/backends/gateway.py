@@ -4,14 +4,16 @@ import asyncio
 import logging
 import random
 from itertools import count
+from time import monotonic
 
 from shepherd_svc.backends.attempt import Shared
-from shepherd_svc.backends.backend import Call, Sink
+from shepherd_svc.backends.backend import METERED, Call, Sink
 from shepherd_svc.backends.balance import Balancer, still_waiting
-from shepherd_svc.backends.bill import Bill
+from shepherd_svc.backends.bill import Bill, UnpricedError
 from shepherd_svc.backends.routing import Deployment, Route, Router
 from shepherd_svc.backends.stored import route_by_stored_objects
 from shepherd_svc.chat.errors import ChatError, Fault, UncarriedError
+from shepherd_svc.config.limits import NO_LIMITS
 from shepherd_svc.metering.meter import LiveAccount, Meter
 from shepherd_svc.wire.replies import Progress
 from shepherd_svc.wire.responses import RESPONSES
@@ -40,7 +42,7 @@ class Gateway:
         self._balancer = Balancer(shared.settings.cooldown)
 
     async def serve(self, call: Call, sink: Sink) -> None:
-        account = self.meter.enter(call.key, call.estimated_input() if call.is_metered else 0)
+        account = self.meter.enter(call.key, call.input_estimate)
         self.open_calls += 1
         try:
             if call.dialect is RESPONSES:
@@ -83,23 +85,25 @@ class Gateway:
         self, call: Call, account: LiveAccount, deployment: Deployment, sink: Sink
     ) -> ChatError | None:
         """Returns a failure that another attempt may get past, and raises any other."""
-        connected = deployment.connected
-        bill = Bill(self.meter, call, account, deployment) if call.is_metered else None
-        progress = bill.progress if bill else Progress()
-        failure: BaseException | None = None
-        key_may_pay = False
+        connected, meter, progress = deployment.connected, self.meter, Progress()
+        provider = meter.provider(connected.provider.name, connected.limits)
+        bill = Bill(
+            meter, call, connected, deployment.model, account, provider, progress, monotonic()
+        )
+        metered, key_may_pay = call.operation in METERED, False
         try:
-            if bill and (limits := call.key.limits) and limits.has_budget:
-                if unpriced := bill.unpriced(limits):
-                    return unpriced
-                await bill.reserve_for_key(limits)  # its refusal would be the same anywhere
-            key_may_pay = True
-            if bill and connected.limits:
-                await bill.reserve_for_provider(connected.limits)
+            if metered and account.has_budget:
+                await bill.reserve(account)
+            key_may_pay = True  # until here, a refusal would be the same at any deployment
+            if metered and connected.limits is not NO_LIMITS:
+                if provider.has_budget:
+                    await bill.reserve(provider)
+                meter.visit(provider, call.key, call.input_estimate)
             await connected.backend.answer(call, deployment.model, sink, progress)
         except BaseException as error:
-            failure = error
-            if isinstance(error, UncarriedError):  # a deployment that speaks another API may
+            if metered:
+                bill.settle(error, sink.started)
+            if isinstance(error, UncarriedError | UnpricedError):
                 return error
             if not (
                 key_may_pay and isinstance(error, ChatError) and error.fault in _WORTH_FAILING_OVER
@@ -110,10 +114,8 @@ class Gateway:
             if sink.started:
                 raise
             return error
-        finally:
-            if bill:
-                bill.settle(failure, sink.started)
-            failure = None  # its traceback refers to this frame
+        if metered:
+            bill.settle(None, sink.started)
         return None
 
     def _check_other_models(self, call: Call, route: Route) -> None:

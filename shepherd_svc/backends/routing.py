@@ -13,6 +13,7 @@ from shepherd_svc.config.settings import AliasTarget
 
 _LISTING_PATIENCE = 5
 _NAMES_SHOWN = 40
+_ROUTES_KEPT = 1024
 
 
 class Deployment(Struct):
@@ -62,11 +63,16 @@ class Router:
             name: route for route in reversed(self._own_routes.values()) for name in route.names
         }
         self._named |= self._own_routes | self._aliases
+        self._recent: dict[str, Route] = {}
         self._stores = [each for each in providers if each.provider.type == "openai-responses"]
         self.stores_objects = bool(self._stores)
 
     def route(self, model: str, key: ClientKey, embedding: bool = False) -> Route:
-        route = self._named.get(model) or self._unnamed(model, key)
+        route = self._named.get(model) or self._recent.get(model)
+        if route is None:
+            if len(self._recent) >= _ROUTES_KEPT:
+                self._recent.clear()
+            route = self._recent[model] = self._unnamed(model, key)
         if embedding and model not in self._aliases:
             connected = route.deployments[0].connected
             own = self._own_routes.get(connected.provider.name)

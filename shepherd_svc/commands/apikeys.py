@@ -7,9 +7,10 @@ import time
 from collections.abc import Callable, Collection
 from datetime import datetime
 from functools import cached_property
+from math import inf
 from typing import Any, get_args
 
-from msgspec import Struct, structs, to_builtins
+from msgspec import Struct, structs
 
 from shepherd_svc.auth.key_store import KeyFile
 from shepherd_svc.auth.keys import ClientKey, Grant, new_token, secret_of
@@ -55,9 +56,9 @@ class KeyChange(Struct, kw_only=True):
             changes["models"] = () if "all" in map(str.lower, models) else tuple(models)
         if self.expires is not None:
             changes["expires"] = _expiry(self.expires)
-        return structs.replace(key, limits=self._limits(key.limits or Limits()), **changes)
+        return structs.replace(key, limits=self._limits(key.limits), **changes)
 
-    def _limits(self, limits: Limits) -> Limits | None:
+    def _limits(self, limits: Limits) -> Limits:
         changes: dict[str, Any] = {}
         for name in ("rpm", "tpm", "concurrency"):
             if (text := getattr(self, name)) is not None:
@@ -66,8 +67,7 @@ class KeyChange(Struct, kw_only=True):
             changes |= _budget("--budget", "usd", text)
         for text in self.token_budget or ():
             changes |= _budget("--token-budget", "tokens", text)
-        limits = structs.replace(limits, **changes)
-        return None if limits == Limits() else limits
+        return structs.replace(limits, **changes)
 
 
 class Keys:
@@ -177,7 +177,7 @@ def described(key: ClientKey) -> dict[str, Any]:
         "expires": moment(key.expires),
         "expired": bool(key.expires and key.expires <= time.time()),
         "old_key_until": moment(key.secrets[-2].expires) if len(key.secrets) > 1 else None,
-        "limits": to_builtins(key.limits or Limits()),
+        "limits": {name: _whole(value) for name, value in key.limits.given().items()},
         "notes": key.notes,
     }
 
@@ -187,26 +187,29 @@ def _number(text: str) -> float | None:
     found = _NUMBER.fullmatch(text.strip().lower())
     if not found:
         return None
-    number = float(re.sub("[,_]", "", found[1])) * _MULTIPLES[found[2]]
-    return int(number) if number.is_integer() else number
+    return _whole(round(float(re.sub("[,_]", "", found[1])) * _MULTIPLES[found[2]], 9))
 
 
-def _rate(flag: str, text: str) -> float | None:
+def _whole(number: float) -> float:
+    return int(number) if number == int(number) else number
+
+
+def _rate(flag: str, text: str) -> float:
     if text.strip().lower() == "none":
-        return None
+        return inf
     number = _number(text)
     if not isinstance(number, int) or number < 1:
         raise SetupError(f"{flag} takes a whole number above 0, or `none`, not '{text}'.")
     return number
 
 
-def _budget(flag: str, unit: str, text: str) -> dict[str, float | None]:
+def _budget(flag: str, unit: str, text: str) -> dict[str, float]:
     amount, _, period = (word.strip() for word in text.lower().partition("/"))
     periods = [period] if period or amount != "none" else ["day", "month"]
     number = _number(amount)
     if periods[0] not in ("day", "month") or (number is None and amount != "none"):
         raise SetupError(f"{flag} takes AMOUNT/day, AMOUNT/month or `none`, not '{text}'.")
-    return {f"{unit}_per_{each}": number for each in periods}
+    return {f"{unit}_per_{each}": inf if number is None else number for each in periods}
 
 
 def _span(text: str) -> float | None:

@@ -1,34 +1,34 @@
 """What a key or a provider may use, and what a provider charges."""
 
+from math import inf
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
 Amount = Annotated[float, Meta(ge=0, le=1e15)]
 
 
-class Limits(Struct, frozen=True, omit_defaults=True):
-    """None is no limit. Days and months are UTC."""
+class Limits(Struct, frozen=True):
+    """Days and months are UTC."""
 
-    rps: float | None = None
-    rpm: float | None = None
-    tpm: float | None = None
-    concurrency: float | None = None
-    usd_per_day: float | None = None
-    usd_per_month: float | None = None
-    tokens_per_day: float | None = None
-    tokens_per_month: float | None = None
+    rps: float = inf
+    rpm: float = inf
+    tpm: float = inf
+    concurrency: float = inf
+    usd_per_day: float = inf
+    usd_per_month: float = inf
+    tokens_per_day: float = inf
+    tokens_per_month: float = inf
     # The part of a budget at which the log says that it is running out.
     warn_at: float = 0.85
 
-    @property
-    def has_money_budget(self) -> bool:
-        return self.usd_per_day is not None or self.usd_per_month is not None
+    def given(self) -> dict[str, float]:
+        """Without the defaults, which JSON could not hold."""
+        usual = structs.asdict(NO_LIMITS)
+        return {name: value for name, value in structs.asdict(self).items() if value != usual[name]}
 
-    @property
-    def has_budget(self) -> bool:
-        tokens = self.tokens_per_day is not None or self.tokens_per_month is not None
-        return tokens or self.has_money_budget
+
+NO_LIMITS = Limits()
 
 
 class RateLimits(Struct, frozen=True, omit_defaults=True):
@@ -43,15 +43,16 @@ class RateLimits(Struct, frozen=True, omit_defaults=True):
     warning_threshold: Annotated[float, Meta(ge=0, le=1)] = 0.85
 
     def as_limits(self) -> Limits:
-        return Limits(
-            rps=self.requests_per_second or None,
-            rpm=self.requests_per_minute or None,
-            tpm=self.tokens_per_minute or None,
-            tokens_per_day=self.tokens_per_day or None,
-            tokens_per_month=self.tokens_per_month or None,
-            usd_per_month=self.max_cost_per_month or None,
+        limits = Limits(
+            rps=self.requests_per_second or inf,
+            rpm=self.requests_per_minute or inf,
+            tpm=self.tokens_per_minute or inf,
+            tokens_per_day=self.tokens_per_day or inf,
+            tokens_per_month=self.tokens_per_month or inf,
+            usd_per_month=self.max_cost_per_month or inf,
             warn_at=self.warning_threshold,
         )
+        return NO_LIMITS if limits == NO_LIMITS else limits
 
 
 class Rates(Struct, frozen=True, omit_defaults=True):

@@ -13,10 +13,11 @@ from pathlib import Path
 from typing import Any
 
 import apsw
+from msgspec import structs
 
 from shepherd_svc.metering.accounts import DAY, Spend, first_day_of_month
 from shepherd_svc.metering.records import CHAINED, REFUSED, AuditEvent, Entry
-from shepherd_svc.store.sqlite import connect, opened, transaction
+from shepherd_svc.store.sqlite import connect, insert_many, opened, transaction
 from shepherd_svc.store.writer import BatchWriter
 
 FIGURES = (
@@ -81,6 +82,8 @@ _ROLL_UP = f"""
     UPDATE mark SET rolled_up = (SELECT max(id) FROM calls);
 """
 _ROLL_UP_SECONDS = 5
+# They are sorted in memory.
+_ROLL_UP_CALLS = 10_000
 _DELETED_AT_ONCE = 200_000
 _REFUSALS_KEPT = 1_000_000
 
@@ -92,6 +95,7 @@ class Ledger:
         self.days_kept = days_kept
         self._run = secrets.randbits(31)
         self._rolled_up_at = time.monotonic()
+        self._unrolled = 0
         self._seen_version = None
         self._writer: BatchWriter[Entry | AuditEvent] = BatchWriter(
             connect(path, _MIGRATIONS, wal=True), self._write
@@ -110,12 +114,16 @@ class Ledger:
         await self._writer.close()
 
     def _write(self, db: apsw.Connection, rows: list[Entry | AuditEvent]) -> None:
-        calls = [row for row in rows if type(row) is Entry]
-        db.executemany(f"INSERT INTO calls VALUES (NULL, {self._run}{', ?' * 14})", calls)
+        calls = [structs.astuple(row) for row in rows if type(row) is Entry]
+        insert_many(
+            db, "calls", f"(NULL, {self._run}{', ?' * len(Entry.__struct_fields__)})", calls
+        )
         if len(calls) < len(rows):
             write_audit(db, [row for row in rows if isinstance(row, AuditEvent)])
-        if time.monotonic() - self._rolled_up_at > _ROLL_UP_SECONDS:
-            self._rolled_up_at = time.monotonic()
+        self._unrolled += len(calls)
+        now = time.monotonic()
+        if now - self._rolled_up_at > _ROLL_UP_SECONDS or self._unrolled > _ROLL_UP_CALLS:
+            self._rolled_up_at, self._unrolled = now, 0
             _roll_up(db)
             self._forget_the_old(db)
 

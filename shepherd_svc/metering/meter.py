@@ -5,22 +5,20 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cached_property
+from math import inf
+
+from msgspec import structs
 
 from shepherd_svc.auth.keys import ClientKey
 from shepherd_svc.chat.errors import ChatError, Fault
-from shepherd_svc.config.limits import Limits
+from shepherd_svc.config.limits import NO_LIMITS, Limits
 from shepherd_svc.config.settings import Settings
-from shepherd_svc.metering.accounts import (
-    DAY,
-    Account,
-    Hold,
-    SharedWindows,
-    first_day_of_month,
-    takes_more_than_its_share,
-)
+from shepherd_svc.metering.accounts import DAY, Account, first_day_of_month
 from shepherd_svc.metering.ledger import Ledger
 from shepherd_svc.metering.metrics import Metrics
 from shepherd_svc.metering.records import REFUSED, AuditEvent, Entry
+from shepherd_svc.metering.windows import Shares, takes_more_than_its_share
 
 log = logging.getLogger(__name__)
 
@@ -28,18 +26,16 @@ log = logging.getLogger(__name__)
 class LiveAccount(Account):
     """An account, with the calls that wait for its reservations to settle."""
 
-    def __init__(self, title: str) -> None:
-        super().__init__(title)
-        self.queue = asyncio.Lock()
-        self.settled: asyncio.Future[None] | None = None
-        self.warned = False
-        # For a provider: each key's part in its limits.
-        self.request_shares, self.token_shares = SharedWindows(), SharedWindows()
+    settled: asyncio.Future[None] | None = None
 
-    def release(self, hold: Hold) -> None:
-        super().release(hold)
-        if self.settled and not self.settled.done():
-            self.settled.set_result(None)
+    @cached_property
+    def queue(self) -> asyncio.Lock:
+        return asyncio.Lock()
+
+    @cached_property
+    def shares(self) -> tuple[Shares, Shares]:
+        """For a provider: each key's part in its requests, and in its tokens."""
+        return Shares(), Shares()
 
 
 class Meter:
@@ -48,9 +44,9 @@ class Meter:
         self.settings = settings
         self.metrics = Metrics()
         self.open_calls = 0
+        self.today = int(time.time() // DAY)
         self._keys_stored = keys_stored
         self._busy_keys = 0
-        self._today = int(time.time() // DAY)
         self._keys: dict[str, LiveAccount] = {}
         self._providers: dict[str, LiveAccount] = {}
 
@@ -59,10 +55,10 @@ class Meter:
         account = self._keys.get(key.id) or self._account(f"key {key.id}")
         if self.open_calls * 2 >= self.settings.max_open_calls:
             self._check_crowding(account)
-        if limits := key.limits:
-            now = time.monotonic()
-            account.check_rates(limits, now)
-            account.count_request(limits, tokens, now)
+        if account.limits is not key.limits:
+            account.set_limits(key.limits)
+        if key.limits is not NO_LIMITS:
+            account.admit(tokens, time.monotonic())
         self._busy_keys += not account.open_calls
         account.open_calls += 1
         self.open_calls += 1
@@ -73,60 +69,61 @@ class Meter:
         self.open_calls -= 1
         self._busy_keys -= not account.open_calls
 
-    def provider(self, name: str) -> LiveAccount:
-        return self._providers.get(name) or self._account(f"provider {name}")
+    def provider(self, name: str, limits: Limits) -> LiveAccount:
+        account = self._providers.get(name) or self._account(f"provider {name}")
+        if account.limits is not limits:
+            account.set_limits(limits)
+        return account
 
-    def visit(self, provider: LiveAccount, limits: Limits, key: ClientKey, tokens: int) -> None:
-        """Counts one request against a provider's rates."""
-        now = time.monotonic()
-        provider.check_rates(limits, now)
+    def visit(self, provider: LiveAccount, key: ClientKey, tokens: int) -> None:
+        """Counts one request against a provider's rates, and against the key's share of them."""
+        now, limits = time.monotonic(), provider.limits
+        requests, token_shares = provider.shares
         if self._keys_stored() > 1:
-            if limits.rpm:
-                provider.request_shares.check(key.id, provider.requests, limits.rpm, now)
-            if limits.tpm:
-                provider.token_shares.check(key.id, provider.tokens, limits.tpm, now)
-                provider.token_shares.add(key.id, tokens, now)
-            if limits.rpm:
-                provider.request_shares.add(key.id, 1, now)
-        provider.count_request(limits, tokens, now)
+            requests.check(key.id, provider.requests, limits.rpm, now)
+            token_shares.check(key.id, provider.token_rate, limits.tpm, now)
+        provider.admit(tokens, now)
+        if limits.rpm < inf:
+            requests.add(key.id, 1, now)
+        if limits.tpm < inf:
+            token_shares.add(key.id, tokens, now)
 
-    def count_late_tokens(self, account: LiveAccount, key: ClientKey, tokens: int) -> None:
-        """What a call used beyond the estimate that it was let in with."""
-        now = time.monotonic()
-        account.tokens.add(tokens, now)
-        if self._keys.get(key.id) is not account and self._keys_stored() > 1:
-            account.token_shares.add(key.id, tokens, now)
+    async def wait_to_reserve(
+        self, account: LiveAccount, cost: int, tokens: int
+    ) -> tuple[int, int]:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self.settings.budget_wait), account.queue:
+                while (held := account.reserve(cost, tokens, self.today)) is None:
+                    account.settled = asyncio.get_running_loop().create_future()
+                    await account.settled
+                return held
+        message = f"{account.title} has the rest of its budget held for calls in progress."
+        error = ChatError(Fault.RATE_LIMIT, message, retry_after=1)
+        error.final = True  # the wait has been made
+        raise error
 
-    async def reserve(self, account: LiveAccount, limits: Limits, hold: Hold) -> Hold:
-        """Returns what was reserved, which must be released."""
-        if not account.has_room(limits, self._day()):
-            with suppress(TimeoutError):
-                async with asyncio.timeout(self.settings.budget_wait), account.queue:
-                    while not account.has_room(limits, self._day()):
-                        account.settled = asyncio.get_running_loop().create_future()
-                        await account.settled
-            if not account.has_room(limits, self._day()):
-                message = f"{account.title} has the rest of its budget held for calls in progress."
-                error = ChatError(Fault.RATE_LIMIT, message, retry_after=1)
-                error.final = True  # the wait has been made
-                raise error
-        return account.reserve(hold)
+    def release(self, account: LiveAccount, held: tuple[int, int]) -> None:
+        account.release(held)
+        if account.settled and not account.settled.done():
+            account.settled.set_result(None)
 
-    def record(self, entry: Entry, key: LiveAccount, provider: LiveAccount) -> None:
+    def record(self, entry: Entry, key: LiveAccount, provider: LiveAccount, admitted: int) -> None:
+        """`admitted` is the tokens that the rates have counted for it already."""
         if tokens := entry.input + entry.output:
-            self._day()
-            key.charge(entry.cost or 0, tokens)
-            provider.charge(entry.cost or 0, tokens)
+            self._turn_day(entry.time)
+            if key.charge(entry.cost or 0, tokens):
+                _warn(f"Key '{entry.key}'", key.limits)
+            if provider.charge(entry.cost or 0, tokens):
+                _warn(provider.title, provider.limits)
+            if key.limits.tpm < inf:
+                key.token_rate.add(tokens - admitted, time.monotonic())
+            if provider.limits.tpm < inf:
+                provider.token_rate.add(tokens - admitted, time.monotonic())
+                provider.shares[1].add(entry.key_id, tokens - admitted, time.monotonic())
         self.metrics.count(entry)
         self.ledger.add(entry)
-        if log.isEnabledFor(logging.DEBUG):
-            log.debug("call", extra={"fields": entry._asdict()})
-
-    def warn_if_low(self, account: LiveAccount, limits: Limits, name: str) -> None:
-        low = account.fullest_budget(limits) >= limits.warn_at
-        if low and not account.warned:
-            log.warning("'%s' has used %.0f%% of a budget.", name, limits.warn_at * 100)
-        account.warned = low
+        if self.settings.log_level == "debug":
+            log.debug("A call ended.", extra={"fields": structs.asdict(entry)})
 
     def refused(self, error: ChatError, key: str, peer: str, request_id: str) -> None:
         """The audit log gets the status and fault. The message may quote the request."""
@@ -136,10 +133,18 @@ class Meter:
 
     async def catch_up(self) -> None:
         """Takes in what earlier and other servers have spent."""
-        today = self._day()
+        self._turn_day(time.time())
+        today = self.today
         spending = await self.ledger.others_spending(today)
-        for name, spend in spending.items() if spending and today == self._day() else ():
-            self._account(name).others = spend
+        if spending and today == self.today:
+            for name, spend in spending.items():
+                self._account(name).set_others(spend)
+
+    def _turn_day(self, now: float) -> None:
+        if now >= (self.today + 1) * DAY:
+            yesterday, self.today = self.today, int(now // DAY)
+            for account in (*self._keys.values(), *self._providers.values()):
+                account.start_day(new_month=first_day_of_month(self.today) > yesterday)
 
     def _account(self, name: str) -> LiveAccount:
         kind, _, owner = name.partition(" ")
@@ -147,15 +152,6 @@ class Meter:
         if owner not in accounts:
             accounts[owner] = LiveAccount("This key" if kind == "key" else f"Provider '{owner}'")
         return accounts[owner]
-
-    def _day(self) -> int:
-        today = int(time.time() // DAY)
-        if today > self._today:
-            new_month = first_day_of_month(today) > self._today
-            for account in (*self._keys.values(), *self._providers.values()):
-                account.start_day(new_month=new_month)
-            self._today = today
-        return self._today
 
     def _check_crowding(self, account: Account) -> None:
         most = self.settings.max_open_calls
@@ -165,3 +161,7 @@ class Meter:
         if greedy or self.open_calls >= most:
             message = f"The gateway is at or near its {most} open calls (max_open_calls)."
             raise ChatError(Fault.RATE_LIMIT, message, retry_after=1)
+
+
+def _warn(who: str, limits: Limits) -> None:
+    log.warning("%s has used %.0f%% of a budget.", who, limits.warn_at * 100)

@@ -44,23 +44,26 @@ class Metrics:
         self._gauges: Mapping[str, tuple[str, float]] = {}
 
     def count(self, entry: Entry) -> None:
-        _, _, _, key, provider, model, outcome, *tokens, estimated, cost, seconds = entry
-        tally = self._tallies.get((key, provider, model, outcome))
-        if tally is None:
-            model = model if len(self._tallies) < _MOST_SERIES else "(other)"
-            tally = self._tallies.setdefault((key, provider, model, outcome), Tally())
-            self._durations.setdefault(provider, _Durations([0] * (len(_BUCKETS) + 1)))
+        labels = (entry.key, entry.provider, entry.model, entry.outcome)
+        tally = self._tallies.get(labels) or self._new_tally(entry)
         tally.calls += 1
-        tally.estimated_calls += estimated
-        tally.unpriced_calls += cost is None
-        tally.input_tokens += tokens[0]
-        tally.cached_tokens += tokens[1]
-        tally.reasoning_tokens += tokens[2]
-        tally.output_tokens += tokens[3]
-        tally.cost += cost or 0
-        durations = self._durations[provider]
-        durations.counts[bisect_left(_BUCKETS, seconds)] += 1
-        durations.seconds += seconds
+        tally.estimated_calls += entry.estimated
+        tally.input_tokens += entry.input
+        tally.cached_tokens += entry.cached
+        tally.reasoning_tokens += entry.reasoning
+        tally.output_tokens += entry.output
+        if entry.cost is None:
+            tally.unpriced_calls += 1
+        else:
+            tally.cost += entry.cost
+        durations = self._durations[entry.provider]
+        durations.counts[bisect_left(_BUCKETS, entry.seconds)] += 1
+        durations.seconds += entry.seconds
+
+    def _new_tally(self, entry: Entry) -> Tally:
+        model = entry.model if len(self._tallies) < _MOST_SERIES else "(other)"
+        self._durations.setdefault(entry.provider, _Durations([0] * (len(_BUCKETS) + 1)))
+        return self._tallies.setdefault((entry.key, entry.provider, model, entry.outcome), Tally())
 
     def of_key(self, name: str) -> Counter[str]:
         figures: Counter[str] = Counter()

@@ -57,13 +57,19 @@ class Tariff(Struct, frozen=True):
         return self.since is None or now >= (self.since - _EPOCH).days * _DAY
 
 
-class Price(Struct, frozen=True):
+class Price(Struct):
     """The last tariff that applies is in force."""
 
     tariffs: list[Tariff]
+    # The one tier of a price that depends on neither the time nor the length.
+    flat: Tier | None = None
+
+    def __post_init__(self) -> None:
+        if len(self.tariffs) == len(self.tariffs[0].tiers) == 1:
+            self.flat = self.tariffs[0].tiers[0]
 
     def cost(self, usage: Usage, now: float) -> int:
-        tier = self._tier(usage.input, now)
+        tier = self.flat or self._tier(usage.input, now)
         fresh = max(usage.input - usage.cached - usage.cache_written, 0)
         read = fresh * tier.input + usage.cached * tier.cached
         written = usage.cache_written * tier.cache_written + usage.output * tier.output
@@ -71,7 +77,7 @@ class Price(Struct, frozen=True):
 
     def most(self, input_tokens: int, output_tokens: int, now: float) -> int:
         """The cost if nothing is found in the cache and all is written to it."""
-        tier = self._tier(input_tokens, now)
+        tier = self.flat or self._tier(input_tokens, now)
         dearest = max(tier.input, tier.cache_written)
         return round((input_tokens * dearest + output_tokens * tier.output) * _NANO_PER_TOKEN)
 
@@ -80,8 +86,6 @@ class Price(Struct, frozen=True):
         for tariff in self.tariffs[1:]:
             if tariff.applies(now):
                 tiers = tariff.tiers
-        if len(tiers) == 1:
-            return tiers[0]
         return [tier for tier in tiers if tier.above < input_tokens or not tier.above][-1]
 
 
@@ -96,12 +100,12 @@ class PriceList:
 
     def of(self, model: str, answered_as: str = "") -> Price | None:
         """A deployment's name is arbitrary, so the model that its reply names goes first."""
-        names = (answered_as, model)
-        if names not in self._known:
+        try:
+            return self._known[answered_as, model]
+        except KeyError:
             if len(self._known) >= _MOST_MODELS:
                 self._known.clear()
-            self._known[names] = self._look_up(model, answered_as)
-        return self._known[names]
+            return self._known.setdefault((answered_as, model), self._look_up(model, answered_as))
 
     def _look_up(self, model: str, answered_as: str) -> Price | None:
         pricing = self._pricing

@@ -2,8 +2,10 @@
 
 from typing import NamedTuple
 
+from msgspec import Struct
 
-class Entry(NamedTuple):
+
+class Entry(Struct, gc=False):
     """One request to a provider. A call that fails over has several, with one request id."""
 
     time: float

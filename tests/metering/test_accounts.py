@@ -7,25 +7,31 @@ from hypothesis import strategies as st
 
 from shepherd_svc.chat.errors import ChatError
 from shepherd_svc.config.limits import Limits
-from shepherd_svc.metering.accounts import Account, Hold, SharedWindows
+from shepherd_svc.metering.accounts import Account
+from shepherd_svc.metering.windows import Shares
 
 TODAY = (date(2030, 1, 30) - date(1970, 1, 1)).days
 
 
+def limited(**limits):
+    account = Account("It")
+    account.set_limits(Limits(**limits))
+    return account
+
+
 @given(limit=st.integers(1, 8), gaps=st.lists(st.floats(0, 30), max_size=60))
 def test_no_minute_holds_more_than_the_limit_and_retry_after_is_true(limit, gaps):
-    account, limits, now, admitted = Account("It"), Limits(rpm=limit), 0, []
+    account, now, admitted = limited(rpm=limit), 0, []
     for gap in gaps:
         now += gap
         try:
-            account.check_rates(limits, now)
+            account.admit(0, now)
         except ChatError as refusal:
             wait = refusal.retry_after
             assert 0 < wait <= 60 + 1e-6
             assert len([at for at in admitted if at > now - 61]) >= limit
             now += wait + 1e-6
-            account.check_rates(limits, now)
-        account.count_request(limits, 0, now)
+            account.admit(0, now)
         admitted.append(now)
         assert len([at for at in admitted if at > now - 60]) <= limit
 
@@ -35,7 +41,7 @@ def test_no_minute_holds_more_than_the_limit_and_retry_after_is_true(limit, gaps
     steps=st.lists(st.tuples(st.booleans(), st.integers(1, 50), st.floats(0, 1))),
 )
 def test_a_budget_is_overspent_by_less_than_one_call_and_nothing_stays_reserved(budget, steps):
-    account, limits, open_calls = Account("It"), Limits(tokens_per_day=budget), []
+    account, open_calls = limited(tokens_per_day=budget), []
 
     def settle(most, hold, part):
         account.charge(0, int(most * part))
@@ -44,38 +50,37 @@ def test_a_budget_is_overspent_by_less_than_one_call_and_nothing_stays_reserved(
     for starts, most, part in steps:
         if starts:
             with suppress(ChatError):
-                if account.has_room(limits, TODAY):
-                    open_calls.append((most, account.reserve(Hold(0, most))))
+                if held := account.reserve(0, most, TODAY):
+                    open_calls.append((most, held))
         elif open_calls:
             settle(*open_calls.pop(most % len(open_calls)), part)
     for call in open_calls:
         settle(*call, 1)
-    assert account.own.tokens_today < budget + 50
-    assert account.reserved == Hold(0, 0)
+    assert account.tokens.spent < budget + 50
+    assert account.tokens.reserved == 0
 
 
 def test_a_new_day_renews_the_days_budget_and_not_the_months():
-    account = Account("It")
-    account.charge(10**9, 5)
-    account.start_day(new_month=False)
-    assert account.has_room(Limits(usd_per_day=1), TODAY)
-    with pytest.raises(ChatError, match=r"\$1 for the month. It renews 2030-02-01"):
-        account.has_room(Limits(usd_per_month=1), TODAY)
-    account.start_day(new_month=True)
-    assert account.has_room(Limits(usd_per_month=1), TODAY)
+    account = limited(usd_per_day=1, usd_per_month=2)
+    for period, renewal in (("day", "2030-01-31"), ("month", "2030-02-01")):
+        account.release(account.reserve(0, 0, TODAY))
+        account.charge(10**9, 5)
+        with pytest.raises(ChatError, match=f"for the {period}. It renews {renewal}"):
+            account.reserve(0, 0, TODAY)
+        account.start_day(new_month=period == "month")
+    assert account.money.left == 10**9
 
 
 def test_a_flooding_key_leaves_room_for_modest_ones():
-    provider, shares, limits = Account("It"), SharedWindows(), Limits(rpm=100)
+    provider, shares = limited(rpm=100), Shares()
 
     def admits(key, now):
         try:
-            provider.check_rates(limits, now)
             shares.check(key, provider.requests, 100, now)
+            provider.admit(0, now)
         except ChatError:
             return False
         shares.add(key, 1, now)
-        provider.count_request(limits, 0, now)
         return True
 
     flooded = 0

@@ -1,0 +1,83 @@
+"""Sliding windows for rate limits, and fair shares of them. They keep no clock."""
+
+from array import array
+
+from shepherd_svc.chat.errors import ChatError, Fault
+
+_SLOTS = 60
+# The part of a shared limit that a key which already has its share may not take.
+_KEPT_FOR_OTHERS = 0.2
+
+
+class Window:
+    """How much was used in the last `span` seconds, in slots that each age from their last use."""
+
+    __slots__ = ("_amount", "_closed", "_last_use", "_open_until", "at_most", "span")
+
+    def __init__(self, span: float) -> None:
+        self.span = span
+        # The total, with whatever has aged out since anyone asked.
+        self.at_most: float = 0
+        self._open_until = self._last_use = self._amount = 0.0
+        # The last use and the amount of each earlier slot, in turn.
+        self._closed = array("d")
+
+    def add(self, amount: int, now: float) -> None:
+        if now >= self._open_until:
+            self.used(now)
+            self._open_until = now + self.span / _SLOTS
+        self._last_use = now
+        self._amount += amount
+        self.at_most += amount
+
+    def used(self, now: float) -> float:
+        closed = self._closed
+        if self._amount and now >= self._open_until:
+            closed.extend((self._last_use, self._amount))
+            self._amount = 0
+        while closed and closed[0] + self.span <= now:
+            self.at_most -= closed[1]
+            del closed[:2]
+        return self.at_most
+
+    def wait_until_below(self, level: float, now: float) -> float:
+        left, wait = self.used(now), 0.0
+        slots = [*self._closed, self._last_use, self._amount]
+        for last_use, amount in zip(slots[::2], slots[1::2], strict=True):
+            if left < level:
+                break
+            left, wait = left - amount, last_use + self.span - now
+        return wait
+
+
+def takes_more_than_its_share(own: float, total: float, limit: float, users: int) -> bool:
+    """The last of a shared limit is kept for light users, a newcomer among them."""
+    return total >= limit * (1 - _KEPT_FOR_OTHERS) and own >= limit / (users + 1)
+
+
+class Shares:
+    """Each key's part in one of a provider's per-minute limits."""
+
+    def __init__(self) -> None:
+        self._by_key: dict[str, Window] = {}
+        self._tidied_at = 0.0
+
+    def add(self, key: str, amount: int, now: float) -> None:
+        if key not in self._by_key:
+            self._by_key[key] = Window(60)
+        self._by_key[key].add(amount, now)
+
+    def check(self, key: str, whole: Window, limit: float, now: float) -> None:
+        if whole.at_most < limit * (1 - _KEPT_FOR_OTHERS):
+            return
+        if now - self._tidied_at > 1:
+            self._by_key = {name: each for name, each in self._by_key.items() if each.used(now)}
+            self._tidied_at = now
+        own, users = self._by_key.get(key), len(self._by_key)
+        if own and takes_more_than_its_share(own.used(now), whole.used(now), limit, users):
+            wait = min(
+                own.wait_until_below(limit / (users + 1), now),
+                whole.wait_until_below(limit * (1 - _KEPT_FOR_OTHERS), now),
+            )
+            message = "The provider is near its rate limit, and the rest is kept for other keys."
+            raise ChatError(Fault.RATE_LIMIT, message, retry_after=wait)
