@@ -1,58 +1,59 @@
 """`shepherd alias`."""
 
 from collections.abc import Collection
-from typing import Annotated
 
-import typer
-from typer import Argument, Context, Option
+import click
+from click import argument, option
 
-from shepherd_svc.cli.common import AsJson, home_of, show_table
+from shepherd_svc.cli.common import home, json_option, show_table
 
-app = typer.Typer(name="alias", help="One model name for several deployments, with failover.")
+group = click.Group("alias", help="One model name for several deployments, with failover.")
 
 
-@app.command("list")
-def list_aliases(context: Context, as_json: AsJson = False) -> None:
+@group.command("list")
+@json_option
+def list_aliases(as_json: bool) -> None:
     """List the aliases and their deployments."""
-    _show(context, (), as_json)
+    _show((), as_json)
 
 
-@app.command()
-def add(
-    context: Context,
-    name: str,
-    targets: Annotated[list[str], Argument(help="Each is PROVIDER or PROVIDER/MODEL.")],
-    priority: Annotated[int | None, Option(help="The lowest is tried first.")] = None,
-    weight: Annotated[float | None, Option(help="Its share among those of one priority.")] = None,
-) -> None:
+@group.command()
+@argument("name")
+@argument("targets", metavar="PROVIDER[/MODEL]...", nargs=-1, required=True)
+@option("--priority", type=int, help="The lowest is tried first.")
+@option("--weight", type=float, help="Its share among those of one priority.")
+def add(name: str, targets: list[str], priority: int | None, weight: float | None) -> None:
     """Add deployments. Each backs up the one before it, or with --weight shares the load."""
     from shepherd_svc.commands.aliases import add_targets
 
-    add_targets(home_of(context), name, targets, priority, weight)
-    _show(context, [name], as_json=False)
+    add_targets(home(), name, targets, priority, weight)
+    _show([name], as_json=False)
 
 
-@app.command()
-def show(context: Context, name: str, as_json: AsJson = False) -> None:
+@group.command()
+@argument("name")
+@json_option
+def show(name: str, as_json: bool) -> None:
     """Show one alias."""
-    _show(context, [name], as_json)
+    _show([name], as_json)
 
 
-@app.command()
-def remove(context: Context, name: str) -> None:
+@group.command()
+@argument("name")
+def remove(name: str) -> None:
     """Remove an alias."""
     from shepherd_svc.commands.aliases import remove_alias
 
-    remove_alias(home_of(context), name)
+    remove_alias(home(), name)
     print(f"Removed alias '{name}'.")
 
 
-def _show(context: Context, names: Collection[str], as_json: bool) -> None:
+def _show(names: Collection[str], as_json: bool) -> None:
     from msgspec import structs
 
     from shepherd_svc.commands.aliases import find_alias
 
-    aliases = home_of(context).config.load().aliases
+    aliases = home().config.load().aliases
     rows = [
         {"alias": name, **structs.asdict(target)}
         for name in names or aliases

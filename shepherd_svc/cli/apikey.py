@@ -1,131 +1,110 @@
 """`shepherd apikey`."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Any
 
-import typer
-from typer import Context, Option
+import click
+from click import argument, option
 
-from shepherd_svc.cli.common import AsJson, as_text, home_of, show_record, show_table
+from shepherd_svc.cli.common import (
+    as_text,
+    home,
+    json_option,
+    root_flag,
+    show_record,
+    show_table,
+    with_options,
+)
 
 if TYPE_CHECKING:
     from shepherd_svc.auth.keys import ClientKey
-    from shepherd_svc.commands.apikeys import KeyChange, Keys
+    from shepherd_svc.commands.apikeys import Keys
 
-app = typer.Typer(name="apikey", help="Clients' keys. A running server follows every change.")
+group = click.Group("apikey", help="Clients' keys. A running server follows every change.")
 
-Notes = Annotated[str | None, Option(metavar="TEXT", help="A note for yourself.")]
-Grants = Annotated[
-    list[str] | None,
-    Option(metavar="RIGHT", help="A right beyond models: tools, session, metrics or admin."),
-]
-Models = Annotated[
-    list[str] | None,
-    Option(metavar="NAMES", help="Only these models, such as 'gpt-4o,claude-*'; or `all`."),
-]
-Expires = Annotated[
-    str | None, Option(metavar="WHEN", help="Such as 30d or 2030-01-31; or `never`.")
-]
-Rpm = Annotated[str | None, Option(metavar="N", help="Requests a minute; or `none`.")]
-Tpm = Annotated[str | None, Option(metavar="N", help="Tokens a minute; or `none`.")]
-Concurrency = Annotated[str | None, Option(metavar="N", help="Calls at once; or `none`.")]
-Budget = Annotated[
-    list[str] | None, Option(metavar="USD/PERIOD", help="Such as 5/day or 100/month; or `none`.")
-]
-TokenBudget = Annotated[
-    list[str] | None, Option(metavar="N/PERIOD", help="Such as 2M/day or 50M/month; or `none`.")
-]
+_RULES = (
+    option("--models", multiple=True, metavar="NAMES", help="Such as 'gpt-4o,claude-*'; or `all`."),
+    option("--grant", multiple=True, metavar="RIGHT", help="tools, session, metrics or admin."),
+    option("--expires", metavar="WHEN", help="Such as 30d or 2030-01-31; or `never`."),
+    option("--rpm", metavar="N", help="Requests a minute; or `none`."),
+    option("--tpm", metavar="N", help="Tokens a minute; or `none`."),
+    option("--concurrency", metavar="N", help="Calls at once; or `none`."),
+    option("--budget", multiple=True, metavar="USD/PERIOD", help="5/day, 100/month or `none`."),
+    option(
+        "--token-budget", multiple=True, metavar="N/PERIOD", help="2M/day, 50M/month or `none`."
+    ),
+    option("--notes", metavar="TEXT", help="A note for yourself."),
+)
 
 
-@app.command("list")
-def list_keys(context: Context, as_json: AsJson = False) -> None:
+@group.command("list")
+@json_option
+def list_keys(as_json: bool) -> None:
     """List the keys."""
     from shepherd_svc.commands.apikeys import described
 
-    rows = [described(key) for key in _keys(context).all()]
+    rows = [described(key) for key in _keys().all()]
     columns = ("name", "key", "grants", "models", "expires", "limits", "notes")
     show_table(rows, columns, as_json, "No keys. Make one: shepherd apikey add NAME")
 
 
-@app.command("create", hidden=True)
-@app.command()
-def add(
-    context: Context,
-    name: str,
-    notes: Notes = None,
-    grant: Grants = None,
-    models: Models = None,
-    expires: Expires = None,
-    rpm: Rpm = None,
-    tpm: Tpm = None,
-    concurrency: Concurrency = None,
-    budget: Budget = None,
-    token_budget: TokenBudget = None,
-    as_json: AsJson = False,
-) -> None:
+@group.command()
+@argument("name")
+@with_options(_RULES)
+@json_option
+def add(name: str, as_json: bool, **rules: Any) -> None:
     """Make a key and print it, once."""
-    _show_once(*_keys(context).add(name, _change(context)), as_json)
+    from shepherd_svc.commands.key_rules import KeyChange
+
+    _show_once(*_keys().add(name, KeyChange(**rules)), as_json)
 
 
-@app.command()
-def rotate(
-    context: Context,
-    name: str,
-    overlap: Annotated[str, Option(metavar="SPAN", help="How long the old key works on.")] = "24h",
-    as_json: AsJson = False,
-) -> None:
+group.add_command(add, "create")
+
+
+@group.command()
+@argument("name")
+@option("--overlap", default="24h", metavar="SPAN", help="How long the old key works on (24h).")
+@json_option
+def rotate(name: str, overlap: str, as_json: bool) -> None:
     """Give a key a new text. Its rules, limits and spending stay."""
-    _show_once(*_keys(context).rotate(name, overlap), as_json)
+    _show_once(*_keys().rotate(name, overlap), as_json)
 
 
-@app.command()
-def show(context: Context, name: str, as_json: AsJson = False) -> None:
+@group.command()
+@argument("name")
+@json_option
+def show(name: str, as_json: bool) -> None:
     """Show a key's rules."""
     from shepherd_svc.commands.apikeys import described
 
-    show_record(described(_keys(context).find(name)), as_json)
+    show_record(described(_keys().find(name)), as_json)
 
 
-@app.command("set")
-def set_rules(
-    context: Context,
-    name: str,
-    notes: Notes = None,
-    grant: Grants = None,
-    revoke: Annotated[list[str] | None, Option(metavar="RIGHT", help="Take a right away.")] = None,
-    models: Models = None,
-    expires: Expires = None,
-    rpm: Rpm = None,
-    tpm: Tpm = None,
-    concurrency: Concurrency = None,
-    budget: Budget = None,
-    token_budget: TokenBudget = None,
-    as_json: AsJson = False,
-) -> None:
+@group.command("set")
+@argument("name")
+@with_options(_RULES)
+@option("--revoke", multiple=True, metavar="RIGHT", help="Take a right away.")
+@json_option
+def set_rules(name: str, as_json: bool, **rules: Any) -> None:
     """Change a key's rules."""
     from shepherd_svc.commands.apikeys import described
+    from shepherd_svc.commands.key_rules import KeyChange
 
-    show_record(described(_keys(context).change(name, _change(context))), as_json)
+    show_record(described(_keys().change(name, KeyChange(**rules))), as_json)
 
 
-@app.command()
-def remove(context: Context, name: str) -> None:
+@group.command()
+@argument("name")
+def remove(name: str) -> None:
     """Withdraw a key. Its open streams end."""
-    _keys(context).remove(name)
+    _keys().remove(name)
     print(f"Removed key '{name}'.")
 
 
-def _keys(context: Context) -> "Keys":
+def _keys() -> "Keys":
     from shepherd_svc.commands.apikeys import Keys
 
-    return Keys(home_of(context), context.find_root().params["apikey_store"])
-
-
-def _change(context: Context) -> "KeyChange":
-    """Each option has the name of its field."""
-    from shepherd_svc.commands.apikeys import KeyChange
-
-    given = {name: context.params.get(name) for name in KeyChange.__struct_fields__}
-    return KeyChange(**{name: value for name, value in given.items() if value not in (None, ())})
+    return Keys(home(), root_flag("apikey_store"))
 
 
 def _show_once(key: "ClientKey", token: str, as_json: bool) -> None:

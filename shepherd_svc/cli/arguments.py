@@ -1,27 +1,25 @@
 """Rewrites the spellings that users know into the one that the parser knows."""
 
+from collections.abc import Sequence
+
+import click
+
 from shepherd_svc.cli.cpp_flags import explain_command
 from shepherd_svc.system.errors import SetupError, nearest, unknown
 
-_ACTIONS = {
-    "provider": ("list", "add", "show", "set", "unset", "price", "use", "next", "remove"),
-    "alias": ("list", "add", "show", "remove"),
-    "apikey": ("list", "add", "create", "show", "set", "rotate", "remove"),
-    "config": ("show", "get", "set", "unset"),
-    "engine": ("install",),
-}
 
-
-def rewritten(arguments: list[str]) -> list[str]:
+def rewritten(arguments: list[str], groups: Sequence[click.Group]) -> list[str]:
     """`-c FILE` may stand anywhere, and a name may come before its action."""
     config, words = _without_config(arguments)
     if words and (advice := explain_command(words[0])):
         raise SetupError(advice)
     if words[:1] == ["help"]:
         return [*words[1:2], "--help"]
-    if not words or words[0] not in _ACTIONS:
+    group = next((each for each in groups if [each.name] == words[:1]), None)
+    if group is None:
         return config + words
-    return [*config, words[0], *_action_first(words[0], words[1:])]
+    actions = [name for name, command in group.commands.items() if not command.hidden]
+    return [*config, words[0], *_action_first(words[0], actions, words[1:])]
 
 
 def _without_config(arguments: list[str]) -> tuple[list[str], list[str]]:
@@ -35,8 +33,7 @@ def _without_config(arguments: list[str]) -> tuple[list[str], list[str]]:
     return [], arguments
 
 
-def _action_first(group: str, words: list[str]) -> list[str]:
-    actions = _ACTIONS[group]
+def _action_first(group: str, actions: list[str], words: list[str]) -> list[str]:
     if words[:1] == ["help"] or words[1:] == ["help"] or (not words and group == "engine"):
         return ["--help"]
     if not words or words == ["--json"]:

@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Mapping
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 from msgspec import Struct, structs
 
-from shepherd_svc.cli.common import key_setting
+from shepherd_svc.cli.common import provider_fields
 from shepherd_svc.commands.home import Home
 from shepherd_svc.commands.providers import find_provider
 from shepherd_svc.config.providers import Provider, from_environment
@@ -25,13 +24,8 @@ class Choices:
     ) -> None:
         self._home = home
         self._last_resort = last_resort and cache(last_resort)
-        self._given = given = {name: value for name, value in flags.items() if value is not None}
-        key_file = Path(given["api_key_file"]) if "api_key_file" in given else None
-        if key := key_setting(given.pop("api_key", None), key_file):
-            given["api_key"] = key
-        if given.get("insecure"):
-            given["ssl_verify"] = False
-        self.keyless = _keyless(given)
+        self._given = provider_fields(flags)
+        self.keyless = _keyless(self._given)
 
     def config(self) -> Config:
         """As the file stands now."""
@@ -56,14 +50,14 @@ def _providers(saved: list[Provider], given: dict[str, Any]) -> list[Provider]:
     fields = _fields(Provider, given)
     model = fields.get("model", "")
     if "provider" in given:
-        if "backend" in given:
+        if "type" in given:
             raise SetupError("Give --provider or --backend, not both.")
         chosen = [find_provider(saved or from_environment(), given["provider"])]
         if "base_url" in fields and "api_key" not in fields and chosen[0].api_key:
             raise SetupError("A saved key goes only to its saved address. Add --api-key.")
-    elif "backend" in given or fields.keys() & {"base_url", "api_key"} or model.endswith(".gguf"):
+    elif "type" in given or fields.keys() & {"base_url", "api_key"} or model.endswith(".gguf"):
         local = model.endswith(".gguf") and "base_url" not in fields
-        kind = read_value(Provider, "type", given.get("backend", "llamacpp" if local else "openai"))
+        kind = fields.get("type", "llamacpp" if local else "openai")
         described = [each for each in from_environment() if each.type == kind]
         usual = described and "base_url" not in fields
         chosen = described if usual else [Provider(name=kind, type=kind)]

@@ -1,12 +1,13 @@
-"""What the subcommands share: their home, their output, and ways to be given a key."""
+"""What the subcommands share: their options, their home and their output."""
 
 import json
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-import typer
+import click
+from click import option
 
 from shepherd_svc.system.errors import SetupError
 from shepherd_svc.system.terminal import printable
@@ -14,45 +15,98 @@ from shepherd_svc.system.terminal import printable
 if TYPE_CHECKING:
     from shepherd_svc.commands.home import Home
 
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-ApiKey = Annotated[
-    str | None,
-    typer.Option(metavar="KEY", help="The provider's key; '-' for standard input; or '${VAR}'."),
-]
-ApiKeyFile = Annotated[Path | None, typer.Option(metavar="FILE", help="A file that holds it.")]
+Command = Callable[..., None]
+Decorator = Callable[[Command], Command]
+
+json_option = option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 # Lets a value begin with a dash, as -1 does.
 TAKES_ANY_VALUE = {"ignore_unknown_options": True}
 
+_TYPES = "openai, azure, anthropic, gemini, ollama, llamacpp, openai-responses, grok, openrouter"
+_FILE = click.Path(path_type=Path)
+# Each has the name of the provider's field that it sets, and is read as that is.
+PROVIDER_OPTIONS = (
+    option("--backend", "--type", "type", metavar="TYPE", help=f"{_TYPES} or together."),
+    option("--api-base", "--base-url", "base_url", metavar="URL", help="The provider's address."),
+    option("--api-key", metavar="KEY", help="Its key; '-' for standard input; or '${VAR}'."),
+    option("--api-key-file", type=_FILE, metavar="FILE", help="A file that holds it."),
+    option("-m", "--model", metavar="NAME", help="The model that answers, or a .gguf file."),
+    option("--deployment-name", metavar="NAME", help="Azure's deployment."),
+    option("--api-version", metavar="DATE", help="Azure's api-version."),
+    option("--ca-bundle", "ca_bundle_path", type=_FILE, metavar="FILE", help="Also trust this CA."),
+    option("-k", "--insecure", is_flag=True, help="Skip the check of its certificate."),
+    option("--context-size", metavar="N", help="The model's window."),
+    option("--max-tokens", metavar="N", help="For requests that set none."),
+    option("--temperature", metavar="F", help="Likewise."),
+    option("--top-p", metavar="F", help="Likewise."),
+    option("--top-k", metavar="N", help="Likewise."),
+    option("--freq", "frequency_penalty", metavar="F", help="Likewise: the frequency penalty."),
+    option("--model-path", "--model_path", type=_FILE, metavar="DIR", help="Where -m looks."),
+    option("--gpu-layers", metavar="N", help="llama.cpp: layers on the GPU."),
+    option("--threads", "n_threads", metavar="N", help="llama.cpp: threads."),
+    option("--parallel", metavar="N", help="llama.cpp: slots."),
+    option("--n_batch", metavar="N", help="llama.cpp: batch size."),
+    option("--ubatch", metavar="N", help="llama.cpp: micro-batch size."),
+    option("--cache-type", metavar="TYPE", help="llama.cpp: f16, f32, q8_0 or q4_0."),
+    option("--flash-attn", is_flag=True, help="llama.cpp: flash attention."),
+    option("--model-draft", metavar="FILE", help="llama.cpp: a draft model."),
+    option("--draft-max", metavar="N", help="llama.cpp: tokens to draft."),
+    option("--chat-template", type=_FILE, metavar="FILE", help="llama.cpp: a Jinja template."),
+)
 
-def home_of(context: typer.Context) -> "Home":
+
+def with_options(options: Sequence[Decorator]) -> Decorator:
+    def decorate(command: Command) -> Command:
+        for each in reversed(options):
+            command = each(command)
+        return command
+
+    return decorate
+
+
+def root_flag(name: str) -> str | None:
+    value: str | None = click.get_current_context().find_root().params[name]
+    return value
+
+
+def home() -> "Home":
     from shepherd_svc.commands.home import Home
 
-    chosen = context.find_root().params["config"]
+    chosen = root_flag("config")
     if chosen in ("msi", "vault"):
         raise SetupError(
             f"--config {chosen} is the C++ Shepherd's. Use --config FILE, with the provider's key "
             "as ${VAR} or ${file:PATH}."
         )
-    writes = context.info_name in ("add", "create", "set")
+    writes = click.get_current_context().info_name in ("add", "create", "set")
     if chosen and not writes and not Path(chosen).expanduser().exists():
         raise SetupError(f"There is no config file {chosen}.")
     return Home(Path(chosen).expanduser() if chosen else None)
 
 
-def key_setting(api_key: str | None, api_key_file: Path | None) -> str | None:
-    if api_key is not None and api_key_file:
+def provider_fields(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """The flags that were given, with those that are no field of a provider turned into one."""
+    given = {
+        name: str(value.expanduser().absolute()) if isinstance(value, Path) else value
+        for name, value in flags.items()
+        if value not in (None, False)
+    }
+    if given.pop("insecure", False):
+        given["ssl_verify"] = False
+    key, file = given.get("api_key"), given.pop("api_key_file", None)
+    if key is not None and file:
         raise SetupError("Give --api-key or --api-key-file, not both.")
-    if api_key_file:
-        return f"${{file:{api_key_file.expanduser().absolute()}}}"
-    if api_key is not None and (api_key.startswith("--") or not api_key.strip()):
+    if key is not None and (key.startswith("--") or not key.strip()):
         raise SetupError("--api-key has no value. Is the variable that you gave it set?")
-    return ask_for_key() if api_key == "-" else api_key
+    if file or key == "-":
+        given["api_key"] = f"${{file:{file}}}" if file else ask_for_key()
+    return given
 
 
 def ask_for_key() -> str:
     if sys.stdin.isatty():
-        return str(typer.prompt("API key", hide_input=True, err=True))
+        return str(click.prompt("API key", hide_input=True, err=True))
     key = sys.stdin.buffer.read().decode("utf-8-sig", errors="replace").strip()
     if not key:
         raise SetupError("Standard input held no key.")

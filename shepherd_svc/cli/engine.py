@@ -1,13 +1,14 @@
 """`shepherd engine`."""
 
-import typer
+import click
 
 from shepherd_svc.system.errors import unknown
 
-app = typer.Typer(name="engine", help="Programs that run models on this machine.")
+group = click.Group("engine", help="Programs that run models on this machine.")
 
 
-@app.command()
+@group.command()
+@click.argument("name")
 def install(name: str) -> None:
     """Install an engine, for the CPU, into Shepherd's own folder. NAME is llamacpp."""
     if name != "llamacpp":

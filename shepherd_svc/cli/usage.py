@@ -3,30 +3,33 @@
 import csv
 import json
 import sys
-from typing import Annotated, Any
+from typing import Any
 
-from typer import Context, Option
+import click
+from click import option
 
-from shepherd_svc.cli.common import AsJson, home_of, show_table
+from shepherd_svc.cli.common import home, json_option, show_table
 from shepherd_svc.system.errors import SetupError
 from shepherd_svc.system.terminal import printable
 
-Key = Annotated[str | None, Option(metavar="NAME", help="Only this key.")]
 _TOKENS = ("input", "cached", "reasoning", "output")
+_key_option = option("--key", metavar="NAME", help="Only this key.")
 
 
+@click.command()
+@option("--by", multiple=True, metavar="WHAT", help="key (the default), model, provider or day.")
+@option("--since", metavar="DATE", help="Such as 2030-01-31, 2030-01, 7d or today; in UTC.")
+@option("--until", metavar="DATE", help="The last day or month.")
+@_key_option
+@json_option
+@option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 def usage(
-    context: Context,
-    by: Annotated[
-        list[str] | None, Option(metavar="WHAT", help="key (the default), model, provider or day.")
-    ] = None,
-    since: Annotated[
-        str | None, Option(metavar="DATE", help="Such as 2030-01-31, 2030-01, 7d or today; UTC.")
-    ] = None,
-    until: Annotated[str | None, Option(metavar="DATE", help="The last day or month.")] = None,
-    key: Key = None,
-    as_json: AsJson = False,
-    as_csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False,
+    by: list[str],
+    since: str | None,
+    until: str | None,
+    key: str | None,
+    as_json: bool,
+    as_csv: bool,
 ) -> None:
     """Show who used and spent what."""
     from shepherd_svc.commands import usage as ledger
@@ -34,7 +37,7 @@ def usage(
     if as_json and as_csv:
         raise SetupError("Give --json or --csv, not both.")
     groups = ledger.groups_of(by or ["key"])
-    rows, total = ledger.usage(home_of(context), groups, since, until, key)
+    rows, total = ledger.usage(home(), groups, since, until, key)
     if as_json:
         print(json.dumps(rows, indent=2, default=float))
     elif as_csv:
@@ -47,16 +50,15 @@ def usage(
         show_table([_readable(row) for row in shown], columns, False, "No calls in that period.")
 
 
-def audit(
-    context: Context,
-    key: Key = None,
-    last: Annotated[int, Option(metavar="N", min=1, max=10**9, help="How many events.")] = 100,
-    as_json: AsJson = False,
-) -> None:
+@click.command()
+@_key_option
+@option("--last", type=click.IntRange(1, 10**9), default=100, help="How many events (100).")
+@json_option
+def audit(key: str | None, last: int, as_json: bool) -> None:
     """Show key changes and refused requests, oldest first."""
     from shepherd_svc.commands import usage as ledger
 
-    rows = ledger.audit(home_of(context), key, last)
+    rows = ledger.audit(home(), key, last)
     columns = ("time", "event", "key", "actor", "times", "request_id", "detail")
     show_table(rows, columns, as_json, "Nothing has happened yet.")
 

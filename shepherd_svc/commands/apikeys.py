@@ -5,69 +5,23 @@ import re
 import secrets
 import time
 from collections.abc import Callable, Collection
-from datetime import datetime
 from functools import cached_property
-from math import inf
-from typing import Any, get_args
+from typing import Any
 
-from msgspec import Struct, structs
+from msgspec import structs
 
 from shepherd_svc.auth.key_store import KeyFile
-from shepherd_svc.auth.keys import ClientKey, Grant, new_token, secret_of
+from shepherd_svc.auth.keys import ClientKey, new_token, secret_of
 from shepherd_svc.commands.home import Home
+from shepherd_svc.commands.key_rules import KeyChange, seconds_in, whole
 from shepherd_svc.commands.usage import moment, note_key_change
 from shepherd_svc.config.file import get
-from shepherd_svc.config.limits import Limits
 from shepherd_svc.system.errors import SetupError, unknown
 from shepherd_svc.system.files import read_json_object
 
 ACTIONS = ("list", "add", "create", "show", "set", "rotate", "remove", "help")
+_LONGEST_OVERLAP = 3650 * 86400
 _NAME = re.compile(r"\w[\w .@+-]{0,63}")
-_NUMBER = re.compile(
-    r"\$?((?:[1-9]\d{0,2}(?:[,_]\d{3}){1,4}|\d{1,15})(?:\.\d+)?|\.\d+)([km]?)(?: ?usd)?"
-)
-_MULTIPLES = {"": 1, "k": 10**3, "m": 10**6}
-_SECONDS_IN = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
-
-
-class KeyChange(Struct, kw_only=True):
-    """Options as they were typed. None leaves a rule as it is."""
-
-    notes: str | None = None
-    grant: list[str] | None = None
-    revoke: list[str] | None = None
-    models: list[str] | None = None
-    expires: str | None = None
-    rpm: str | None = None
-    tpm: str | None = None
-    concurrency: str | None = None
-    budget: list[str] | None = None
-    token_budget: list[str] | None = None
-
-    def applied_to(self, key: ClientKey) -> ClientKey:
-        grants = (set(key.grants) | _grants(self.grant)) - _grants(self.revoke)
-        changes: dict[str, Any] = {"grants": tuple(sorted(grants))}
-        if self.notes is not None:
-            changes["notes"] = self.notes
-        if self.models is not None:
-            models = _words(self.models)
-            if not models:
-                raise SetupError("--models is empty. Name some models, or say `--models all`.")
-            changes["models"] = () if "all" in map(str.lower, models) else tuple(models)
-        if self.expires is not None:
-            changes["expires"] = _expiry(self.expires)
-        return structs.replace(key, limits=self._limits(key.limits), **changes)
-
-    def _limits(self, limits: Limits) -> Limits:
-        changes: dict[str, Any] = {}
-        for name in ("rpm", "tpm", "concurrency"):
-            if (text := getattr(self, name)) is not None:
-                changes[name] = _rate(f"--{name}", text)
-        for text in self.budget or ():
-            changes |= _budget("--budget", "usd", text)
-        for text in self.token_budget or ():
-            changes |= _budget("--token-budget", "tokens", text)
-        return structs.replace(limits, **changes)
 
 
 class Keys:
@@ -119,11 +73,11 @@ class Keys:
 
     def rotate(self, name: str, overlap: str) -> tuple[ClientKey, str]:
         """The old text works on for the overlap. Both share one budget and one set of limits."""
-        seconds = 0 if overlap.strip() == "0" else _span(overlap)
+        seconds = 0 if overlap.strip() == "0" else seconds_in(overlap)
         if seconds is None:
             raise SetupError(f"--overlap takes a span such as 30m or 7d, or 0, not '{overlap}'.")
         token, now = new_token(), time.time()
-        end = now + min(seconds, 3650 * _SECONDS_IN["d"])
+        end = now + min(seconds, _LONGEST_OVERLAP)
 
         def rotated(key: ClientKey) -> ClientKey:
             old = [structs.replace(s, expires=min(s.expires or end, end)) for s in key.secrets]
@@ -177,44 +131,9 @@ def described(key: ClientKey) -> dict[str, Any]:
         "expires": moment(key.expires),
         "expired": bool(key.expires and key.expires <= time.time()),
         "old_key_until": moment(key.secrets[-2].expires) if len(key.secrets) > 1 else None,
-        "limits": {name: _whole(value) for name, value in key.limits.given().items()},
+        "limits": {name: whole(value) for name, value in key.limits.given().items()},
         "notes": key.notes,
     }
-
-
-def _number(text: str) -> float | None:
-    """As people type it: $5, 2.5k, 1,000,000. A comma that may be a decimal one is refused."""
-    found = _NUMBER.fullmatch(text.strip().lower())
-    if not found:
-        return None
-    return _whole(round(float(re.sub("[,_]", "", found[1])) * _MULTIPLES[found[2]], 9))
-
-
-def _whole(number: float) -> float:
-    return int(number) if number == int(number) else number
-
-
-def _rate(flag: str, text: str) -> float:
-    if text.strip().lower() == "none":
-        return inf
-    number = _number(text)
-    if not isinstance(number, int) or number < 1:
-        raise SetupError(f"{flag} takes a whole number above 0, or `none`, not '{text}'.")
-    return number
-
-
-def _budget(flag: str, unit: str, text: str) -> dict[str, float]:
-    amount, _, period = (word.strip() for word in text.lower().partition("/"))
-    periods = [period] if period or amount != "none" else ["day", "month"]
-    number = _number(amount)
-    if periods[0] not in ("day", "month") or (number is None and amount != "none"):
-        raise SetupError(f"{flag} takes AMOUNT/day, AMOUNT/month or `none`, not '{text}'.")
-    return {f"{unit}_per_{each}": inf if number is None else number for each in periods}
-
-
-def _span(text: str) -> float | None:
-    found = re.fullmatch(r"(\d{1,9}(?:\.\d+)?)\s*([smhdw])", text.strip().lower())
-    return float(found[1]) * _SECONDS_IN[found[2]] if found else None
 
 
 def _matching(keys: Collection[ClientKey], name: str) -> list[ClientKey]:
@@ -228,32 +147,3 @@ def _named(keys: Collection[ClientKey], name: str) -> list[ClientKey]:
         return found
     names = [key.name for key in keys]
     raise unknown("key", name, names, otherwise="`shepherd apikey list` lists them.")
-
-
-def _words(options: list[str] | None) -> list[str]:
-    return [word.strip() for option in options or () for word in option.split(",") if word.strip()]
-
-
-def _grants(options: list[str] | None) -> set[Any]:
-    words = {word.lower() for word in _words(options)}
-    for word in words.difference(get_args(Grant)):
-        raise unknown("grant", word, get_args(Grant))
-    return words
-
-
-def _expiry(text: str) -> float | None:
-    text = text.strip()
-    if text.lower() == "never":
-        return None
-    try:
-        span = _span(text)
-        end = datetime.fromisoformat(text).timestamp() if span is None else time.time() + span
-        moment(end)
-    except (ValueError, OverflowError):
-        raise SetupError(
-            f"--expires takes a span such as 12h or 30d, a date such as 2030-01-31, "
-            f"or `never`, not '{text}'."
-        ) from None
-    if end <= time.time():
-        raise SetupError(f"'{text}' has passed. To stop a key now, use `shepherd apikey remove`.")
-    return end

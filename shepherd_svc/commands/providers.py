@@ -95,13 +95,13 @@ def change_provider(home: Home, name: str, field: str, text: str | None) -> str:
     return field
 
 
-def price_provider(home: Home, name: str, model: str | None, rates: list[float | None]) -> None:
+def price_provider(home: Home, name: str, model: str | None, rates: dict[str, str | None]) -> None:
     with _editing(home) as (_, entries):
         priced = _section(_entry(entries, name), "pricing")
         if model:
             priced = _section(priced, "models").setdefault(model, {})
-        for field, rate in zip(fields_of(Rates), rates, strict=True):
-            put(priced, field, rate)
+        for field, text in rates.items():
+            put(priced, field, text and read_value(Rates, field, text.removeprefix("$")))
 
 
 def field_name(field: str) -> str:

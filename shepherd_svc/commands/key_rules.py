@@ -1,0 +1,125 @@
+"""A key's rules as people type them."""
+
+import re
+import time
+from collections.abc import Sequence
+from datetime import datetime
+from math import inf
+from typing import Any, get_args
+
+from msgspec import Struct, structs
+
+from shepherd_svc.auth.keys import ClientKey, Grant
+from shepherd_svc.commands.usage import moment
+from shepherd_svc.config.limits import Limits
+from shepherd_svc.system.errors import SetupError, unknown
+
+_NUMBER = re.compile(
+    r"\$?((?:[1-9]\d{0,2}(?:[,_]\d{3}){1,4}|\d{1,15})(?:\.\d+)?|\.\d+)([km]?)(?: ?usd)?"
+)
+_MULTIPLES = {"": 1, "k": 10**3, "m": 10**6}
+_SECONDS_IN = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+
+
+class KeyChange(Struct, kw_only=True):
+    """Options as they were typed. One that is not given leaves its rule as it is."""
+
+    notes: str | None = None
+    grant: Sequence[str] = ()
+    revoke: Sequence[str] = ()
+    models: Sequence[str] = ()
+    expires: str | None = None
+    rpm: str | None = None
+    tpm: str | None = None
+    concurrency: str | None = None
+    budget: Sequence[str] = ()
+    token_budget: Sequence[str] = ()
+
+    def applied_to(self, key: ClientKey) -> ClientKey:
+        grants = (set(key.grants) | _grants(self.grant)) - _grants(self.revoke)
+        changes: dict[str, Any] = {"grants": tuple(sorted(grants))}
+        if self.notes is not None:
+            changes["notes"] = self.notes
+        if self.models:
+            models = _words(self.models)
+            if not models:
+                raise SetupError("--models is empty. Name some models, or say `--models all`.")
+            changes["models"] = () if "all" in map(str.lower, models) else tuple(models)
+        if self.expires is not None:
+            changes["expires"] = _expiry(self.expires)
+        return structs.replace(key, limits=self._limits(key.limits), **changes)
+
+    def _limits(self, limits: Limits) -> Limits:
+        changes: dict[str, Any] = {}
+        for name in ("rpm", "tpm", "concurrency"):
+            if (text := getattr(self, name)) is not None:
+                changes[name] = _rate(f"--{name}", text)
+        for text in self.budget:
+            changes |= _budget("--budget", "usd", text)
+        for text in self.token_budget:
+            changes |= _budget("--token-budget", "tokens", text)
+        return structs.replace(limits, **changes)
+
+
+def _number(text: str) -> float | None:
+    """As people type it: $5, 2.5k, 1,000,000. A comma that may be a decimal one is refused."""
+    found = _NUMBER.fullmatch(text.strip().lower())
+    if not found:
+        return None
+    return whole(round(float(re.sub("[,_]", "", found[1])) * _MULTIPLES[found[2]], 9))
+
+
+def whole(number: float) -> float:
+    return int(number) if number == int(number) else number
+
+
+def _rate(flag: str, text: str) -> float:
+    if text.strip().lower() == "none":
+        return inf
+    number = _number(text)
+    if not isinstance(number, int) or number < 1:
+        raise SetupError(f"{flag} takes a whole number above 0, or `none`, not '{text}'.")
+    return number
+
+
+def _budget(flag: str, unit: str, text: str) -> dict[str, float]:
+    amount, _, period = (word.strip() for word in text.lower().partition("/"))
+    periods = [period] if period or amount != "none" else ["day", "month"]
+    number = _number(amount)
+    if periods[0] not in ("day", "month") or (number is None and amount != "none"):
+        raise SetupError(f"{flag} takes AMOUNT/day, AMOUNT/month or `none`, not '{text}'.")
+    return {f"{unit}_per_{each}": inf if number is None else number for each in periods}
+
+
+def seconds_in(text: str) -> float | None:
+    found = re.fullmatch(r"(\d{1,9}(?:\.\d+)?)\s*([smhdw])", text.strip().lower())
+    return float(found[1]) * _SECONDS_IN[found[2]] if found else None
+
+
+def _words(options: Sequence[str]) -> list[str]:
+    return [word.strip() for option in options for word in option.split(",") if word.strip()]
+
+
+def _grants(options: Sequence[str]) -> set[Any]:
+    words = {word.lower() for word in _words(options)}
+    for word in words.difference(get_args(Grant)):
+        raise unknown("grant", word, get_args(Grant))
+    return words
+
+
+def _expiry(text: str) -> float | None:
+    text = text.strip()
+    if text.lower() == "never":
+        return None
+    try:
+        span = seconds_in(text)
+        end = datetime.fromisoformat(text).timestamp() if span is None else time.time() + span
+        moment(end)
+    except (ValueError, OverflowError):
+        raise SetupError(
+            f"--expires takes a span such as 12h or 30d, a date such as 2030-01-31, "
+            f"or `never`, not '{text}'."
+        ) from None
+    if end <= time.time():
+        raise SetupError(f"'{text}' has passed. To stop a key now, use `shepherd apikey remove`.")
+    return end
