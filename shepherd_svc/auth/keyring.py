@@ -15,7 +15,7 @@ from shepherd_svc.system.files import fingerprint
 
 log = logging.getLogger(__name__)
 
-_POLL_SECONDS = 0.2
+_POLL_SECONDS = 0.3
 # File times are coarse. A file this fresh may change again without showing it.
 _UNSETTLED_NS = 50_000_000
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from collections.abc import Callable
 from urllib.parse import quote
 
 from msgspec import Struct
@@ -88,9 +87,7 @@ class Attempt(Struct):
     def _is_over(self) -> bool:
         return self.pipe is not None and self.pipe.is_over()
 
-    def _on_head(
-        self, headers: Headers, source: asyncio.Transport
-    ) -> Callable[[bytes], None] | None:
+    def _on_head(self, headers: Headers, source: asyncio.Transport) -> Pipe | None:
         kind = headers.get(b"content-type", b"").lower()
         untyped = self.call.stream and b"json" not in kind and b"html" not in kind
         if not (kind.startswith(_STREAM_TYPES) or untyped):
@@ -102,7 +99,7 @@ class Attempt(Struct):
         else:
             self.pipe = self._translation(ends)
         self.sink.stream(source, self.pipe.farewell)
-        return self.pipe.feed
+        return self.pipe
 
     def _deliver(self, response: Response, body: bytes) -> ChatError | None:
         call, model = self.call, self.model

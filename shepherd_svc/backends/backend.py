@@ -81,6 +81,9 @@ class Sink(Protocol):
 
     def write(self, data: bytes) -> None: ...
 
+    def chunk_writer(self) -> Callable[[bytes], None] | None:
+        """Once a stream has begun: what takes an HTTP chunk as it came, if anything does."""
+
 
 class Backend(Protocol):
     @property

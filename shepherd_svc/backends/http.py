@@ -10,6 +10,7 @@ import ssl
 from collections.abc import Callable
 from functools import partial
 from time import monotonic
+from typing import Protocol
 
 import aiohttp
 import httptools
@@ -23,6 +24,9 @@ from shepherd_svc.config.settings import Settings
 Headers = dict[bytes, bytes]
 
 _MOST_HEAD_BYTES = 256 * 1024
+# How a read of each length starts if it is exactly one HTTP chunk. Nearly every read of a stream
+# is, and passing it on unparsed halves what Python spends on it.
+_CHUNK_START = {len(b"%x" % size) + size + 4: b"%x\r\n" % size for size in range(1, 2048)}
 
 
 class Response(Struct):
@@ -33,8 +37,17 @@ class Response(Struct):
     body: bytes | None
 
 
-# Is shown a 200's headers. Returns what is to take each chunk, or None to have the body whole.
-StreamReader = Callable[[Headers, asyncio.Transport], Callable[[bytes], None] | None]
+class Stream(Protocol):
+    """Takes a body as it arrives."""
+
+    def feed(self, data: bytes) -> None: ...
+
+    def shortcut(self) -> Callable[[bytes], bool] | None:
+        """Something that takes one whole HTTP chunk, framing and all, and says if it could."""
+
+
+# Is shown a 200's headers, and returns None to have the body whole.
+StreamReader = Callable[[Headers, asyncio.Transport], Stream | None]
 
 
 class Request(Struct):
@@ -69,6 +82,7 @@ class _Connection(ResponseHandler):
         self._http = httptools.HttpResponseParser(self)
         self._result: asyncio.Future[Response] | None = None
         self._exchanges = 0
+        self._shortcut: Callable[[bytes], bool] | None = None
         self.request: Request | None = None
 
     def exchange(self, head: bytes, request: Request) -> asyncio.Future[Response]:
@@ -76,7 +90,8 @@ class _Connection(ResponseHandler):
         self.request = request
         self._headers: Headers = {}
         self._status = self._received = 0
-        self._take: Callable[[bytes], None] | None = None
+        self._stream: Stream | None = None
+        self._between_chunks = False
         self._result = result = self._loop.create_future()
         self.silent_since = None
         if self.transport is None or self.transport.is_closing():
@@ -90,20 +105,32 @@ class _Connection(ResponseHandler):
         result, self._result = self._result, None
         if result and not result.done():
             result.set_exception(error)
-        self.request = self._take = None
+        self.request = self._stream = self._shortcut = None
         self.abort()
 
     def data_received(self, data: bytes) -> None:
+        self.silent_since = None
+        if (shortcut := self._shortcut) and data.startswith(_CHUNK_START.get(len(data), b"-")):
+            try:
+                if shortcut(data):
+                    return None
+            except RuntimeError:  # the client has just left, and the call is about to be cancelled
+                return None
+        return self._parse(data)
+
+    def _parse(self, data: bytes) -> None:
         if self._result is None:
             return self.abort() if self._exchanges else super().data_received(data)
-        self.silent_since = None
         try:
+            self._shortcut = None
             self._http.feed_data(data)
-            if self._take:
-                if chunks := self._chunks:
-                    data = b"".join(chunks)
-                    chunks.clear()
-                    self._take(data)
+            if stream := self._stream:
+                if self._chunks:
+                    body = b"".join(self._chunks)
+                    self._chunks.clear()
+                    stream.feed(body)
+                if self._between_chunks and data.endswith(b"\r\n"):
+                    self._shortcut = stream.shortcut()
             elif self._result:
                 self._count(len(data))
         except httptools.HttpParserCallbackError as error:
@@ -137,7 +164,13 @@ class _Connection(ResponseHandler):
         if self._headers.get(b"content-encoding", b"identity").lower() != b"identity":
             raise _outage("compressed its reply, though it was asked not to")
         if (request := self.request) and request.reader and status == 200 and self.transport:
-            request.body, self._take = b"", request.reader(self._headers, self.transport)
+            request.body, self._stream = b"", request.reader(self._headers, self.transport)
+
+    def on_chunk_header(self) -> None:
+        self._between_chunks = False
+
+    def on_chunk_complete(self) -> None:
+        self._between_chunks = True
 
     def on_message_complete(self) -> None:
         if self._status:
@@ -155,18 +188,18 @@ class _Connection(ResponseHandler):
             raise _outage(f"sent over {self._most_body_bytes} bytes (max_reply_size)")
 
     def _finish(self, *, reusable: bool) -> None:
-        take, body = self._take, b"".join(self._chunks)
+        stream, body = self._stream, b"".join(self._chunks)
         self._chunks.clear()
-        if take and body:
-            take(body)
+        if stream and body:
+            stream.feed(body)
         # An idle connection keeps nothing of its last client.
-        result, self._result, self.request, self._take = self._result, None, None, None
+        result, self._result, self.request, self._stream = self._result, None, None, None
         if result is None or not reusable or not self.transport:
             self.force_close()
         elif self.transport.get_write_buffer_size():  # it answered before it had read everything
             self.abort()
         if result and not result.done():
-            result.set_result(Response(self._status, self._headers, None if take else body))
+            result.set_result(Response(self._status, self._headers, None if stream else body))
 
 
 class Upstream:

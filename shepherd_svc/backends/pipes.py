@@ -66,6 +66,9 @@ class Pipe(ABC):
         choices = value_at(ends.call.body, "n")
         self._choices = choices if isinstance(choices, int) else 1
 
+    def shortcut(self) -> Callable[[bytes], bool] | None:
+        return None
+
     def is_over(self) -> bool:
         return self.ends.progress.done
 
@@ -112,13 +115,31 @@ class Relay(Pipe):
         self._error: ChatError | None = None
 
     def feed(self, data: bytes) -> None:
-        # Nearly every chunk is one whole event of plain content.
-        if data[-3:] == b"}\n\n" and not self.framer.pending and not self._notable(data):
-            ends = self.ends
-            ends.progress.events += data.count(b"\n\n")
-            ends.sink.write(ends.redactor.answer(data))
+        if data.endswith(b"}\n\n") and not self.framer.pending and not self._notable(data):
+            self.ends.progress.events += data.count(b"\n\n")
+            self.send(data)
         else:
             super().feed(data)
+
+    def shortcut(self) -> Callable[[bytes], bool] | None:
+        write = self.ends.sink.chunk_writer()
+        if write is None or self.framer.pending:
+            return None
+        notable, secrets = self._notable, self.ends.redactor.in_answers
+        progress = self.ends.progress
+
+        def pass_on(chunk: bytes) -> bool:
+            """Nearly every chunk is one whole event of plain content."""
+            if not chunk.endswith(b"}\n\n\r\n") or notable(chunk):
+                return False
+            for secret in secrets:
+                if chunk.find(secret) >= 0:
+                    return False
+            progress.events += 1
+            write(chunk)
+            return True
+
+        return pass_on
 
     def frame(self, frame: bytes) -> bytes:
         if self._notable(frame) or b"[DONE]" in frame:

@@ -19,19 +19,19 @@ class Redactor:
         secrets = sorted({each for each in secrets if len(each) >= _SHORTEST_IN_ERRORS}, key=len)
         self._in_errors = _spellings(secrets[::-1])
         long = [each for each in secrets if len(each) >= _SHORTEST_IN_ANSWERS]
-        self._in_answers = _spellings(
+        self.in_answers = _spellings(
             [each for each in long[::-1] if not _PLACEHOLDER.fullmatch(each)]
         )
 
     def answer(self, data: bytes) -> bytes:
-        for secret in self._in_answers:
+        for secret in self.in_answers:
             data = data.replace(secret, _MASK)
         return data
 
     def error(self, data: bytes) -> bytes:
         for secret in self._in_errors:
             data = data.replace(secret, _MASK)
-        for secret in self._in_answers:
+        for secret in self.in_answers:
             for start in range(len(secret) - _RUN + 1):
                 end = start + _RUN
                 if secret[start:end] in data:

@@ -22,7 +22,7 @@ from shepherd_svc.system.files import fingerprint
 
 log = logging.getLogger(__name__)
 
-_WATCH_SECONDS = 0.25
+_WATCH_SECONDS = 0.4
 _CATCH_UP_SECONDS = 2
 
 

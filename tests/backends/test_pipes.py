@@ -2,9 +2,13 @@
 
 import json
 import threading
+import time
+from itertools import accumulate, pairwise
 from urllib.parse import quote
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from tests.support import replies
 from tests.support.replies import DIALECTS, Answer
@@ -208,3 +212,30 @@ def test_a_provider_that_holds_a_finished_stream_open_is_not_waited_for(relay, m
     frames = replies.frames("openai", Answer())
     mock.once(lambda seen: (seen.stream(frames, end=False), seen.wait_for_close(50)))
     assert relay.chat(stream=True).text.endswith("data: [DONE]\n\n")
+
+
+@settings(max_examples=25)
+@given(cuts=st.lists(st.integers(1, 1900), max_size=8), pauses=st.randoms(use_true_random=False))
+def test_a_relayed_stream_is_the_same_however_its_http_chunks_arrive(
+    relay, lasting_mock, cuts, pauses
+):
+    # One piece of content is itself shaped like an HTTP chunk that holds an event.
+    lookalike = b"c\r\ndata: {  }\n\n\r\n"
+    frames = replies.frames("openai", Answer(["a", KEY, "c", "d"]))
+    frames[3] = b": " + lookalike + frames[3]
+    chunks = [b"%x\r\n%b\r\n" % (len(frame), frame) for frame in [*frames, b""]]
+    wire = b"".join(chunks)
+    inner = wire.index(lookalike)
+    edges = {0, inner, inner + len(lookalike), *cuts, len(wire)}
+    edges |= {end for end in accumulate(map(len, chunks)) if pauses.random() < 0.9}
+
+    def trickle(seen):
+        seen.stream([], end=False)
+        for start, end in pairwise(sorted(edges)):
+            time.sleep(0.002)
+            seen.wfile.write(wire[start:end])
+
+    lasting_mock.reset()
+    lasting_mock.once(trickle)
+    relayed = relay.chat(stream=True, stream_options={"include_usage": True}).content
+    assert relayed == b"".join(frames).replace(KEY.encode(), b"[redacted]")

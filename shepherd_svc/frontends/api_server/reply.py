@@ -59,6 +59,9 @@ class Reply:
             self._open(b"text/event-stream")
         transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
 
+    def chunk_writer(self) -> Callable[[bytes], None] | None:
+        return self._transport.write if self._chunked else None
+
     def end(self) -> None:
         if self._chunked and not self._transport.is_closing():
             self._transport.write(b"0\r\n\r\n")
@@ -115,6 +118,9 @@ class ArrayReply(Reply):
                     self._open(JSON)
                 super().write(separator + item)
                 self._last = item
+
+    def chunk_writer(self) -> None:
+        return None
 
     def end(self) -> None:
         if self._last:

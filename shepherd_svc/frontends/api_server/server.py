@@ -21,7 +21,7 @@ from shepherd_svc.wire.gemini import GEMINI
 
 log = logging.getLogger(__name__)
 
-_SWEEP_SECONDS = 0.2
+_SWEEP_SECONDS = 0.3
 _AUDITED = (401, 402, 403, 404, 413, 429, 508)
 _PROMETHEUS_TEXT = b"text/plain; version=0.0.4; charset=utf-8"
 _BACKLOG = 4096
