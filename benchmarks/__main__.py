@@ -26,7 +26,7 @@ def main():
     parser = argparse.ArgumentParser(prog="benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"any of: {', '.join(SUITES)} (all)")
     parser.add_argument("--seconds", type=float, default=2, help="for each measurement")
-    parser.add_argument("--rounds", type=int, default=3, help="of which the median is taken")
+    parser.add_argument("--rounds", type=int, default=5, help="of which the median is taken")
     options = parser.parse_args()
     if unknown := set(options.suites) - SUITES.keys():
         parser.error(f"no such suite: {', '.join(unknown)}")
