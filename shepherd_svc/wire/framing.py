@@ -24,6 +24,9 @@ class Framer:
 
     def feed(self, data: bytes) -> list[bytes]:
         pending = self.pending
+        first = None if pending else self._ending.search(data)
+        if first and first.end() == len(data) <= self._limit:
+            return [data]  # the usual case
         # Only new bytes are searched, and one old one: a long frame takes linear time.
         searched = max(len(pending) - 1, 0)
         pending += data

@@ -10,9 +10,9 @@ from msgspec import Raw, Struct, field, json
 from shepherd_svc.chat.errors import bad_request, cannot_carry
 from shepherd_svc.chat.messages import Content, Message, Part, Reasoning, Text, ToolCall, ToolResult
 from shepherd_svc.chat.prompt import Effort, JsonOutput, Prompt, Thinking, Tool, ToolChoice
-from shepherd_svc.wire.body import TOP_LEVEL, Body
-from shepherd_svc.wire.fields import COUNT, FLAG, RAW, TEXT, Fields, decoded
-from shepherd_svc.wire.freeform import ABSENT, given, raw_text
+from shepherd_svc.wire.body import Body
+from shepherd_svc.wire.fields import COUNT, FLAG, RAW, TEXT, Fields
+from shepherd_svc.wire.freeform import ABSENT, raw_text
 from shepherd_svc.wire.gemini.spelling import camel, json_schema
 from shepherd_svc.wire.media import attachment, is_text
 from shepherd_svc.wire.seal import unseal
@@ -56,7 +56,7 @@ class _Function(Struct, gc=False):
     name: str = ""
     id: str | None = None
     args: Raw = ABSENT
-    response: Raw = ABSENT
+    response: dict[str, Raw] | None = None
     parts: "list[_Part] | None" = None
 
 
@@ -158,14 +158,13 @@ class _History:
             call_id = call_id if call_id in waiting else next(iter(waiting))
             del waiting[call_id]
         # A lone `output` or `error` is a wrapper around the result, and no part of it.
-        raw = response.response
-        wrapper = decoded(raw, TOP_LEVEL, "functionResponse.response") if given(raw) else {}
-        if len(wrapper) == 1 and wrapper.keys() <= {"output", "error"}:
-            (raw,) = wrapper.values()
+        wrapper = response.response or {}
+        lone = len(wrapper) == 1 and (wrapper.get("output") or wrapper.get("error"))
+        raw = lone or Raw(json.encode(wrapper))
         text: list[Content] | Raw = (
             raw if is_text(raw) else [Text("" if raw == Raw(b'""') else raw_text(raw))]
         )
-        result = ToolResult(call_id, text, wrapper.keys() == {"error"})
+        result = ToolResult(call_id, text, bool(lone) and "error" in wrapper)
         if response.parts:
             result.content = [*result.parts(), *map(_content, response.parts)]
         return result
