@@ -1,5 +1,6 @@
 """The `shepherd` command. Whatever is slow to import is imported by the command that needs it."""
 
+import io
 import os
 import sys
 
@@ -19,6 +20,8 @@ for command in (*_GROUPS, usage.usage, usage.audit):
 
 def main() -> None:
     arguments = sys.argv[1:]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a locale may lack a name's letters
     if any("api-key" in word or "api_key" in word for word in arguments):
         from setproctitle import setproctitle
 

@@ -184,3 +184,9 @@ def test_a_database_password_is_not_shown(home):
     shown = home.ok("config", "show")
     assert "postgresql://u:(hidden)@db:5432/x" in shown
     assert "p@ss" not in shown
+
+
+def test_a_listing_survives_a_locale_that_lacks_its_letters(home):
+    home.key("Zoë", "--notes", "a\u00a0b")
+    assert "a\u00a0b" in home.ok("apikey")
+    assert "Zo\\xeb" in home.ok("apikey", PYTHONIOENCODING="ascii")

@@ -41,7 +41,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, content):
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        ('{\n"port": 1,\n}', "line 3"),
+        ('{\n"port": 1,\n}', "at line [23], column"),
         ("[]", "one JSON object"),
         ('{"port": 1, "port": 2}', "two different values"),
         ('{"port": "eighty"}', "'port' is not valid"),
