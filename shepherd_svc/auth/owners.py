@@ -32,7 +32,9 @@ _Row = tuple[str, str, str, float | None]
 
 class Owners:
     def __init__(self, path: Path) -> None:
-        self._writer: BatchWriter[_Row] = BatchWriter(connect(path, _MIGRATIONS, wal=True), _write)
+        self._writer: BatchWriter[_Row] = BatchWriter(
+            lambda: connect(path, _MIGRATIONS, wal=True), _write
+        )
         # Answers for what has not reached the disk yet.
         self._recent: dict[str, Owner] = {}
         self._older: dict[str, Owner] = {}

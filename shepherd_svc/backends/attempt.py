@@ -88,6 +88,7 @@ class Attempt(Struct):
         return self.pipe is not None and self.pipe.is_over()
 
     def _on_head(self, headers: Headers, source: asyncio.Transport) -> Pipe | None:
+        self.progress.accepted = True
         kind = headers.get(b"content-type", b"").lower()
         untyped = self.call.stream and b"json" not in kind and b"html" not in kind
         if not (kind.startswith(_STREAM_TYPES) or untyped):

@@ -55,7 +55,7 @@ class Call(Struct):
         known = progress.usage or Usage()
         return Usage(
             known.input or self.input_estimate,
-            max(known.output, progress.events),
+            max(known.output, progress.events + progress.bulk // BYTES_PER_TOKEN),
             known.cached,
             known.cache_written,
             known.reasoning,

@@ -1,5 +1,6 @@
 """One attempt's part in the books: reserved before it is sent, and settled however it ends."""
 
+import re
 import time
 from math import inf
 
@@ -10,6 +11,7 @@ from shepherd_svc.backends.backend import Call
 from shepherd_svc.backends.factory import Connected
 from shepherd_svc.chat.errors import ChatError, Fault
 from shepherd_svc.chat.events import Usage
+from shepherd_svc.metering.accounts import Hold
 from shepherd_svc.metering.meter import LiveAccount, Meter
 from shepherd_svc.metering.records import CHAINED, Entry
 from shepherd_svc.wire.body import TRUE, value_at
@@ -17,10 +19,23 @@ from shepherd_svc.wire.replies import Progress
 
 # A token is never shorter than a byte, and no window is longer than this.
 _MOST_INPUT = 1_000_000
-# For a request that sets no limit, where the provider's settings give none.
-_MOST_OUTPUT = 32_000
+# These can bring in far more tokens than they have bytes. From the size below, the gap between
+# bytes and tokens is room enough for a few, and the history is not searched.
+_ATTACHMENT = re.compile(
+    rb'"(?:type"\s*:\s*"(?:(?:input_)?(?:image|file)|image_url|document)|(?:file|inline)_?[dD]ata)"'
+)
+_STORED_CONTEXT = {"previous_response_id", "conversation", "prompt", "cachedContent"}
+_MOST_PER_ATTACHMENT = 30_000
+_MOST_STORED = 200_000
+_ROOMY_SIZE = 64 * 1024
+# Where the provider's settings give no limit: for a request that sets none, and for any.
+_USUAL_OUTPUT = 32_000
+_MOST_OUTPUT = 256_000
 _MOST_CHOICES = 128
-_NOTHING = Usage()
+# A provider's count beyond this, or below zero, is a fault of its own and no count.
+_BELIEVABLE = 10**9
+_MOST_COST = 10**15
+_MAY_BE_NO_MODEL = (Fault.NOT_FOUND, Fault.BAD_REQUEST)
 
 
 class UnpricedError(ChatError):
@@ -36,9 +51,10 @@ class Bill(Struct, gc=False):
     provider: LiveAccount
     progress: Progress
     began: float
-    holds: list[tuple[LiveAccount, tuple[int, int]]] = []
+    holds: list[tuple[LiveAccount, Hold]] = []
+    visited: bool = False
 
-    async def reserve(self, account: LiveAccount) -> None:
+    async def reserve(self, account: LiveAccount, holder: str = "") -> None:
         call, price = self.call, self.connected.prices.of(self.model)
         if price is None and account.money.left < inf:
             raise self._unpriced()
@@ -47,22 +63,41 @@ class Bill(Struct, gc=False):
                 f"{account.title} has a budget, and a background call never says what it used."
             )
             raise ChatError(Fault.FORBIDDEN, message, param="background")
-        asked, written = min(call.size, _MOST_INPUT), self._most_output()
+        asked, written = self._most_input(), self._most_output()
         cost = price.most(asked, written, time.time()) if price else 0
-        held = account.reserve(cost, asked + written, self.meter.today)
+        held = account.reserve(cost, asked + written, self.meter.today, holder)
         if held is None:
-            held = await self.meter.wait_to_reserve(account, cost, asked + written)
+            held = await self.meter.wait_to_reserve(account, cost, asked + written, holder)
             self.began = time.monotonic()
         self.holds.append((account, held))
 
-    def settle(self, error: BaseException | None, started: bool) -> None:
+    async def visit_provider(self) -> None:
+        if self.provider.has_budget:
+            await self.reserve(self.provider, holder=self.call.key.id)
+        self.meter.visit(self.provider, self.call.key, self.call.input_estimate, self.began)
+        self.visited = True
+
+    def settle(self, error: BaseException | None) -> None:
         try:
             unreachable = isinstance(error, ChatError) and error.fault is Fault.OUTAGE
             if self.progress.requests or unreachable:
-                self._record(error, started)
+                self._record(error)
         finally:
+            if self.visited:
+                self.meter.end_visit(
+                    self.provider, self.call.key, self.call.input_estimate, self.began
+                )
             for account, held in self.holds:
                 self.meter.release(account, held)
+
+    def _most_input(self) -> int:
+        call = self.call
+        tokens, history = call.size, call.body.get(call.dialect.history)
+        if history and tokens < _ROOMY_SIZE:
+            tokens += len(_ATTACHMENT.findall(history)) * _MOST_PER_ATTACHMENT
+        if not _STORED_CONTEXT.isdisjoint(call.body):
+            tokens += _MOST_STORED
+        return min(tokens, _MOST_INPUT)
 
     def _most_output(self) -> int:
         body, limit = self.call.body, 0
@@ -70,44 +105,64 @@ class Bill(Struct, gc=False):
             return 0
         for path in self.call.dialect.knobs["max_tokens"]:
             if (path in body or "." in path) and type(asked := value_at(body, path)) is int:
-                limit = max(limit, min(asked, _MOST_INPUT))
-        limit = limit or self.connected.provider.max_output_tokens or _MOST_OUTPUT
+                limit = max(limit, asked)
+        most = self.connected.provider.max_output_tokens
+        limit = min(limit or most or _USUAL_OUTPUT, most or _MOST_OUTPUT)
         if "n" in body or "generationConfig" in body:
             choices = value_at(body, "n") or value_at(body, "generationConfig.candidateCount")
             limit *= min(max(choices, 1), _MOST_CHOICES) if type(choices) is int else 1
         return limit
 
-    def _record(self, error: BaseException | None, started: bool) -> None:
-        call, progress, key = self.call, self.progress, self.call.key
-        usage, ended = progress.usage, progress.done or progress.reason
+    def _usage(self, error: BaseException | None) -> Usage | None:
+        """None for a call that cost nothing."""
+        progress, usage = self.progress, self.progress.usage
+        if usage and not (
+            0 <= usage.cached <= _BELIEVABLE
+            and 0 <= usage.reasoning <= _BELIEVABLE
+            and 0 <= usage.cache_written <= _BELIEVABLE
+            and 0 <= usage.input <= _BELIEVABLE
+            and 0 <= usage.output <= _BELIEVABLE
+        ):
+            usage = progress.usage = None
+        if usage and usage.input and (progress.done or progress.reason):
+            return usage
+        if isinstance(error, ChatError) and not (usage or progress.events):
+            # A provider that began its answer, or went silent, may well have done the work.
+            may_have_worked = progress.accepted or (error.status == 504 and progress.requests)
+            if error.quoted or not may_have_worked:
+                return None
+        return self.call.estimated_usage(progress)
+
+    def _record(self, error: BaseException | None) -> None:
+        call, key, model = self.call, self.call.key, self.model
+        now, used = time.time(), self._usage(error)
+        price = self.connected.prices.of(model, self.progress.model)
+        cost = 0 if used is None else min(price.cost(used, now), _MOST_COST) if price else None
+        usage = used or Usage()
         # SDKs hang up as soon as they have the last event.
-        outcome = "ok" if error is None or progress.done else "cancelled"
+        outcome = "ok" if error is None or self.progress.done else "cancelled"
         if isinstance(error, ChatError):
             outcome = error.fault.name.lower()
-            # A refusal costs nothing. A provider that went silent may still have done the work.
-            if not (started or usage or (error.status == 504 and progress.requests)):
-                usage, ended = _NOTHING, True
-        if not (ended and usage and (usage.input or usage is _NOTHING)):
-            usage = call.estimated_usage(progress)
-
-        now, price = time.time(), self.connected.prices.of(self.model, progress.model)
+            # A name that the provider refused could be any text, and totals are kept for good.
+            if error.fault in _MAY_BE_NO_MODEL and not price and model != self.connected.model:
+                model = "(refused)"
         entry = Entry(
             now,
             call.request_id,
             key.id,
             CHAINED if call.hops and key.id == LOCAL else key.name,
             self.connected.provider.name,
-            self.model,
+            model,
             outcome,
             usage.input,
             usage.cached,
             usage.reasoning,
             usage.output,
             usage.estimated,
-            0 if usage is _NOTHING else price.cost(usage, now) if price else None,
+            cost,
             time.monotonic() - self.began,
         )
-        self.meter.record(entry, self.key, self.provider, call.input_estimate)
+        self.meter.record(entry, self.key, self.provider)
 
     def _unpriced(self) -> UnpricedError:
         return UnpricedError(

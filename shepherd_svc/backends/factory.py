@@ -1,5 +1,6 @@
 """Makes the backend that a provider's settings describe."""
 
+import logging
 import os
 
 from msgspec import Struct
@@ -18,6 +19,8 @@ from shepherd_svc.config.providers import Provider
 from shepherd_svc.config.secrets import SecretStore
 from shepherd_svc.metering.prices import PriceList
 from shepherd_svc.system.errors import SetupError
+
+log = logging.getLogger(__name__)
 
 
 class Connected(Struct):
@@ -49,6 +52,13 @@ def connect(
         )
     if provider.token_url and not provider.api_key:
         raise SetupError("This version has no OAuth client credentials. Give it an api_key.")
+    for rates in (provider.pricing, *provider.pricing.models.values()):
+        if (rates.prompt_per_million is None) != (rates.completion_per_million is None):
+            log.warning(
+                "Provider '%s' has half a price, which is not used. Give both halves with "
+                "`shepherd provider NAME price INPUT OUTPUT`.",
+                provider.name,
+            )
     limits = provider.rate_limits.as_limits()
     if provider.type == "llamacpp":
         engine = running.backend if running else None

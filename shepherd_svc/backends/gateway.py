@@ -42,7 +42,8 @@ class Gateway:
         self._balancer = Balancer(shared.settings.cooldown)
 
     async def serve(self, call: Call, sink: Sink) -> None:
-        account = self.meter.enter(call.key, call.input_estimate)
+        entered_at = monotonic()
+        account = self.meter.enter(call.key, call.input_estimate, entered_at)
         self.open_calls += 1
         try:
             if call.dialect is RESPONSES:
@@ -55,7 +56,7 @@ class Gateway:
             await self._try_in_turn(route, call, account, sink)
         finally:
             self.open_calls -= 1
-            self.meter.leave(account)
+            self.meter.leave(account, call.input_estimate, entered_at)
 
     async def _try_in_turn(
         self, route: Route, call: Call, account: LiveAccount, sink: Sink
@@ -96,13 +97,11 @@ class Gateway:
                 await bill.reserve(account)
             key_may_pay = True  # until here, a refusal would be the same at any deployment
             if metered and connected.limits is not NO_LIMITS:
-                if provider.has_budget:
-                    await bill.reserve(provider)
-                meter.visit(provider, call.key, call.input_estimate)
+                await bill.visit_provider()
             await connected.backend.answer(call, deployment.model, sink, progress)
         except BaseException as error:
             if metered:
-                bill.settle(error, sink.started)
+                bill.settle(error)
             if isinstance(error, UncarriedError | UnpricedError):
                 return error
             if not (
@@ -115,7 +114,7 @@ class Gateway:
                 raise
             return error
         if metered:
-            bill.settle(None, sink.started)
+            bill.settle(None)
         return None
 
     def _check_other_models(self, call: Call, route: Route) -> None:

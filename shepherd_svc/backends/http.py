@@ -26,7 +26,7 @@ Headers = dict[bytes, bytes]
 _MOST_HEAD_BYTES = 256 * 1024
 # How a read of each length starts if it is exactly one HTTP chunk. Nearly every read of a stream
 # is, and passing it on unparsed halves what Python spends on it.
-_CHUNK_START = {len(b"%x" % size) + size + 4: b"%x\r\n" % size for size in range(1, 2048)}
+_CHUNK_START = {len(b"%x" % size) + size + 4: b"%x\r\n" % size for size in range(1, 512)}
 
 
 class Response(Struct):

@@ -6,7 +6,7 @@ from time import monotonic
 
 from msgspec import DecodeError, Struct, ValidationError
 
-from shepherd_svc.backends.backend import BYTES_PER_TOKEN, Call, Sink
+from shepherd_svc.backends.backend import Call, Sink
 from shepherd_svc.backends.redact import Redactor
 from shepherd_svc.backends.signatures import SignatureRecorder
 from shepherd_svc.chat.errors import ChatError, Fault
@@ -18,6 +18,7 @@ from shepherd_svc.wire.freeform import parsed_arguments
 from shepherd_svc.wire.replies import Progress, ReplyReader, ReplyWriter
 
 _KEEPALIVE_SECONDS = 10
+_ONE_TOKEN_EVENT_BYTES = 400
 _UNREADABLE = (DecodeError, UnicodeDecodeError, RecursionError)
 
 
@@ -55,7 +56,7 @@ def relay_whole(ends: Ends, body: bytes) -> None:
     if ends.glance_on_relay(body) is None and not body.lstrip().startswith(b"{"):
         raise ChatError(Fault.OUTAGE, "The provider's reply is not JSON. Check its address.")
     if ends.progress.usage is None and ends.call.operation == "generate":
-        ends.progress.events = len(body) // BYTES_PER_TOKEN  # what the estimate goes by
+        ends.progress.bulk = len(body)
     ends.sink.send(ends.redactor.answer(body))
 
 
@@ -100,6 +101,12 @@ class Pipe(ABC):
     def farewell(self, error: ChatError) -> bytes:
         return self.ends.call.dialect.error_event(error, self.ends.progress)
 
+    def count(self, content: bytes) -> None:
+        """Notes events of content, from which the usage is estimated if it never comes."""
+        events = content.count(b"\n\n") or 1
+        self.ends.progress.events += events
+        self.ends.progress.bulk += max(len(content) - events * _ONE_TOKEN_EVENT_BYTES, 0)
+
     def send(self, data: bytes) -> None:
         if data:
             self.ends.sink.write(self.ends.redactor.answer(data))
@@ -116,7 +123,7 @@ class Relay(Pipe):
 
     def feed(self, data: bytes) -> None:
         if data.endswith(b"}\n\n") and not self.framer.pending and not self._notable(data):
-            self.ends.progress.events += data.count(b"\n\n")
+            self.count(data)
             self.send(data)
         else:
             super().feed(data)
@@ -152,7 +159,9 @@ class Relay(Pipe):
                 # The provider's own error event goes to the client, and so does what follows it.
                 self._error = error
                 frame = self.ends.redactor.error(frame)
-        self.ends.progress.events += 1
+            self.ends.progress.events += 1
+        else:
+            self.count(frame)
         return frame
 
     def is_over(self) -> bool:
@@ -241,10 +250,11 @@ class Translation(Pipe):
                 written.append(self._start() + self._writer.delta(delta))
             else:
                 self._deltas.append(delta)
-                progress.events += 1
+                progress.bulk += len(getattr(delta, "text", "") or getattr(delta, "arguments", ""))
         # Azure's first chunk has no id or model, and starts nothing.
         out = b"".join(written) or (self._start() if stream and progress.id else b"")
-        progress.events += out.count(b"\n\n")
+        if out:
+            self.count(out)
         return out
 
     def _start(self) -> bytes:

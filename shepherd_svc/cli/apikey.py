@@ -74,10 +74,12 @@ def rotate(name: str, overlap: str, as_json: bool) -> None:
 @argument("name")
 @json_option
 def show(name: str, as_json: bool) -> None:
-    """Show a key's rules."""
+    """Show a key's rules and what it has spent."""
     from shepherd_svc.commands.apikeys import described
+    from shepherd_svc.commands.usage import spending
 
-    show_record(described(_keys().find(name)), as_json)
+    key = _keys().find(name)
+    show_record(described(key) | {"spent": spending(home(), key.name)}, as_json)
 
 
 @group.command("set")

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import json
+import logging
 import shlex
 import signal
 import socket
@@ -29,6 +30,8 @@ from shepherd_svc.system.errors import SetupError
 from shepherd_svc.system.listen import allow_many_connections, bind
 from shepherd_svc.system.paths import runtime_dir
 from shepherd_svc.system.terminal import printable
+
+log = logging.getLogger(__name__)
 
 # For the printed request, where the client has to name a model. Elsewhere it lists them.
 _EXAMPLE_MODELS = {
@@ -87,6 +90,8 @@ async def _run(home: Home, choices: Choices, config: Config, listener: socket.so
             chores += map(
                 asyncio.create_task, (keyring.follow(), wiring.follow_spending(), reloading)
             )
+            for chore in chores:
+                chore.add_done_callback(_report_end)
             url, router = f"http://{in_url(running.address)}:{port}", wiring.gateway.router
             print(f"Shepherd {__version__} is serving {_served(router)} at {url}")
             print(_reach(address))
@@ -127,6 +132,13 @@ class _Stop:
         elif self._starting:
             self._starting.cancel()
         self._asked.set()
+
+
+def _report_end(chore: asyncio.Task[None]) -> None:
+    """Without these tasks a removed key would go on working, so the server stops with them."""
+    if not chore.cancelled():
+        log.error("Stopping, because a background task failed: %r", chore.exception())
+        signal.raise_signal(signal.SIGTERM)
 
 
 def _reach(address: str) -> str:

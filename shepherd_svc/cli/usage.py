@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import sys
 from typing import Any
 
@@ -13,11 +14,14 @@ from shepherd_svc.system.errors import SetupError
 from shepherd_svc.system.terminal import printable
 
 _TOKENS = ("input", "cached", "reasoning", "output")
+_NOT_TEXT = re.compile(r"\s*([=+@-]|[\d.,:/eE% -]*\d[\d.,:/eE% -]*$|(?i:true|false)$)")
 _key_option = option("--key", metavar="NAME", help="Only this key.")
 
 
 @click.command()
-@option("--by", multiple=True, metavar="WHAT", help="key (the default), model, provider or day.")
+@option(
+    "--by", multiple=True, metavar="WHAT", help="key (the default), model, provider, day or month."
+)
 @option("--since", metavar="DATE", help="Such as 2030-01-31, 2030-01, 7d or today; in UTC.")
 @option("--until", metavar="DATE", help="The last day or month.")
 @_key_option
@@ -43,11 +47,16 @@ def usage(
     elif as_csv:
         writer = csv.writer(sys.stdout)
         writer.writerow([*groups, *total])
-        writer.writerows([_cell(value) for value in row.values()] for row in rows)
+        writer.writerows([_cell(name, value) for name, value in row.items()] for row in rows)
     else:
         shown = [*rows, total | {groups[0]: "TOTAL"}] if len(rows) > 1 else rows
         columns = (*groups, "calls", "failed", "estimated", *_TOKENS, "cost")
-        show_table([_readable(row) for row in shown], columns, False, "No calls in that period.")
+        none = f"No calls {f'by a key named {key!r} ' if key else ''}in that period."
+        show_table([_readable(row) for row in shown], columns, False, none)
+    if not key and (chained := ledger.chained_calls(home(), since, until)):
+        print(
+            f"Left out: {chained} calls inside a local chain (--key '(chained)').", file=sys.stderr
+        )
 
 
 @click.command()
@@ -60,7 +69,7 @@ def audit(key: str | None, last: int, as_json: bool) -> None:
 
     rows = ledger.audit(home(), key, last)
     columns = ("time", "event", "key", "actor", "times", "request_id", "detail")
-    show_table(rows, columns, as_json, "Nothing has happened yet.")
+    show_table(rows, columns, as_json, f"No events{f' for a key named {key!r}' if key else ''}.")
 
 
 def _readable(row: dict[str, Any]) -> dict[str, Any]:
@@ -74,9 +83,9 @@ def _readable(row: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _cell(value: Any) -> str:
-    """Clients choose model names, and a spreadsheet runs a cell that starts like a formula."""
+def _cell(column: str, value: Any) -> str:
+    """A spreadsheet runs a name that starts like a formula, and rewrites one like 007."""
     if not isinstance(value, str):
         return "unknown" if value is None else f"{value:f}".removesuffix(".000000")
     text = printable(value).replace(";", ";'")  # where ; is the separator, it starts a new cell
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+    return f"'{text}" if column not in ("day", "month") and _NOT_TEXT.match(text) else text

@@ -66,7 +66,7 @@ class Wiring:
                 self._reload_asked, self._marks = False, latest
                 try:
                     await self._build(await asyncio.to_thread(choose))
-                except (SetupError, OSError) as error:
+                except Exception as error:  # whatever is wrong, the next edit must still be seen
                     log.error(
                         "The configuration was not reloaded, and the old one stays. %s", error
                     )
@@ -81,7 +81,7 @@ class Wiring:
             await asyncio.sleep(_CATCH_UP_SECONDS)
             try:
                 await self._meter.catch_up()
-            except SetupError as error:
+            except (SetupError, OSError) as error:
                 log.error("%s", error)
 
     async def close(self) -> None:

@@ -14,9 +14,7 @@ from shepherd_svc.commands.usage import moment
 from shepherd_svc.config.limits import Limits
 from shepherd_svc.system.errors import SetupError, unknown
 
-_NUMBER = re.compile(
-    r"\$?((?:[1-9]\d{0,2}(?:[,_]\d{3}){1,4}|\d{1,15})(?:\.\d+)?|\.\d+)([km]?)(?: ?usd)?"
-)
+_NUMBER = re.compile(r"((?:[1-9]\d{0,2}(?:[,_]\d{3}){1,4}|\d{1,15})(?:\.\d+)?|\.\d+)([km]?)")
 _MULTIPLES = {"": 1, "k": 10**3, "m": 10**6}
 _SECONDS_IN = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 
@@ -62,7 +60,7 @@ class KeyChange(Struct, kw_only=True):
 
 
 def _number(text: str) -> float | None:
-    """As people type it: $5, 2.5k, 1,000,000. A comma that may be a decimal one is refused."""
+    """As people type it: 5, 2.5k, 1,000,000. A comma that may be a decimal one is refused."""
     found = _NUMBER.fullmatch(text.strip().lower())
     if not found:
         return None
@@ -85,7 +83,7 @@ def _rate(flag: str, text: str) -> float:
 def _budget(flag: str, unit: str, text: str) -> dict[str, float]:
     amount, _, period = (word.strip() for word in text.lower().partition("/"))
     periods = [period] if period or amount != "none" else ["day", "month"]
-    number = _number(amount)
+    number = _number(amount.removeprefix("$").removesuffix("usd") if unit == "usd" else amount)
     if periods[0] not in ("day", "month") or (number is None and amount != "none"):
         raise SetupError(f"{flag} takes AMOUNT/day, AMOUNT/month or `none`, not '{text}'.")
     return {f"{unit}_per_{each}": inf if number is None else number for each in periods}

@@ -10,10 +10,10 @@ from typing import Any
 from shepherd_svc.commands.home import Home
 from shepherd_svc.metering.ledger import FIGURES, ledger_at, read_audit, read_totals, write_audit
 from shepherd_svc.metering.prices import NANO
-from shepherd_svc.metering.records import AuditEvent
+from shepherd_svc.metering.records import CHAINED, AuditEvent
 from shepherd_svc.system.errors import SetupError, unknown
 
-GROUPS = ("key", "model", "provider", "day")
+GROUPS = ("key", "model", "provider", "day", "month")
 _EPOCH = date(1970, 1, 1)
 _FOR_EVER = (date(9000, 1, 1) - _EPOCH).days
 
@@ -40,6 +40,22 @@ def usage(
     return [_described(row) for row in rows], _described(total)
 
 
+def chained_calls(home: Home, since: str | None, until: str | None) -> int:
+    """How many entries a report leaves out, because an outer server has entered them too."""
+    return int(usage(home, ["key"], since, until, CHAINED)[1]["calls"])
+
+
+def spending(home: Home, key: str) -> dict[str, Any]:
+    """What counts against a key's budgets, by its name."""
+    found = {}
+    for period, since in (("today", "today"), ("this_month", f"{datetime.now(UTC):%Y-%m}")):
+        total = usage(home, ["key"], since, None, key)[1]
+        cost = total["known_cost_usd"]
+        found[f"usd_{period}"] = "unknown" if cost is None else float(cost)
+        found[f"tokens_{period}"] = total["input_tokens"] + total["output_tokens"]
+    return found
+
+
 def audit(home: Home, key: str | None, most: int) -> list[dict[str, Any]]:
     with ledger_at(home.ledger) as db:
         return [row | {"time": moment(row["time"])} for row in read_audit(db, key, most)]
@@ -64,6 +80,8 @@ def _described(row: dict[str, Any]) -> dict[str, Any]:
     names = {name: row[name] for name in row if name in GROUPS}
     if "day" in names:
         names["day"] = (_EPOCH + timedelta(row["day"])).isoformat()
+    if "month" in names:
+        names["month"] = f"{_EPOCH + timedelta(row['month']):%Y-%m}"
     known = Decimal(row["cost"]) / NANO
     return names | {
         "calls": row["calls"],

@@ -53,6 +53,10 @@ class SecretStore:
                 value = Path(name).expanduser().read_text("utf-8-sig", errors="replace")
             except OSError as error:
                 raise SetupError(f"Can't read the key file {name}: {error.strerror}.") from None
+            except (RuntimeError, ValueError):
+                raise SetupError(
+                    f"{name} is not a path here. Give the file's whole path."
+                ) from None
             if not value.strip():
                 raise SetupError(f"The key file {name} is empty. Put the key in it.")
             return value

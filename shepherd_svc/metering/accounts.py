@@ -20,6 +20,12 @@ class Spend(Struct):
     tokens_this_month: int = 0
 
 
+class Hold(Struct, gc=False):
+    cost: int
+    tokens: int
+    holder: str
+
+
 class Budget(Struct, gc=False):
     """Of money, in billionths of a dollar, or of tokens. Each call checks only `left`."""
 
@@ -38,7 +44,8 @@ class Budget(Struct, gc=False):
         """Each pair is the day's and the month's."""
         own = (self.spent - self.before_today, self.spent - self.before_this_month)
         today, this_month = (limits[n] - own[n] - others[n] for n in (0, 1))
-        self.left, self.period = (today, "day") if today < this_month else (this_month, "month")
+        by_month = this_month <= max(today, 0)  # with both spent, the month is what renews last
+        self.left, self.period = (this_month, "month") if by_month else (today, "day")
         limit = limits[self.period == "month"]
         self.low = -inf if limit == inf else limit * (1 - warn_at)
 
@@ -54,6 +61,8 @@ class Account:
         self.money, self.tokens = Budget(), Budget()
         # What other and earlier processes on the same ledger have spent.
         self._others = Spend()
+        # For an account that keys share: the cost and tokens that each has reserved.
+        self._holders: dict[str, tuple[int, int]] = {}
         self.each_second, self.requests, self.token_rate = Window(1), Window(60), Window(60)
 
     def set_limits(self, limits: Limits) -> None:
@@ -94,26 +103,27 @@ class Account:
         if limits.tpm < inf:
             self.token_rate.add(tokens, now)
 
-    def reserve(self, cost: int, tokens: int, today: int) -> tuple[int, int] | None:
+    def check_not_spent(self, today: int) -> None:
+        if self.money.left <= 0 or self.tokens.left <= 0:
+            raise self._spent(today)
+
+    def reserve(self, cost: int, tokens: int, today: int, holder: str = "") -> Hold | None:
         """Returns what to release, or None if only reservations are in the way. Raises if spent.
 
         A call's own size plays no part in that, so a huge max_tokens alone refuses nothing. As a
-        stored context or an image's URL can make a call larger than it looks, it is taken to need
-        no less than the one before it.
+        call can be larger than it looks, it is taken to need no less than the one before it.
         """
         money, budget = self.money, self.tokens
         if money.reserved >= money.left or budget.reserved >= budget.left:
-            if money.left <= 0 or budget.left <= 0:
-                raise self._spent(today)
-            return None
-        cost, tokens = max(cost, money.last_call), max(tokens, budget.last_call)
-        money.reserved += cost
-        budget.reserved += tokens
-        return cost, tokens
+            self.check_not_spent(today)
+            if not (holder and self._has_room_beside_the_largest_holder(holder)):
+                return None
+        hold = Hold(max(cost, money.last_call), max(tokens, budget.last_call), holder)
+        self._hold(hold.cost, hold.tokens, holder)
+        return hold
 
-    def release(self, held: tuple[int, int]) -> None:
-        self.money.reserved -= held[0]
-        self.tokens.reserved -= held[1]
+    def release(self, hold: Hold) -> None:
+        self._hold(-hold.cost, -hold.tokens, hold.holder)
 
     def charge(self, cost: int, tokens: int) -> bool:
         """Returns whether this has taken a budget past its warning."""
@@ -125,6 +135,23 @@ class Account:
         budget.left -= tokens
         return 0 <= money.low - money.left < cost or 0 <= budget.low - budget.left < tokens
 
+    def _hold(self, cost: int, tokens: int, holder: str) -> None:
+        self.money.reserved += cost
+        self.tokens.reserved += tokens
+        if holder:
+            held_cost, held_tokens = self._holders.pop(holder, (0, 0))
+            if held_cost + cost or held_tokens + tokens:
+                self._holders[holder] = (held_cost + cost, held_tokens + tokens)
+
+    def _has_room_beside_the_largest_holder(self, asker: str) -> bool:
+        """Against other keys, one key's reservations count for at most half of what is left."""
+        others = [held for holder, held in self._holders.items() if holder != asker]
+        for which, budget in enumerate((self.money, self.tokens)):
+            largest = max((held[which] for held in others), default=0)
+            if budget.reserved - max(largest - budget.left / 2, 0) >= budget.left:
+                return False
+        return True
+
     def _check(self, window: Window, limit: float, unit: str, now: float) -> None:
         if window.used(now) >= limit:
             raise self._too_fast(f"{limit:g} {unit}", window.wait_until_below(limit, now))
@@ -133,6 +160,7 @@ class Account:
         return ChatError(Fault.RATE_LIMIT, f"{self.title} is limited to {limit}.", retry_after=wait)
 
     def _spent(self, today: int) -> ChatError:
+        self.set_limits(self.limits)  # works out anew which period has run out
         if self.money.left <= 0:
             period = self.money.period
             amount = f"${getattr(self.limits, f'usd_per_{period}'):g}"

@@ -16,7 +16,7 @@ import apsw
 from msgspec import structs
 
 from shepherd_svc.metering.accounts import DAY, Spend, first_day_of_month
-from shepherd_svc.metering.records import CHAINED, REFUSED, AuditEvent, Entry
+from shepherd_svc.metering.records import CHAINED, REFUSED, UNFAILED, AuditEvent, Entry
 from shepherd_svc.store.sqlite import connect, insert_many, opened, transaction
 from shepherd_svc.store.writer import BatchWriter
 
@@ -61,11 +61,12 @@ _MONTH = f"unixepoch(day * {DAY}, 'unixepoch', 'start of month') / {DAY}"
 _ROLL_UP = f"""
     CREATE TEMP TABLE fresh AS
         SELECT CAST(time / {DAY} AS INTEGER) AS day, run, key_id, key, provider, model,
-            count(*) AS calls, sum(outcome NOT IN ('ok', 'cancelled')) AS failed,
+            count(*) AS calls, sum(outcome NOT IN {UNFAILED}) AS failed,
             sum(estimated) AS estimated, sum(cost IS NULL) AS unpriced,
             sum(input) AS input, sum(cached) AS cached, sum(reasoning) AS reasoning,
             sum(output) AS output, ifnull(sum(cost), 0) AS cost, sum(seconds) AS seconds
-        FROM calls WHERE id > (SELECT rolled_up FROM mark) GROUP BY 3, 6, 5, 4, 2, 1;
+        FROM calls WHERE id > (SELECT rolled_up FROM mark)
+        GROUP BY key_id, model, provider, key, run, day;
     INSERT INTO totals SELECT 'day', day, key, provider, model, {", ".join(FIGURES)}
         FROM fresh WHERE true {_ADD};
     INSERT INTO totals SELECT 'month', {_MONTH}, key, provider, model, {", ".join(FIGURES)}
@@ -75,7 +76,7 @@ _ROLL_UP = f"""
     INSERT INTO spending SELECT * FROM (
             SELECT day, 'key ' || key_id, run, cost, input + output FROM fresh UNION ALL
             SELECT day, 'provider ' || provider, run, sum(cost), sum(input + output)
-            FROM fresh WHERE key != '{CHAINED}' GROUP BY 1, 2, 3
+            FROM fresh GROUP BY day, provider, run
         ) WHERE true
         ON CONFLICT DO UPDATE SET cost = cost + excluded.cost, tokens = tokens + excluded.tokens;
     DROP TABLE fresh;
@@ -98,7 +99,7 @@ class Ledger:
         self._unrolled = 0
         self._seen_version = None
         self._writer: BatchWriter[Entry | AuditEvent] = BatchWriter(
-            connect(path, _MIGRATIONS, wal=True), self._write
+            lambda: connect(path, _MIGRATIONS, wal=True), self._write
         )
         self.add = self._writer.add
 
@@ -163,8 +164,8 @@ def ledger_at(path: Path) -> AbstractContextManager[apsw.Connection]:
 
 def write_audit(db: apsw.Connection, events: Sequence[AuditEvent]) -> None:
     """Like events of one batch become one row, so that a flood of refusals can't fill the disk."""
-    times = Counter(event[1:5] for event in events)
-    firsts = {event[1:5]: event for event in reversed(events)}
+    times = Counter(event.kind for event in events)
+    firsts = {event.kind: event for event in reversed(events)}
     rows = [(*firsts[kind], count) for kind, count in times.items()]
     db.executemany("INSERT INTO audit VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", rows)
 
@@ -172,7 +173,7 @@ def write_audit(db: apsw.Connection, events: Sequence[AuditEvent]) -> None:
 def read_audit(db: apsw.Connection, key: str | None, most: int) -> list[dict[str, Any]]:
     columns = (*AuditEvent._fields, "times")
     query = f"SELECT {', '.join(columns)} FROM audit"
-    query += " WHERE key = ifnull(?, key) ORDER BY id DESC LIMIT ?"
+    query += " WHERE key = ifnull(?, key) COLLATE NOCASE ORDER BY id DESC LIMIT ?"
     return [dict(zip(columns, row, strict=True)) for row in db.execute(query, (key, most))][::-1]
 
 
@@ -195,9 +196,9 @@ def read_totals(
             ("month", start, end - 1),
             ("day", end, last),
         ]
-    whose = f"key != '{CHAINED}'" if key is None else "key = ?"
+    whose = f"key != '{CHAINED}'" if key is None else "key = ? COLLATE NOCASE"
     span = f"SELECT * FROM totals WHERE grain = ? AND day BETWEEN ? AND ? AND {whose}"
-    groups = ", ".join(by)
+    groups = ", ".join([_MONTH if name == "month" else name for name in by])
     rows = db.execute(
         f"SELECT {groups}, {_SUMS} FROM ({' UNION ALL '.join([span] * len(spans))})"
         f" GROUP BY {groups} ORDER BY {groups}",

@@ -14,7 +14,7 @@ from shepherd_svc.auth.keys import ClientKey
 from shepherd_svc.chat.errors import ChatError, Fault
 from shepherd_svc.config.limits import NO_LIMITS, Limits
 from shepherd_svc.config.settings import Settings
-from shepherd_svc.metering.accounts import DAY, Account, first_day_of_month
+from shepherd_svc.metering.accounts import DAY, Account, Hold, first_day_of_month
 from shepherd_svc.metering.ledger import Ledger
 from shepherd_svc.metering.metrics import Metrics
 from shepherd_svc.metering.records import REFUSED, AuditEvent, Entry
@@ -50,21 +50,25 @@ class Meter:
         self._keys: dict[str, LiveAccount] = {}
         self._providers: dict[str, LiveAccount] = {}
 
-    def enter(self, key: ClientKey, tokens: int) -> LiveAccount:
-        """Starts a call, which must `leave`. `tokens` is its input, as far as can be told yet."""
+    def enter(self, key: ClientKey, tokens: int, now: float) -> LiveAccount:
+        """Starts a call, which must `leave`. `tokens` stands in for its usage until it does."""
         account = self._keys.get(key.id) or self._account(f"key {key.id}")
         if self.open_calls * 2 >= self.settings.max_open_calls:
             self._check_crowding(account)
         if account.limits is not key.limits:
             account.set_limits(key.limits)
         if key.limits is not NO_LIMITS:
-            account.admit(tokens, time.monotonic())
+            if tokens:
+                account.check_not_spent(self.today)  # first, since a 429 would invite a retry
+            account.admit(tokens, now)
         self._busy_keys += not account.open_calls
         account.open_calls += 1
         self.open_calls += 1
         return account
 
-    def leave(self, account: Account) -> None:
+    def leave(self, account: Account, tokens: int, entered_at: float) -> None:
+        if account.limits.tpm < inf:
+            account.token_rate.take_back(tokens, entered_at)
         account.open_calls -= 1
         self.open_calls -= 1
         self._busy_keys -= not account.open_calls
@@ -75,25 +79,29 @@ class Meter:
             account.set_limits(limits)
         return account
 
-    def visit(self, provider: LiveAccount, key: ClientKey, tokens: int) -> None:
+    def visit(self, provider: LiveAccount, key: ClientKey, tokens: int, now: float) -> None:
         """Counts one request against a provider's rates, and against the key's share of them."""
-        now, limits = time.monotonic(), provider.limits
-        requests, token_shares = provider.shares
+        limits, (requests, token_shares) = provider.limits, provider.shares
         if self._keys_stored() > 1:
             requests.check(key.id, provider.requests, limits.rpm, now)
             token_shares.check(key.id, provider.token_rate, limits.tpm, now)
         provider.admit(tokens, now)
         if limits.rpm < inf:
-            requests.add(key.id, 1, now)
+            requests.of(key.id).add(1, now)
         if limits.tpm < inf:
-            token_shares.add(key.id, tokens, now)
+            token_shares.of(key.id).add(tokens, now)
+
+    def end_visit(self, provider: LiveAccount, key: ClientKey, tokens: int, began: float) -> None:
+        if provider.limits.tpm < inf:
+            provider.token_rate.take_back(tokens, began)
+            provider.shares[1].of(key.id).take_back(tokens, began)
 
     async def wait_to_reserve(
-        self, account: LiveAccount, cost: int, tokens: int
-    ) -> tuple[int, int]:
+        self, account: LiveAccount, cost: int, tokens: int, holder: str
+    ) -> Hold:
         with suppress(TimeoutError):
             async with asyncio.timeout(self.settings.budget_wait), account.queue:
-                while (held := account.reserve(cost, tokens, self.today)) is None:
+                while (held := account.reserve(cost, tokens, self.today, holder)) is None:
                     account.settled = asyncio.get_running_loop().create_future()
                     await account.settled
                 return held
@@ -102,13 +110,12 @@ class Meter:
         error.final = True  # the wait has been made
         raise error
 
-    def release(self, account: LiveAccount, held: tuple[int, int]) -> None:
+    def release(self, account: LiveAccount, held: Hold) -> None:
         account.release(held)
         if account.settled and not account.settled.done():
             account.settled.set_result(None)
 
-    def record(self, entry: Entry, key: LiveAccount, provider: LiveAccount, admitted: int) -> None:
-        """`admitted` is the tokens that the rates have counted for it already."""
+    def record(self, entry: Entry, key: LiveAccount, provider: LiveAccount) -> None:
         if tokens := entry.input + entry.output:
             self._turn_day(entry.time)
             if key.charge(entry.cost or 0, tokens):
@@ -116,10 +123,10 @@ class Meter:
             if provider.charge(entry.cost or 0, tokens):
                 _warn(provider.title, provider.limits)
             if key.limits.tpm < inf:
-                key.token_rate.add(tokens - admitted, time.monotonic())
+                key.token_rate.add(tokens, time.monotonic())
             if provider.limits.tpm < inf:
-                provider.token_rate.add(tokens - admitted, time.monotonic())
-                provider.shares[1].add(entry.key_id, tokens - admitted, time.monotonic())
+                provider.token_rate.add(tokens, time.monotonic())
+                provider.shares[1].of(entry.key_id).add(tokens, time.monotonic())
         self.metrics.count(entry)
         self.ledger.add(entry)
         if self.settings.log_level == "debug":

@@ -105,13 +105,18 @@ class PriceList:
         except KeyError:
             if len(self._known) >= _MOST_MODELS:
                 self._known.clear()
-            return self._known.setdefault((answered_as, model), self._look_up(model, answered_as))
+        price = self._known[answered_as, model] = self._look_up(model, answered_as)
+        if price:  # for reservations, and for calls that end before their reply names a model
+            self._known["", model] = price
+        return price
 
     def _look_up(self, model: str, answered_as: str) -> Price | None:
         pricing = self._pricing
-        patterns = [each for each in pricing.models if each == model or fnmatchcase(model, each)]
-        if patterns:
-            return _configured(pricing.models[model if model in patterns else patterns[0]])
+        by_name = {pattern.lower(): rates for pattern, rates in pricing.models.items()}
+        for name in filter(None, (model.lower(), answered_as.lower())):
+            matching = (rates for pattern, rates in by_name.items() if fnmatchcase(name, pattern))
+            if rates := by_name.get(name) or next(matching, None):
+                return _configured(rates)
         if (own := _configured(pricing)) and not pricing.dynamic:
             return own
         return self._published(answered_as) or self._published(model) or own

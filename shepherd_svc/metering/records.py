@@ -35,7 +35,13 @@ class AuditEvent(NamedTuple):
     detail: str
     request_id: str = ""
 
+    @property
+    def kind(self) -> tuple[str, ...]:
+        return self.event, self.key, self.actor, self.detail
 
+
+# Every other outcome counts as a failure.
+UNFAILED = ("ok", "cancelled")
 REFUSED = "refused"
 # A call from this user's own chained server, which the outer server has entered under its key.
 CHAINED = "(chained)"

@@ -30,6 +30,19 @@ class Window:
         self._amount += amount
         self.at_most += amount
 
+    def take_back(self, amount: int, added_at: float) -> None:
+        """From the slot that it went into, unless that has aged out."""
+        if self._amount >= amount and added_at >= self._open_until - self.span / _SLOTS:
+            self._amount -= amount
+            self.at_most -= amount
+            return
+        closed = self._closed
+        for slot in range(0, len(closed), 2):
+            if 0 <= closed[slot] - added_at < self.span / _SLOTS and closed[slot + 1] >= amount:
+                closed[slot + 1] -= amount
+                self.at_most -= amount
+                return
+
     def used(self, now: float) -> float:
         closed = self._closed
         if self._amount and now >= self._open_until:
@@ -62,10 +75,10 @@ class Shares:
         self._by_key: dict[str, Window] = {}
         self._tidied_at = 0.0
 
-    def add(self, key: str, amount: int, now: float) -> None:
+    def of(self, key: str) -> Window:
         if key not in self._by_key:
             self._by_key[key] = Window(60)
-        self._by_key[key].add(amount, now)
+        return self._by_key[key]
 
     def check(self, key: str, whole: Window, limit: float, now: float) -> None:
         if whole.at_most < limit * (1 - _KEPT_FOR_OTHERS):

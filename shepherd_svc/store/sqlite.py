@@ -71,6 +71,8 @@ def explained(path: Path) -> Iterator[None]:
     try:
         yield
     except (apsw.NotADBError, apsw.CorruptError):
-        raise SetupError(f"{path} is damaged. Restore it, or move it away to start anew.") from None
+        raise SetupError(
+            f"{path} is damaged. Stop the server, then restore it, or move it away to start anew."
+        ) from None
     except apsw.Error as error:
         raise SetupError(f"Can't use {path}: {error}. Check its disk and permissions.") from None

@@ -13,6 +13,7 @@ import apsw
 
 from shepherd_svc.store.sqlite import explained, transaction
 from shepherd_svc.system.errors import SetupError
+from shepherd_svc.system.files import fingerprint
 
 Row = TypeVar("Row")
 T = TypeVar("T")
@@ -27,11 +28,15 @@ _MOST_WAITING = 500_000
 
 class BatchWriter(Generic[Row]):
     def __init__(
-        self, db: apsw.Connection, write: Callable[[apsw.Connection, list[Row]], None]
+        self,
+        connect: Callable[[], apsw.Connection],
+        write: Callable[[apsw.Connection, list[Row]], None],
     ) -> None:
         self.failing = False
-        self._db = db
-        self._path = Path(db.filename)
+        self._connect = connect
+        self._db = connect()
+        self._path = Path(self._db.filename)
+        self._inode = fingerprint(self._path)[-1:]
         self._write = write
         self._thread = ThreadPoolExecutor(1, "store")
         self._waiting: list[Row] = []
@@ -45,7 +50,9 @@ class BatchWriter(Generic[Row]):
 
     async def run(self, job: Callable[[apsw.Connection], T]) -> T:
         with explained(self._path):
-            return await asyncio.get_running_loop().run_in_executor(self._thread, job, self._db)
+            return await asyncio.get_running_loop().run_in_executor(
+                self._thread, lambda: job(self._db)
+            )
 
     async def close(self) -> None:
         self._closing.set()
@@ -63,7 +70,7 @@ class BatchWriter(Generic[Row]):
             try:
                 await self.run(partial(self._commit, rows))
                 self.failing = False
-            except SetupError as error:
+            except (SetupError, OSError) as error:
                 self.failing = True
                 kept = [] if self._closing.is_set() else rows[-_MOST_WAITING:]
                 self._waiting[:0] = kept
@@ -71,8 +78,16 @@ class BatchWriter(Generic[Row]):
                 log.error(
                     "%s %d rows wait for the next try, and %d are lost.", error, len(kept), lost
                 )
+            except Exception as error:  # a fault of ours, which must not stop all later rows
+                log.error("%d rows can't be written to %s: %r", len(rows), self._path, error)
         self._writing = None
 
     def _commit(self, rows: list[Row], db: apsw.Connection) -> None:
+        if fingerprint(self._path)[-1:] != self._inode:
+            # Rows would go on into the moved file, where nobody looks for them.
+            log.warning("%s was moved or replaced. Writing to what is there now.", self._path)
+            db.close()
+            self._db = db = self._connect()
+            self._inode = fingerprint(self._path)[-1:]
         with transaction(db):
             self._write(db, rows)

@@ -32,8 +32,12 @@ class Progress(Struct):
     done: bool = False
     # How many requests have gone out for it.
     requests: int = 0
+    # The provider has answered 200.
+    accepted: bool = False
     # How many events the client has been sent.
     events: int = 0
+    # The bytes by which they were longer than events of one token would be.
+    bulk: int = 0
     # Ids of objects that the provider has stored, until their owner has been recorded.
     stored: tuple[str, ...] = ()
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from shepherd_svc.chat.errors import ChatError
 from shepherd_svc.config.limits import Limits
 from shepherd_svc.metering.accounts import Account
-from shepherd_svc.metering.windows import Shares
+from shepherd_svc.metering.windows import Shares, Window
 
 TODAY = (date(2030, 1, 30) - date(1970, 1, 1)).days
 
@@ -80,7 +80,7 @@ def test_a_flooding_key_leaves_room_for_modest_ones():
             provider.admit(0, now)
         except ChatError:
             return False
-        shares.add(key, 1, now)
+        shares.of(key).add(1, now)
         return True
 
     flooded = 0
@@ -88,3 +88,32 @@ def test_a_flooding_key_leaves_room_for_modest_ones():
         flooded += sum(admits("greedy", second) for _ in range(200))
         assert second % 5 or admits(f"modest {second % 3}", second + 0.5)
     assert flooded > 300
+
+
+@given(st.lists(st.tuples(st.floats(0, 20), st.integers(1, 99), st.integers(0, 5)), max_size=40))
+def test_an_estimate_that_is_taken_back_leaves_nothing_and_never_a_credit(steps):
+    window, now, open_calls = Window(60), 100.0, []
+    for gap, amount, ending in steps:
+        now += gap
+        window.add(amount, now)
+        open_calls.append((amount, now))
+        if ending < len(open_calls):
+            window.take_back(*open_calls.pop(ending))
+        assert sum(n for n, at in open_calls if at > now - 60) <= window.used(now)
+        assert window.used(now) <= sum(n for n, at in open_calls if at > now - 61.01)
+
+
+def test_one_keys_reservations_cannot_hold_a_whole_shared_budget():
+    provider = limited(tokens_per_day=1000)
+    assert provider.reserve(0, 10**6, TODAY, "greedy")
+    assert provider.reserve(0, 1, TODAY, "greedy") is None
+    assert [bool(provider.reserve(0, 200, TODAY, f"key {n}")) for n in range(4)] == [True] * 3 + [
+        False
+    ]
+
+
+def test_with_both_budgets_spent_the_later_renewal_is_named():
+    account = limited(usd_per_day=1, usd_per_month=1.5)
+    account.charge(2 * 10**9, 1)
+    with pytest.raises(ChatError, match="for the month"):
+        account.check_not_spent(TODAY)

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shepherd_svc.metering.ledger import ledger_at, read_totals
-from tests.support.replies import Answer
+from tests.support.replies import Answer, chat_chunk
 from tests.support.shepherd import provider, until
 from tests.support.upstream import refusal, stalled_stream
 
@@ -158,3 +158,50 @@ def test_totals_equal_the_providers_count_after_cancels_failovers_and_a_restart(
     assert (a["failed_calls"], a["estimated_calls"], cancelled) == (failed, 40, 40)
     exact = [row for row in rows(home, "estimated, input, output") if not row[0]]
     assert [sum(column) for column in zip(*exact, strict=True)] == [0, 11 * answered, 7 * answered]
+
+
+def test_what_the_provider_did_not_count_believably_is_estimated(home, mock):
+    home.configure(retries=0)
+    server = home.relay(mock)
+
+    def cut_whole_reply(seen):
+        seen.stream([b'{"choices":'], "application/json", end=False)
+        seen.hang_up()
+
+    def counted(tokens):
+        return lambda seen: seen.send(
+            200, {"usage": {"prompt_tokens": tokens, "completion_tokens": 1}}
+        )
+
+    long_events = [chat_chunk({"content": "word " * 800})] * 5
+    packed_events = [chat_chunk({"content": "word"}) * 10] * 5
+    streams = [
+        lambda seen, chunks=each: seen.stream(chunks) for each in (long_events, packed_events)
+    ]
+    mock.once(counted(2**63 - 1), counted(-5), cut_whole_reply, *streams, refusal(404, "No model"))
+    for stream in (False, False, False, True, True):
+        server.chat(stream=stream)
+    server.chat(model="my secret")
+    assert server.stop() == 0
+    *estimates, refused = rows(home, "estimated, input, output, model")
+    assert all(estimated and 0 < tokens_in < 100 for estimated, tokens_in, _, _ in estimates)
+    assert 4000 < estimates[3][2] < 6000
+    assert estimates[4][2] == 50
+    assert refused == (0, 0, 0, "(refused)")
+
+
+def test_a_ledger_that_is_moved_away_is_started_again(home, mock):
+    server = home.relay(mock)
+    for path in home.data.glob("ledger.db*"):
+        path.rename(home.path / path.name)
+    server.chat()
+    server.stop()
+    assert [row["calls"] for row in home.json("usage", "--by", "month", "--key", "(LOCAL)")] == [1]
+
+
+def test_a_name_like_a_number_stays_text_in_csv(home, mock):
+    key = home.key("007")
+    server = home.relay(mock)
+    server.chat(key)
+    server.stop()
+    assert home.ok("usage", "--csv").splitlines()[1].startswith("'007,1,")

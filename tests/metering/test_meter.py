@@ -188,3 +188,29 @@ def test_json_logs_have_a_line_for_each_call_at_debug(priced):
     assert server.get("/status", X_Request_Id="a b").headers["X-Request-Id"].startswith("req_")
     (line,) = [json.loads(line) for line in server.log.splitlines() if line.startswith("{")]
     assert line.items() >= {"level": "debug", "request_id": "mine-1", "output": 7}.items()
+
+
+def test_a_failed_call_uses_none_of_a_token_rate(priced, mock):
+    key = priced.key("ada", "--tpm", "1000")
+    server = priced.serve()
+    mock.once(refusal(500, "Down"))
+    assert [server.chat(key, user="x" * 8000).status_code for _ in range(2)] == [500, 200]
+
+
+def test_a_spent_budget_is_never_reported_as_a_rate_limit(priced):
+    key = priced.key("ada", "--budget", "1/day", "--rpm", "2")
+    server = priced.serve()
+    assert [server.chat(key).status_code for _ in range(4)] == [200, 402, 402, 402]
+    until(lambda: priced.json("apikey", "ADA", "show")["spent"]["usd_today"] == 1)
+
+
+def test_an_image_by_url_reserves_more_than_its_bytes(priced, mock):
+    key = priced.key("ada", "--token-budget", "5000/day")
+    priced.configure(budget_wait=0)
+    server = priced.serve()
+    image = [{"type": "image_url", "image_url": {"url": "https://example.org/a.png"}}]
+    for content, status in ((image, 429), ("Hi", 200)):
+        mock.once(stalled_stream)
+        with server.stream(key, max_tokens=10, messages=[{"role": "user", "content": content}]):
+            assert server.chat(key, max_tokens=10).status_code == status
+        assert mock.closed.acquire(timeout=10)

@@ -63,3 +63,10 @@ def test_the_providers_pricing_goes_first_unless_it_is_dynamic():
     assert [dollars(prices, name) for name in ("gpt-4o", "big-1", "big-free")] == [9, 20, 0]
     dynamic = PriceList(Pricing(9, 9, dynamic=True), "azure", "")
     assert [dollars(dynamic, name) for name in ("gpt-4o", "mine")] == [2.5, 9]
+
+
+def test_a_deployment_is_priced_as_it_last_answered_and_case_changes_nothing():
+    prices = PriceList(Pricing(models={"gpt-4o*": Rates(7, 7), "Big": Rates(9, 9)}), "azure", "")
+    assert [
+        dollars(prices, *names) for names in (["prod"], ["prod", "gpt-4o-2024"], ["prod"], ["BIG"])
+    ] == [None, 7, 7, 9]
