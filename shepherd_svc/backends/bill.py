@@ -32,6 +32,7 @@ _ROOMY_SIZE = 64 * 1024
 _USUAL_OUTPUT = 32_000
 _MOST_OUTPUT = 256_000
 _MOST_CHOICES = 128
+_NUMBER = (int, float)
 # A provider's count beyond this, or below zero, is a fault of its own and no count.
 _BELIEVABLE = 10**9
 _MOST_COST = 10**15
@@ -104,8 +105,8 @@ class Bill(Struct, gc=False):
         if self.call.operation == "embed":
             return 0
         for path in self.call.dialect.knobs["max_tokens"]:
-            if (path in body or "." in path) and type(asked := value_at(body, path)) is int:
-                limit = max(limit, asked)
+            if (path in body or "." in path) and isinstance(asked := value_at(body, path), _NUMBER):
+                limit = max(limit, int(asked))
         most = self.connected.provider.max_output_tokens
         limit = min(limit or most or _USUAL_OUTPUT, most or _MOST_OUTPUT)
         if "n" in body or "generationConfig" in body:

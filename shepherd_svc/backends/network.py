@@ -4,7 +4,6 @@ import os
 import socket
 import ssl
 from ipaddress import ip_address, ip_network
-from pathlib import Path
 from urllib.request import getproxies_environment
 
 import aiohttp
@@ -17,7 +16,7 @@ from shepherd_svc.config.providers import Provider
 from shepherd_svc.config.settings import Settings
 from shepherd_svc.system.addresses import is_loopback
 from shepherd_svc.system.errors import SetupError
-from shepherd_svc.system.paths import runtime_dir
+from shepherd_svc.system.paths import runtime_dir, user_path
 
 _IDLE_SECONDS = 60
 
@@ -71,7 +70,7 @@ def _trust(provider: Provider) -> ssl.SSLContext | bool:
         return provider.ssl_verify
     context = ssl.create_default_context()
     try:
-        context.load_verify_locations(Path(bundle).expanduser())
+        context.load_verify_locations(user_path(bundle))
     except ssl.SSLError:
         raise SetupError(f"{bundle} holds no PEM certificate. Give the CA's .pem file.") from None
     except OSError as error:

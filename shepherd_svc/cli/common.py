@@ -10,6 +10,7 @@ import click
 from click import option
 
 from shepherd_svc.system.errors import SetupError
+from shepherd_svc.system.paths import user_path
 from shepherd_svc.system.terminal import printable
 
 if TYPE_CHECKING:
@@ -80,15 +81,15 @@ def home() -> "Home":
             "as ${VAR} or ${file:PATH}."
         )
     writes = click.get_current_context().info_name in ("add", "create", "set")
-    if chosen and not writes and not Path(chosen).expanduser().exists():
+    if chosen and not writes and not user_path(chosen).exists():
         raise SetupError(f"There is no config file {chosen}.")
-    return Home(Path(chosen).expanduser() if chosen else None)
+    return Home(user_path(chosen) if chosen else None)
 
 
 def provider_fields(flags: Mapping[str, Any]) -> dict[str, Any]:
     """The flags that were given, with those that are no field of a provider turned into one."""
     given = {
-        name: str(value.expanduser().absolute()) if isinstance(value, Path) else value
+        name: str(user_path(value).absolute()) if isinstance(value, Path) else value
         for name, value in flags.items()
         if value not in (None, False)
     }
@@ -138,6 +139,8 @@ def as_text(value: Any) -> str:
     if isinstance(value, list):
         return ", ".join(map(as_text, value))
     if isinstance(value, dict):
+        if any(isinstance(each, dict) for each in value.values()):
+            return json.dumps(value)
         return " ".join(f"{printable(name)}={as_text(each)}" for name, each in value.items())
     if isinstance(value, bool):
         return json.dumps(value)

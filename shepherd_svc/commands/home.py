@@ -8,6 +8,7 @@ from shepherd_svc.config.file import ConfigFile
 from shepherd_svc.config.secrets import SecretStore
 from shepherd_svc.system import paths
 from shepherd_svc.system.errors import SetupError
+from shepherd_svc.system.paths import user_path
 
 
 class Home:
@@ -26,6 +27,4 @@ class Home:
                 "apikey_store must be file:// or file:///PATH: this version keeps client keys on "
                 "its own disk. Make them with `shepherd apikey add NAME`."
             )
-        return KeyFile(
-            Path(unquote(path)).expanduser() if path else paths.config_dir() / "api_keys.json"
-        )
+        return KeyFile(user_path(unquote(path)) if path else paths.config_dir() / "api_keys.json")

@@ -6,7 +6,6 @@ import re
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 from msgspec import Struct, structs
@@ -19,6 +18,7 @@ from shepherd_svc.config.secrets import REFERENCE, checked, masked
 from shepherd_svc.config.values import fields_of, plain_key, read_struct, read_value, storable
 from shepherd_svc.system.errors import SetupError, unknown
 from shepherd_svc.system.files import write_json_object
+from shepherd_svc.system.paths import user_path
 
 ACTIONS = ("list", "add", "show", "set", "unset", "price", "use", "next", "remove", "help")
 _SYNONYMS = {
@@ -66,8 +66,8 @@ def add_provider(home: Home, name: str, given: dict[str, Any]) -> Provider:
         raise SetupError(f"'{name}' is one of the command's own words. Choose another name.")
     provider = read_struct(Provider, {"name": name, **given}, f"Provider '{name}'")
     entry = {field: storable(getattr(provider, field)) for field in ("name", "type", *given)}
-    if provider.type == "llamacpp" and Path(provider.model).expanduser().is_file():
-        entry["model"] = str(Path(provider.model).expanduser().absolute())
+    if provider.type == "llamacpp" and user_path(provider.model).is_file():
+        entry["model"] = str(user_path(provider.model).absolute())
     with _editing(home) as (_, entries):
         if name in map(_name, entries):
             raise SetupError(

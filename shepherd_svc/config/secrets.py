@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from shepherd_svc.system.errors import SetupError
 from shepherd_svc.system.files import locked, read_json_object, write_json_object, write_private
+from shepherd_svc.system.paths import user_path
 
 if TYPE_CHECKING:
     from cryptography.fernet import Fernet
@@ -50,10 +51,10 @@ class SecretStore:
             return self._decrypt(name)
         if kind == "file":
             try:
-                value = Path(name).expanduser().read_text("utf-8-sig", errors="replace")
+                value = user_path(name).read_text("utf-8-sig", errors="replace")
             except OSError as error:
                 raise SetupError(f"Can't read the key file {name}: {error.strerror}.") from None
-            except (RuntimeError, ValueError):
+            except ValueError:
                 raise SetupError(
                     f"{name} is not a path here. Give the file's whole path."
                 ) from None

@@ -21,8 +21,10 @@ def private_dir(path: Path) -> Path:
 def locked(path: Path) -> Iterator[None]:
     """Excludes other writers of `path`. The lock is a file beside it, which outlives a rename."""
     path = path.resolve()
-    lock = os.open(private_dir(path.parent) / f".{path.name}.lock", os.O_RDONLY | os.O_CREAT, 0o644)
+    lock = os.open(private_dir(path.parent) / f".{path.name}.lock", os.O_RDONLY | os.O_CREAT, 0o600)
     try:
+        if os.geteuid() == 0:  # a command under sudo must not lock the folder's owner out
+            os.fchown(lock, path.parent.stat().st_uid, -1)
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
     finally:

@@ -25,5 +25,10 @@ def default_config_file() -> Path:
     return shared if not own.exists() and shared.exists() else own
 
 
+def user_path(text: str | Path) -> Path:
+    """With ~ expanded. Path.expanduser would raise for an unknown user; this leaves it as typed."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
 def _xdg(variable: str, fallback: str) -> Path:
     return Path(os.environ.get(variable) or Path.home() / fallback) / "shepherd"

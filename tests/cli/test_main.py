@@ -122,6 +122,7 @@ def test_a_client_key_is_shown_once_and_stored_as_a_hash(home):
         ("provider x set temperature nan", "finite"),
         ("provider add x --api-key $KEY", "${KEY}"),
         ("--server --port 0 --api-base http://[::1]x/v1", "https://HOST"),
+        ("-c ~nobody7/x config", "no config file"),
         ("usage --by modle", "Did you mean 'model'"),
         ("usage --since 01/02/2030", "2030-01-31"),
         ("apikey add x --perms {}", "--grant"),

@@ -29,7 +29,10 @@ def test_an_edit_takes_effect_without_cutting_a_stream(home, mock, other_mock):
         (lambda text: "", "no provider"),
         (lambda text: text.replace('"openai"', '"opnai"'), "Did you mean 'openai'"),
         (lambda text: text.replace("made-up-upstream", "${UNSET}", 1), "UNSET is not set"),
-        (lambda text: text.replace("made-up-upstream", "${file:~nobody7/k}", 1), "whole path"),
+        (
+            lambda text: text.replace("made-up-upstream", "${file:~nobody7/k}", 1),
+            "key file ~nobody7/k",
+        ),
     ],
 )
 def test_a_bad_edit_keeps_the_old_config_and_says_why(home, mock, edit, why):

@@ -23,7 +23,7 @@ from shepherd_svc.chat.models import ModelCard
 from shepherd_svc.config.providers import Provider
 from shepherd_svc.system.children import Child
 from shepherd_svc.system.errors import SetupError
-from shepherd_svc.system.paths import data_dir
+from shepherd_svc.system.paths import data_dir, user_path
 from shepherd_svc.system.terminal import printable
 from shepherd_svc.wire.replies import Progress
 
@@ -156,7 +156,7 @@ def command_of(provider: Provider) -> list[str]:
     layers = (
         provider.gpu_layers if provider.gpu_layers >= 0 else os.environ.get("GGML_N_GPU_LAYERS")
     )
-    template = provider.chat_template and Path(provider.chat_template).expanduser()
+    template = provider.chat_template and user_path(provider.chat_template)
     options = {
         "--model": model,
         "--alias": model_name(provider),
@@ -183,7 +183,7 @@ def _model_file(provider: Provider, name: str) -> Path:
     folders = [Path(provider.model_path)] if provider.model_path else []
     folders += [Path(), data_dir() / "models", Path("~/models")]
     for folder in folders:
-        path = (folder.expanduser() / Path(name).expanduser()).absolute()
+        path = (user_path(folder) / user_path(name)).absolute()
         if path.is_file():
             with path.open("rb") as file:
                 if file.read(4) != b"GGUF":
