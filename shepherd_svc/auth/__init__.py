@@ -1,1 +1,1 @@
-"""Who may call what: client keys, runtime keys and usage."""
+"""Who may call what: client keys, runtime keys and the owners of stored objects."""

@@ -13,7 +13,7 @@ from shepherd_svc.config.providers import Provider
 from shepherd_svc.system.errors import SetupError
 
 _AZURE_HOST = re.compile(r".*\.(openai|services\.ai|cognitiveservices)\.azure\.(com|us|cn)")
-_AZURE_PATH = re.compile(r"(.*?)(?:/openai)?(?:/(v1)|/deployments/([^/]+))?")
+_AZURE_PATH = re.compile(r"(.*?)(?:/openai)?(?:/v1|/deployments/([^/]+))?")
 _AZURE_VERSION = "2024-10-21"
 
 # People paste anything from the server's root to an endpoint's whole URL.
@@ -113,7 +113,7 @@ def _azure(url: URL, path: str, provider: Provider, responses: bool) -> Endpoint
     """A dated api-version, or a deployment in the address, means the older style of URL."""
     spelled = _AZURE_PATH.fullmatch(path)
     assert spelled
-    root, _, in_address = spelled.groups()
+    root, in_address = spelled.groups()
     version = provider.api_version or url.query.get("api-version", "")
     version = version or (_AZURE_VERSION if in_address else "")
     dated = version[:1].isdigit() and not path.endswith("/openai/v1")

@@ -95,18 +95,19 @@ class Wiring:
         settings = config.settings
         key_file = self._home.key_file(settings.apikey_store)
         shared = Shared(settings, self._owners, self._signatures)
+        alone = len(config.providers) == 1
         usable: list[Connected] = []
         try:
             for provider in config.providers:
-                usable += self._connect(provider, shared, alone=len(config.providers) == 1)
+                usable += self._connect(provider, shared, alone)
             if not usable:
                 raise SetupError("None of the providers can be served. Mend one of them.")
-            if len(config.providers) == 1:
+            if alone:
                 await usable[0].start()
         except BaseException:
             await self._close_unused(usable)
             raise
-        router = Router(usable, config.aliases, alone=len(config.providers) == 1)
+        router = Router(usable, config.aliases, alone)
         self._gateways.append(Gateway(router, shared, self._meter))
         if (settings.host, settings.port) != (
             self._config.settings.host,

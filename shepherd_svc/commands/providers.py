@@ -55,10 +55,7 @@ def wants_key(kind: str) -> bool:
 
 
 def find_provider(providers: list[Provider], name: str) -> Provider:
-    names = [provider.name for provider in providers]
-    if name not in names:
-        raise _no_such(name, names)
-    return providers[names.index(name)]
+    return providers[_position(name, [provider.name for provider in providers])]
 
 
 def add_provider(home: Home, name: str, given: dict[str, Any]) -> Provider:
@@ -197,17 +194,16 @@ def _references(entries: list[Document]) -> set[str]:
 
 
 def _entry(entries: list[Document], name: str) -> Document:
-    names = [_name(entry) for entry in entries]
-    if name not in names:
-        raise _no_such(name, names)
-    return entries[names.index(name)]
+    return entries[_position(name, [_name(entry) for entry in entries])]
 
 
 def _name(entry: Any) -> str:
     return str(get(entry, "name")).strip() if isinstance(entry, dict) else ""
 
 
-def _no_such(name: str, names: list[str]) -> SetupError:
+def _position(name: str, names: list[str]) -> int:
     if not names:
-        return SetupError("There is no provider yet. Add one: `shepherd provider add NAME TYPE`.")
-    return unknown("provider", name, names)
+        raise SetupError("There is no provider yet. Add one: `shepherd provider add NAME TYPE`.")
+    if name not in names:
+        raise unknown("provider", name, names)
+    return names.index(name)

@@ -8,14 +8,14 @@ from decimal import Decimal
 from typing import Any
 
 from shepherd_svc.commands.home import Home
+from shepherd_svc.metering.days import date_of, day_of
 from shepherd_svc.metering.ledger import FIGURES, ledger_at, read_audit, read_totals, write_audit
 from shepherd_svc.metering.prices import NANO
 from shepherd_svc.metering.records import CHAINED, AuditEvent
 from shepherd_svc.system.errors import SetupError, unknown
 
 GROUPS = ("key", "model", "provider", "day", "month")
-_EPOCH = date(1970, 1, 1)
-_FOR_EVER = (date(9000, 1, 1) - _EPOCH).days
+_FOR_EVER = day_of(date(9000, 1, 1))
 
 
 def groups_of(options: Sequence[str]) -> list[str]:
@@ -79,9 +79,9 @@ def moment(seconds: float | None) -> str | None:
 def _described(row: dict[str, Any]) -> dict[str, Any]:
     names = {name: row[name] for name in row if name in GROUPS}
     if "day" in names:
-        names["day"] = (_EPOCH + timedelta(row["day"])).isoformat()
+        names["day"] = date_of(row["day"]).isoformat()
     if "month" in names:
-        names["month"] = f"{_EPOCH + timedelta(row['month']):%Y-%m}"
+        names["month"] = f"{date_of(row['month']):%Y-%m}"
     known = Decimal(row["cost"]) / NANO
     return names | {
         "calls": row["calls"],
@@ -111,6 +111,8 @@ def _days(text: str) -> tuple[int, int]:
             first = last = date.fromisoformat(text)
     except (ValueError, OverflowError):
         raise SetupError(f"'{text}' is not a date. Try 2030-01-31, 2030-01, 7d or today.") from None
-    return min(max((first - _EPOCH).days, 0), _FOR_EVER), min(
-        max((last - _EPOCH).days, 0), _FOR_EVER
-    )
+    return _day_in_range(first), _day_in_range(last)
+
+
+def _day_in_range(when: date) -> int:
+    return min(max(day_of(when), 0), _FOR_EVER)

@@ -1,16 +1,14 @@
 """The rules for rates and budgets. They keep no clock and touch no database."""
 
-from datetime import UTC, datetime, timedelta
 from math import inf
 
 from msgspec import Struct
 
 from shepherd_svc.chat.errors import ChatError, Fault
 from shepherd_svc.config.limits import NO_LIMITS, Limits
+from shepherd_svc.metering.days import date_of, first_day_of_next_month
 from shepherd_svc.metering.prices import NANO
 from shepherd_svc.metering.windows import Window
-
-DAY = 86400
 
 
 class Spend(Struct):
@@ -167,14 +165,8 @@ class Account:
         else:
             period = self.tokens.period
             amount = f"{getattr(self.limits, f'tokens_per_{period}'):,.0f} tokens"
-        renewal = datetime.fromtimestamp((today + 1) * DAY, UTC)
-        while period == "month" and renewal.day != 1:
-            renewal += timedelta(days=1)
+        renewal = date_of(first_day_of_next_month(today) if period == "month" else today + 1)
         message = (
             f"{self.title} has spent its {amount} for the {period}. It renews {renewal:%F} UTC."
         )
         return ChatError(Fault.QUOTA, message, status=402)
-
-
-def first_day_of_month(day: int) -> int:
-    return day - datetime.fromtimestamp(day * DAY, UTC).day + 1

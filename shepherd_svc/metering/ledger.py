@@ -15,7 +15,8 @@ from typing import Any
 import apsw
 from msgspec import structs
 
-from shepherd_svc.metering.accounts import DAY, Spend, first_day_of_month
+from shepherd_svc.metering.accounts import Spend
+from shepherd_svc.metering.days import DAY, first_day_of_month, first_day_of_next_month
 from shepherd_svc.metering.records import CHAINED, REFUSED, UNFAILED, AuditEvent, Entry
 from shepherd_svc.store.sqlite import connect, insert_many, opened, transaction
 from shepherd_svc.store.writer import BatchWriter
@@ -189,7 +190,7 @@ def read_totals(
     elif "day" in by:
         spans = [("day", first, last)]
     else:
-        start = first_day_of_month(first_day_of_month(first - 1) + 31)
+        start = first_day_of_next_month(first - 1)
         end = max(first_day_of_month(last + 1), start)
         spans = [
             ("day", first, min(start - 1, last)),

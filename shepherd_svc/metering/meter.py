@@ -14,7 +14,8 @@ from shepherd_svc.auth.keys import ClientKey
 from shepherd_svc.chat.errors import ChatError, Fault
 from shepherd_svc.config.limits import NO_LIMITS, Limits
 from shepherd_svc.config.settings import Settings
-from shepherd_svc.metering.accounts import DAY, Account, Hold, first_day_of_month
+from shepherd_svc.metering.accounts import Account, Hold
+from shepherd_svc.metering.days import DAY, first_day_of_month
 from shepherd_svc.metering.ledger import Ledger
 from shepherd_svc.metering.metrics import Metrics
 from shepherd_svc.metering.records import REFUSED, AuditEvent, Entry

@@ -11,12 +11,11 @@ from msgspec import Raw, Struct, json
 
 from shepherd_svc.chat.events import Usage
 from shepherd_svc.config.limits import Pricing, Rates
+from shepherd_svc.metering.days import DAY, day_of
 
 # Costs are whole billionths of a dollar, so that sums and reservations come out exact.
 NANO = 10**9
 _NANO_PER_TOKEN = NANO / 10**6
-_DAY = 86400
-_EPOCH = date(1970, 1, 1)
 _MOST_MODELS = 1024
 
 _VENDOR_OF_TYPE = {
@@ -53,8 +52,8 @@ class Tariff(Struct, frozen=True):
     def applies(self, now: float) -> bool:
         if self.hours:
             start, end = self.hours
-            return (now - start) % _DAY < (end - start) % _DAY
-        return self.since is None or now >= (self.since - _EPOCH).days * _DAY
+            return (now - start) % DAY < (end - start) % DAY
+        return self.since is None or now >= day_of(self.since) * DAY
 
 
 class Price(Struct):

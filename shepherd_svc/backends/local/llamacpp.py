@@ -75,7 +75,11 @@ class LlamaCpp:
     @property
     def is_ready(self) -> bool:
         """One that loads on first use counts as ready until it has tried."""
-        return self._supervisor is None or (self._settled.is_set() and not self._failure)
+        return self._supervisor is None or self._is_loaded
+
+    @property
+    def _is_loaded(self) -> bool:
+        return self._settled.is_set() and not self._failure
 
     async def start(self) -> None:
         if self._supervisor is None:
@@ -90,8 +94,7 @@ class LlamaCpp:
         await self._api.answer(call, self._name, sink, progress)
 
     async def models(self, hops: int) -> list[ModelCard]:
-        loaded = self._settled.is_set() and not self._failure
-        return await self._api.models(hops) if loaded else [ModelCard(self._name)]
+        return await self._api.models(hops) if self._is_loaded else [ModelCard(self._name)]
 
     async def close(self) -> None:
         if self._supervisor:
