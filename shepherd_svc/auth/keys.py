@@ -2,14 +2,16 @@
 
 import hashlib
 import secrets
+import shlex
 from fnmatch import fnmatchcase
 from typing import Literal
 
 from msgspec import Struct
 
+from shepherd_svc.chat.errors import ChatError, Fault
 from shepherd_svc.config.limits import NO_LIMITS, Limits
 
-Grant = Literal["tools", "session", "metrics", "admin"]
+Grant = Literal["tools", "network", "session", "metrics", "admin"]
 
 
 class KeySecret(Struct, frozen=True):
@@ -35,6 +37,15 @@ class ClientKey(Struct, frozen=True, kw_only=True):
 
     def has(self, grant: Grant) -> bool:
         return grant in self.grants or "admin" in self.grants
+
+    def require(self, grant: Grant, purpose: str) -> None:
+        if self.has(grant):
+            return
+        # A server's own keys have names in brackets, and can't be changed.
+        advice = f"Allow it with `shepherd apikey set {shlex.quote(self.name)} --grant {grant}`"
+        if not self.created and self.name.startswith("("):
+            advice = f"Make one that may with `shepherd apikey add NAME --grant {grant}`"
+        raise ChatError(Fault.FORBIDDEN, f"This key may not {purpose}. {advice}.")
 
     def may_use(self, *names: str) -> bool:
         """Whether any of a model's names is allowed."""

@@ -10,13 +10,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from msgspec import DecodeError, Struct, json
+from msgspec import DecodeError, Struct, json, structs
 
 from shepherd_svc.auth.keys import ClientKey, new_token, secret_of
 from shepherd_svc.system.files import write_private
 
 # Who is calling when a loopback server runs with `--auth-mode none`.
 ANYONE = ClientKey(id="(anyone)", name="(anyone)")
+# The user who runs Shepherd, at a terminal or through a server's owner key.
+OWNER = ClientKey(id="(owner)", name="(owner)", grants=("admin",))
 # The id and name of the models-only key.
 LOCAL = "(local)"
 
@@ -38,7 +40,7 @@ class RunningServer(Struct, frozen=True):
     def keys(self) -> list[ClientKey]:
         owner, chain = (secret_of(self.owner_key),), (secret_of(self.models_key),)
         return [
-            ClientKey(id="(owner)", name="(owner)", secrets=owner, grants=("admin",)),
+            structs.replace(OWNER, secrets=owner),
             ClientKey(id=LOCAL, name=LOCAL, secrets=chain),
         ]
 

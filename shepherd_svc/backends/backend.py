@@ -10,6 +10,7 @@ from shepherd_svc.auth.keys import ClientKey
 from shepherd_svc.chat.errors import ChatError
 from shepherd_svc.chat.events import Usage
 from shepherd_svc.chat.models import ModelCard
+from shepherd_svc.metering.records import Entry
 from shepherd_svc.wire.body import Body
 from shepherd_svc.wire.dialect import ServedDialect
 from shepherd_svc.wire.replies import Progress
@@ -45,6 +46,8 @@ class Call(Struct):
     # The names by which a key may be allowed this call's model. Routing sets them.
     model_names: tuple[str, ...] = ()
     input_estimate: int = 0
+    # Is told what each attempt used and cost.
+    on_entry: Callable[[Entry], None] | None = None
 
     def __post_init__(self) -> None:
         if self.operation in METERED:

@@ -10,6 +10,7 @@ from msgspec import DecodeError, Raw, json
 from shepherd_svc.backends.backend import Call
 from shepherd_svc.backends.routing import Deployment, Route
 from shepherd_svc.chat.errors import ChatError, Fault
+from shepherd_svc.wire.native import NATIVE, opening_words
 
 # Providers cache no prompt under 1,024 tokens.
 _CACHEABLE_BYTES = 4096
@@ -76,6 +77,8 @@ def _conversation(call: Call) -> tuple[int, bool]:
     """A conversation is known by its first user message, which every later request repeats."""
     if cache_key := call.body.get("prompt_cache_key"):
         return hash((call.key.id, call.model, bytes(cache_key))), True
+    if call.dialect is NATIVE:
+        return hash((call.key.id, call.model, opening_words(call.body))), True
     words: list[str] = []
     continues = False
     try:

@@ -164,6 +164,8 @@ class Bill(Struct, gc=False):
             time.monotonic() - self.began,
         )
         self.meter.record(entry, self.key, self.provider)
+        if call.on_entry:
+            call.on_entry(entry)
 
     def _unpriced(self) -> UnpricedError:
         return UnpricedError(

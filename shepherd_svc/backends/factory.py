@@ -12,11 +12,13 @@ from shepherd_svc.backends.endpoints import endpoints_of
 from shepherd_svc.backends.link import Link
 from shepherd_svc.backends.local.llamacpp import LlamaCpp, command_of, model_name
 from shepherd_svc.backends.network import reach
+from shepherd_svc.backends.redact import Redactor
 from shepherd_svc.chat.errors import ChatError
 from shepherd_svc.config.limits import Limits
 from shepherd_svc.config.presets import PRESETS
 from shepherd_svc.config.providers import Provider
 from shepherd_svc.config.secrets import SecretStore
+from shepherd_svc.config.settings import Settings
 from shepherd_svc.metering.prices import PriceList
 from shepherd_svc.system.errors import SetupError
 
@@ -33,6 +35,7 @@ class Connected(Struct):
     # It has this model and no other.
     exclusive: bool = False
     host: str = ""
+    redactor: Redactor | None = None
 
     async def start(self) -> None:
         try:
@@ -71,14 +74,25 @@ def connect(
 
     endpoints = endpoints_of(provider)
     url = endpoints.url
-    extra = {name: secrets.resolve(value) for name, value in provider.extra_headers.items()}
-    key = secrets.resolve(provider.api_key or _usual_key(provider, url.host, bool(extra)))
-    upstream = reach(url, provider, shared.settings, has_key=bool(key or extra))
-    link = Link(provider.name, upstream, endpoints, key, extra)
+    link = link_to(provider, secrets, shared.settings)
     backend = ApiBackend(provider, endpoints, link, shared)
     prices = PriceList(provider.pricing, "azure" if endpoints.azure else provider.type, str(url))
     model = endpoints.deployment or provider.model
-    return Connected(provider, backend, model, prices, limits, host=url.host or "")
+    return Connected(
+        provider, backend, model, prices, limits, host=url.host or "", redactor=link.redactor
+    )
+
+
+def link_to(
+    provider: Provider, secrets: SecretStore, settings: Settings, *, as_owner: bool = False
+) -> Link:
+    """`as_owner` is for the user's own terminal, if the provider is that user's own server."""
+    endpoints = endpoints_of(provider)
+    url = endpoints.url
+    extra = {name: secrets.resolve(value) for name, value in provider.extra_headers.items()}
+    key = secrets.resolve(provider.api_key or _usual_key(provider, url.host, bool(extra)))
+    upstream = reach(url, provider, settings, has_key=bool(key or extra), as_owner=as_owner)
+    return Link(provider.name, upstream, endpoints, key, extra)
 
 
 def _usual_key(provider: Provider, host: str | None, has_headers: bool) -> str:

@@ -21,10 +21,13 @@ from shepherd_svc.system.paths import runtime_dir, user_path
 _IDLE_SECONDS = 60
 
 
-def reach(url: URL, provider: Provider, settings: Settings, *, has_key: bool) -> Upstream:
+def reach(
+    url: URL, provider: Provider, settings: Settings, *, has_key: bool, as_owner: bool = False
+) -> Upstream:
     tls, proxy = _trust(provider), proxy_for(url)
     # With no key of its own, a provider on this machine may be another Shepherd of this user's.
-    chain = _LocalChain(url.port or 0) if not (has_key or proxy) and is_loopback(url.host) else None
+    local = not (has_key or proxy) and is_loopback(url.host)
+    chain = _LocalChain(url.port or 0, as_owner) if local else None
     connector = aiohttp.TCPConnector(
         limit=0,  # the keys' limits bound the calls; a queue here would only hide them
         keepalive_timeout=_IDLE_SECONDS,
@@ -81,14 +84,16 @@ def _trust(provider: Provider) -> ssl.SSLContext | bool:
 class _LocalChain(aiohttp.ThreadedResolver):
     """Looks the server up for each new connection, so its key goes to that process alone."""
 
-    def __init__(self, port: int) -> None:
+    def __init__(self, port: int, as_owner: bool) -> None:
         super().__init__()
         self._port = port
+        self._as_owner = as_owner
 
     def greet(self, peer: str) -> bytes:
         for server in running_servers(runtime_dir(), self._port):
             if server.address == peer:
-                return b"Authorization: Bearer %b\r\n" % server.models_key.encode()
+                key = server.owner_key if self._as_owner else server.models_key
+                return b"Authorization: Bearer %b\r\n" % key.encode()
         return b""
 
     async def resolve(

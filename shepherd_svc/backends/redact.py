@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from urllib.parse import quote
 
-_MASK = b"[redacted]"
+MASK = b"[redacted]"
 # Local servers are given stand-ins for a key. They are no secret, and masking them would change
 # the words of an answer.
 _PLACEHOLDER = re.compile(r"(sk-)?(no-?key|not-?needed|dummy|placeholder|your).{0,12}", re.I)
@@ -25,19 +25,19 @@ class Redactor:
 
     def answer(self, data: bytes) -> bytes:
         for secret in self.in_answers:
-            data = data.replace(secret, _MASK)
+            data = data.replace(secret, MASK)
         return data
 
     def error(self, data: bytes) -> bytes:
         for secret in self._in_errors:
-            data = data.replace(secret, _MASK)
+            data = data.replace(secret, MASK)
         for secret in self.in_answers:
             for start in range(len(secret) - _RUN + 1):
                 end = start + _RUN
                 if secret[start:end] in data:
                     while end < len(secret) and secret[start : end + 1] in data:
                         end += 1
-                    data = data.replace(secret[start:end], _MASK)
+                    data = data.replace(secret[start:end], MASK)
         return data
 
 

@@ -86,6 +86,10 @@ class Router:
             )
         return route
 
+    def allows(self, connected: Connected, key: ClientKey) -> bool:
+        """Whether the key may use a provider's own model."""
+        return key.may_use(*self._own_routes[connected.provider.name].names)
+
     def route_to_store(self, provider: str | None) -> Route:
         """The way to a stored object's provider, or for a new one, to the first that stores any."""
         if not self._stores:
@@ -151,7 +155,7 @@ class Router:
                 card for card in listed if key.may_use(*self._route(connected, card.id).names)
             ]
             return [structs.replace(card, id=prefix + card.id) for card in allowed]
-        if not key.may_use(*self._own_routes[provider.name].names):
+        if not self.allows(connected, key):
             return []
         known = next((card for card in listed if card.id == connected.model), ModelCard(""))
         name = (provider.display_name or connected.model) if self.sole else provider.name

@@ -1,7 +1,7 @@
 """A token count for providers that can't be asked for one."""
 
 from shepherd_svc.backends.backend import BYTES_PER_TOKEN
-from shepherd_svc.chat.messages import File, Image, Part, Reasoning, Text, ToolCall
+from shepherd_svc.chat.messages import File, Image, Message, Part, Reasoning, Text, ToolCall
 from shepherd_svc.chat.prompt import Prompt
 
 _PER_MESSAGE = 4
@@ -13,9 +13,11 @@ def estimate_tokens(prompt: Prompt) -> int:
     tools = sum(
         len(tool.name) + len(tool.description) + len(tool.parameters) for tool in prompt.tools
     )
-    return tools // BYTES_PER_TOKEN + sum(
-        _PER_MESSAGE + sum(map(_tokens, message.parts)) for message in prompt.messages
-    )
+    return tools // BYTES_PER_TOKEN + sum(map(message_tokens, prompt.messages))
+
+
+def message_tokens(message: Message) -> int:
+    return _PER_MESSAGE + sum(map(_tokens, message.parts))
 
 
 def _tokens(part: Part) -> int:

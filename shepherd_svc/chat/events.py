@@ -27,27 +27,27 @@ class Reason(Enum):
     FILTERED = auto()
 
 
-class Start(Struct):
+class Start(Struct, tag=True):
     id: str
     model: str
     usage: Usage = Usage()
 
 
-class TextDelta(Struct):
+class TextDelta(Struct, tag=True):
     text: str
 
 
-class ReasoningDelta(Struct):
+class ReasoningDelta(Struct, tag=True):
     text: str
 
 
-class Signed(Struct):
+class Signed(Struct, tag=True):
     """Ends the reasoning so far, of which there may be none."""
 
     signature: Signature
 
 
-class CallStart(Struct):
+class CallStart(Struct, tag=True):
     """Calls are numbered 0, 1, 2 through the whole reply. Their deltas may interleave."""
 
     index: int
@@ -55,12 +55,12 @@ class CallStart(Struct):
     name: str
 
 
-class CallDelta(Struct):
+class CallDelta(Struct, tag=True):
     index: int
     arguments: str
 
 
-class Finish(Struct):
+class Finish(Struct, tag=True):
     reason: Reason
     usage: Usage = Usage()
     stop_sequence: str | None = None

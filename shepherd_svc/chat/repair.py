@@ -33,7 +33,10 @@ def legal_id(call_id: str) -> str:
 
 
 def repair(prompt: Prompt, issuer: str | None) -> dict[str, str]:
-    """Works in place, and returns each tool's real name by its alias. No issuer, no reasoning."""
+    """Returns each tool's real name by its alias. No issuer, no reasoning.
+
+    It changes the prompt and its tools, but none of the messages that it was given.
+    """
     real_names = {}
     for tool in prompt.tools:
         alias = legal_name(tool.name)
@@ -76,19 +79,17 @@ class _History:
             elif type(part) is ToolCall:
                 if message.role != "assistant":
                     raise bad_request("Only an assistant message can hold a tool call.")
-                self._open_call(part)
-                kept.append(part)
+                kept.append(self._open_call(part))
             elif type(part) is ToolResult:
                 kept += self._answer(part)
             elif type(part) is not Reasoning or (
                 part.signature and part.signature.issuer == self._issuer
             ):
                 kept.append(part)
-        message.parts = kept
         if message.role == "assistant":
-            self._append(message)
+            self._append(Message("assistant", kept))
         else:
-            self._since.append(message)
+            self._since.append(Message(message.role, kept))
 
     def close_calls(self) -> None:
         if self._results:
@@ -98,14 +99,15 @@ class _History:
                 self._append(message)
         self._results, self._owed, self._since = [], {}, []
 
-    def _open_call(self, call: ToolCall) -> None:
-        owed = self._owed.setdefault(call.id, [])
-        if call.id in self._used_ids or not _LEGAL_ID.fullmatch(call.id):
-            call.id = "call_" + _digest(f"{len(self._used_ids)} {call.id}")
-        self._used_ids.add(call.id)
-        call.name, call.arguments = legal_name(call.name), call.arguments or "{}"
-        owed.append(ToolResult(call.id, [Text(NO_RESULT)], True))
-        self._results.append(owed[-1])
+    def _open_call(self, given: ToolCall) -> ToolCall:
+        call_id = given.id
+        if call_id in self._used_ids or not _LEGAL_ID.fullmatch(call_id):
+            call_id = "call_" + _digest(f"{len(self._used_ids)} {call_id}")
+        self._used_ids.add(call_id)
+        awaited = ToolResult(call_id, [Text(NO_RESULT)], True)
+        self._owed.setdefault(given.id, []).append(awaited)
+        self._results.append(awaited)
+        return ToolCall(call_id, legal_name(given.name), given.arguments or "{}", given.cache)
 
     def _answer(self, given: ToolResult) -> list[Part]:
         """Fills in the awaited result. One that nothing awaits stays, as plain content."""

@@ -1,22 +1,22 @@
 """Rewrites the spellings that users know into the one that the parser knows."""
 
-from collections.abc import Sequence
-
 import click
 
 from shepherd_svc.cli.cpp_flags import explain_command
 from shepherd_svc.system.errors import SetupError, nearest, unknown
 
+_LISTED_WHEN_BARE = ("alias", "apikey", "session", "tools")
 
-def rewritten(arguments: list[str], groups: Sequence[click.Group]) -> list[str]:
+
+def rewritten(arguments: list[str], root: click.Group) -> list[str]:
     """`-c FILE` may stand anywhere, and a name may come before its action."""
     config, words = _without_config(arguments)
     if words and (advice := explain_command(words[0])):
         raise SetupError(advice)
     if words[:1] == ["help"]:
         return [*words[1:2], "--help"]
-    group = next((each for each in groups if [each.name] == words[:1]), None)
-    if group is None:
+    group = root.commands.get(words[0]) if words else None
+    if not isinstance(group, click.Group):
         return config + words
     actions = [name for name, command in group.commands.items() if not command.hidden]
     return [*config, words[0], *_action_first(words[0], actions, words[1:])]
@@ -37,7 +37,7 @@ def _action_first(group: str, actions: list[str], words: list[str]) -> list[str]
     if words[:1] == ["help"] or words[1:] == ["help"] or (not words and group == "engine"):
         return ["--help"]
     if not words or words == ["--json"]:
-        return ["list" if group in ("alias", "apikey") else "show", *words]
+        return ["list" if group in _LISTED_WHEN_BARE else "show", *words]
     name, *rest = words
     if name in actions or name.startswith("-") or group == "engine":
         return words

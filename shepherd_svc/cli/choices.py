@@ -2,17 +2,21 @@
 
 from collections.abc import Callable, Mapping
 from functools import cache
+from pathlib import Path
 from typing import Any
 
-from msgspec import Struct, structs
+from msgspec import Struct, convert, structs
 
-from shepherd_svc.cli.common import provider_fields
+from shepherd_svc.chat.prompt import Sampling
+from shepherd_svc.cli.common import listed, provider_fields
 from shepherd_svc.commands.home import Home
 from shepherd_svc.commands.providers import find_provider
 from shepherd_svc.config.providers import Provider, from_environment
-from shepherd_svc.config.settings import Config, Settings
+from shepherd_svc.config.settings import AssistantSettings, Config, Settings
 from shepherd_svc.config.values import fields_of, read_value
 from shepherd_svc.system.errors import SetupError, unknown
+
+_NAMING_A_MODEL = ("provider", "type", "model", "base_url", "api_key")
 
 
 class Choices:
@@ -26,6 +30,37 @@ class Choices:
         self._last_resort = last_resort and cache(last_resort)
         self._given = provider_fields(flags)
         self.keyless = _keyless(self._given)
+        self.names_a_model = not self._given.keys().isdisjoint(_NAMING_A_MODEL)
+        # Laid over `disabled_tools`.
+        self.tool_rules = ["*"] if flags.get("notools") else []
+        for flag, mark in (("disable_tools", ""), ("enable_tools", "!")):
+            self.tool_rules += [mark + name for name in listed(flags.get(flag, ()))]
+        if self._given.pop("nostream", False):
+            self._given["streaming"] = False
+        if file := self._given.get("system_prompt_file"):
+            from shepherd_svc.agent.attachments import as_text
+
+            self._given["system"] = as_text(file, Path(file).read_bytes())
+
+    def has_provider(self) -> bool:
+        return bool(_providers(self._home.config.load().providers, self._given))
+
+    def for_terminal(self) -> Config:
+        """The chosen provider comes first, and the others are there to switch to."""
+        config = self.config()
+        chosen = [each.name for each in config.providers]
+        saved = self._home.config.load().providers or from_environment()
+        providers = [*config.providers, *(each for each in saved if each.name not in chosen)]
+        # A server's log would be noise among the replies.
+        quiet = structs.replace(
+            config.settings, **{"log_level": "warning"} | _fields(Settings, self._given)
+        )
+        return structs.replace(config, providers=providers, settings=quiet)
+
+    def sampling(self) -> Sampling:
+        """The flags', which hold whichever provider answers."""
+        knobs = Provider(name="-", **_fields(Provider, self._given)).defaults()
+        return convert(knobs, Sampling)
 
     def config(self) -> Config:
         """As the file stands now."""
@@ -40,10 +75,12 @@ class Choices:
         self._last_resort = self._last_resort if not config.providers else None
         if not providers:
             raise SetupError(
-                "There is no provider to serve. Name one with --backend and --api-key, save one "
+                "There is no provider. Name one with --backend and --api-key, save one "
                 "with `shepherd provider add`, or try a small model with `shepherd quickstart`."
             )
-        return structs.replace(config, settings=settings, providers=providers)
+        rules = {"disabled_tools": config.assistant.disabled_tools + self.tool_rules}
+        assistant = structs.replace(config.assistant, **_fields(AssistantSettings, given) | rules)
+        return structs.replace(config, settings=settings, assistant=assistant, providers=providers)
 
 
 def _providers(saved: list[Provider], given: dict[str, Any]) -> list[Provider]:

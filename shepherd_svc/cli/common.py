@@ -25,17 +25,17 @@ json_option = option("--json", "as_json", is_flag=True, help="Print JSON.")
 TAKES_ANY_VALUE = {"ignore_unknown_options": True}
 
 _TYPES = "openai, azure, anthropic, gemini, ollama, llamacpp, openai-responses, grok, openrouter"
-_FILE = click.Path(path_type=Path)
+FILE = click.Path(path_type=Path)
 # Each has the name of the provider's field that it sets, and is read as that is.
 PROVIDER_OPTIONS = (
     option("--backend", "--type", "type", metavar="TYPE", help=f"{_TYPES} or together."),
     option("--api-base", "--base-url", "base_url", metavar="URL", help="The provider's address."),
     option("--api-key", metavar="KEY", help="Its key; '-' for standard input; or '${VAR}'."),
-    option("--api-key-file", type=_FILE, metavar="FILE", help="A file that holds it."),
+    option("--api-key-file", type=FILE, metavar="FILE", help="A file that holds it."),
     option("-m", "--model", metavar="NAME", help="The model that answers, or a .gguf file."),
     option("--deployment-name", metavar="NAME", help="Azure's deployment."),
     option("--api-version", metavar="DATE", help="Azure's api-version."),
-    option("--ca-bundle", "ca_bundle_path", type=_FILE, metavar="FILE", help="Also trust this CA."),
+    option("--ca-bundle", "ca_bundle_path", type=FILE, metavar="FILE", help="Also trust this CA."),
     option("-k", "--insecure", is_flag=True, help="Skip the check of its certificate."),
     option("--context-size", metavar="N", help="The model's window."),
     option("--max-tokens", metavar="N", help="For requests that set none."),
@@ -43,7 +43,7 @@ PROVIDER_OPTIONS = (
     option("--top-p", metavar="F", help="Likewise."),
     option("--top-k", metavar="N", help="Likewise."),
     option("--freq", "frequency_penalty", metavar="F", help="Likewise: the frequency penalty."),
-    option("--model-path", "--model_path", type=_FILE, metavar="DIR", help="Where -m looks."),
+    option("--model-path", "--model_path", type=FILE, metavar="DIR", help="Where -m looks."),
     option("--gpu-layers", metavar="N", help="llama.cpp: layers on the GPU."),
     option("--threads", "n_threads", metavar="N", help="llama.cpp: threads."),
     option("--parallel", metavar="N", help="llama.cpp: slots."),
@@ -53,7 +53,7 @@ PROVIDER_OPTIONS = (
     option("--flash-attn", is_flag=True, help="llama.cpp: flash attention."),
     option("--model-draft", metavar="FILE", help="llama.cpp: a draft model."),
     option("--draft-max", metavar="N", help="llama.cpp: tokens to draft."),
-    option("--chat-template", type=_FILE, metavar="FILE", help="llama.cpp: a Jinja template."),
+    option("--chat-template", type=FILE, metavar="FILE", help="llama.cpp: a Jinja template."),
 )
 
 
@@ -147,3 +147,8 @@ def as_text(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.12g}"
     return "" if value is None else printable(str(value))
+
+
+def listed(values: Sequence[str]) -> list[str]:
+    """The items of a flag that can be repeated, and whose values can hold commas."""
+    return [item.strip() for value in values for item in value.split(",") if item.strip()]

@@ -1,12 +1,14 @@
 """`shepherd config`."""
 
 import json
+import os
 import sys
 
 import click
 from click import argument
 
 from shepherd_svc.cli.common import TAKES_ANY_VALUE, as_text, home, json_option, show_record
+from shepherd_svc.system.errors import SetupError
 
 group = click.Group("config", help="Settings: `config KEY` gets one, `config KEY VALUE` sets it.")
 
@@ -40,7 +42,7 @@ def set_value(key: str, value: str) -> None:
 
     show_record({key: change_setting(home(), key, value)}, as_json=False)
     if not is_used(key):
-        print("Saved for the C++ Shepherd. The gateway does not use it.", file=sys.stderr)
+        print("Saved for the C++ Shepherd. This version does not use it.", file=sys.stderr)
 
 
 @group.command()
@@ -50,3 +52,21 @@ def unset(key: str) -> None:
     from shepherd_svc.commands.settings import change_setting
 
     show_record({key: change_setting(home(), key, None)}, as_json=False)
+
+
+@click.command("edit-system")
+def edit_system() -> None:
+    """Edit the system prompt in $EDITOR."""
+    from shepherd_svc.commands.settings import change_setting
+
+    editor = os.environ.get("EDITOR") or os.environ.get("VISUAL") or "vi"
+    before = home().config.load().assistant.system
+    try:
+        after = (click.edit(before, editor, require_save=False) or "").strip()
+    except UnicodeDecodeError:
+        raise SetupError("The editor did not save UTF-8 text. Nothing was changed.") from None
+    if after == before:
+        print("The system prompt is unchanged.")
+        return
+    change_setting(home(), "system", after or None)
+    print("Saved the system prompt." if after else "The built-in system prompt is back.")

@@ -1,7 +1,5 @@
 """What to tell someone who types a flag or command of the C++ Shepherd that has no part here."""
 
-_GATEWAY_ONLY = "this version is the API gateway alone"
-_PER_REQUEST = "clients send this with each request"
 _REPLACEMENTS = {
     "--anthropic-server": "use --server, which serves /v1/messages as well",
     "--passthrough": "a request in the provider's own API is always passed through",
@@ -13,29 +11,21 @@ _REPLACEMENTS = {
     "--template": "use --chat-template FILE",
     "--tp --pp": "llama.cpp spreads a model over the GPUs that CUDA_VISIBLE_DEVICES names",
     "-d --debug": "use --log-level debug",
-    "--stats": "`shepherd usage` and GET /metrics give the figures",
     "--perms": "use --grant, --models and --expires",
-    "--system-prompt --system-prompt-file --reasoning --thinking --nostream --raw": _PER_REQUEST,
-    "-e --prompt --continue --tui --json --cliserver --warmup --calibration": (
-        f"{_GATEWAY_ONLY}, so start it with --server and use any OpenAI or Anthropic client"
-    ),
-    "--server-tools --use-tools --show-tool-calls --openapi-server --openapi-base-url": (
-        f"{_GATEWAY_ONLY}, so clients bring and run their own tools"
-    ),
-    "--enable-tools --disable-tools --truncate --memtools --memory-db --memory --scheduler": (
-        f"{_GATEWAY_ONLY}, with no tools, memory or schedule"
-    ),
+    "--raw": "llama.cpp separates the reasoning, and --thinking shows it",
+    "--warmup --calibration": "token counts come from the provider's own replies",
+    "--tui --cliserver": "run `shepherd` for a prompt, or `shepherd --server` for the API",
+    "--openapi-server --openapi-base-url": "--server --server-tools publishes /v1/tools",
+    "--truncate": "use `shepherd config max_tool_output SIZE`",
+    "--memtools --memory-db --memory --scheduler": "this version has no memory and no schedule",
 }
 _COMMANDS = {
-    "tools mcp smcp sched edit-system": f"{_GATEWAY_ONLY}, with no tools or schedule",
+    "mcp smcp sched": "this version has no MCP client and no schedule",
     "ctl": "GET /status gives a server's state, and SIGTERM stops it cleanly",
 }
 
-# Each turns off something that the gateway does not do, so its wish is already met.
-ALREADY_SO = (
-    *("--notools", "--nomcp", "--nosched", "--nomemory", "--norag"),
-    *("--no-tui", "--colors", "--no-colors"),
-)
+# Each turns off something that this version does not do, so its wish is already met.
+ALREADY_SO = ("--nomcp", "--nosched", "--nomemory", "--norag", "--no-tui", "--colors")
 
 
 def explain_flag(flag: str) -> str | None:

@@ -1,5 +1,6 @@
 """`shepherd provider`."""
 
+import shlex
 import sys
 from typing import Any
 
@@ -51,7 +52,8 @@ def add(name: str, kind: str | None, **flags: Any) -> None:
         typed = click.prompt("API key (Enter for none)", "", hide_input=True, show_default=False)
         fields |= {"api_key": typed} if typed else {}
     added = add_provider(home(), name, fields)
-    print(f"Added provider '{added.name}' ({added.type}). Serve it: shepherd --server")
+    print(f"Added provider '{added.name}' ({added.type}).")
+    print(f"Talk to it: shepherd -p {shlex.quote(added.name)}    Serve it: shepherd --server")
 
 
 @group.command()

@@ -1,12 +1,13 @@
 """The flags of `shepherd` itself, and `shepherd quickstart`."""
 
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import click
 from click import option
 
 from shepherd_svc import __version__
-from shepherd_svc.cli.common import PROVIDER_OPTIONS, home, with_options
+from shepherd_svc.cli.common import FILE, PROVIDER_OPTIONS, Decorator, home, with_options
 from shepherd_svc.cli.cpp_flags import ALREADY_SO
 from shepherd_svc.system.errors import SetupError
 
@@ -16,44 +17,82 @@ _ADDRESS = (
 )
 
 
+_SERVER = (
+    *_ADDRESS,
+    option("--auth-mode", metavar="MODE", help="json (keys), or none on a loopback address."),
+    option("--use-tools", is_flag=True, help="Run tools inside chat requests, for granted keys."),
+    option("--show-tool-calls", metavar="BOOL", help="Echo those calls in the reply (true)."),
+)
+_SESSION = (
+    option("-e", "--prompt", metavar="TEXT", help="Answer this and exit. Piped input is added."),
+    option("-a", "--attach", multiple=True, metavar="FILE", help="Add a text file, image or PDF."),
+    option("--continue", "resume", is_flag=True, help="Go on with this folder's last session."),
+    option("-s", "--session", metavar="NAME", help="Start, or go on with, a named session."),
+    option("--json", "json_lines", is_flag=True, help="Read and write JSON lines."),
+    option("--system-prompt", "system", metavar="TEXT", help="In place of the saved one."),
+    option("--system-prompt-file", type=FILE, metavar="FILE", help="Likewise, from a file."),
+    option("--reasoning", metavar="EFFORT", help="off, low, medium or high."),
+    option("--thinking", is_flag=True, help="Show the model's reasoning."),
+    option("--nostream", is_flag=True, help="Ask for each reply whole."),
+    option("--stats", is_flag=True, help="Print tokens and cost, in a pipe too."),
+    option("--no-colors", is_flag=True, help="As NO_COLOR does."),
+)
+_TOOLS = (
+    option("--notools", is_flag=True, help="Offer no tools."),
+    option("--disable-tools", multiple=True, metavar="NAMES", help="Such as 'shell,http_*'."),
+    option("--enable-tools", multiple=True, metavar="NAMES", help="Applied after the above."),
+    option("--server-tools", is_flag=True, help="Use the provider's tools; or publish ours."),
+)
+
+
 # A flag that gives a setting or a provider's field has its name, and is read as that is.
 @click.group(
     invoke_without_command=True,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
+@with_options((*_SESSION, *_TOOLS))
 @option("--server", "--apiserver", is_flag=True, help="Run the gateway.")
-@with_options(_ADDRESS)
-@option("--auth-mode", metavar="MODE", help="json (keys), or none on a loopback address.")
+@with_options(_SERVER)
 @option("--apikey-store", metavar="URI", help="A C++ key file, as file:///PATH.")
 @option("--log-format", metavar="FORM", help="text or json.")
 @option("--log-level", metavar="LEVEL", help="debug logs each call.")
 @option("-c", "--config", metavar="FILE", help="Use this config.json.")
-@option("-p", "--provider", metavar="NAME", help="Serve this saved provider alone.")
+@option("-p", "--provider", metavar="NAME", help="Use this saved provider.")
 @option("--list-models", is_flag=True, help="Print the models and exit.")
 @with_options(PROVIDER_OPTIONS)
 @option(*ALREADY_SO, "already_so", is_flag=True, hidden=True)
 @click.version_option(__version__, "-v", "--version", message="Shepherd version %(version)s")
 @click.pass_context
 def shepherd(context: click.Context, /, **flags: Any) -> None:
-    """Holds your providers' keys, and serves any model to any client under keys of its own.
+    """An assistant with confined tools, and a gateway that serves any model to any client.
 
     \b
-      shepherd --backend openai --api-key '${OPENAI_API_KEY}' --server
-      shepherd apikey add laptop
+      shepherd                          opens a prompt
+      git diff | shepherd -e 'Review'   answers once
+      shepherd --server                 serves the API; `shepherd apikey add NAME` makes a key
     """
-    given = {name: value for name, value in flags.items() if value not in (None, False)}
+    given = {name: value for name, value in flags.items() if value not in (None, False, ())}
     if context.invoked_subcommand:
         if given.keys() - {"config", "apikey_store"}:
             raise SetupError(f"Put flags after `{context.invoked_subcommand}` and its action.")
     elif flags["server"] or flags["list_models"]:
+        _refuse(_SESSION, given.keys() - {"no_colors"}, "is for a session. Leave it out.")
         from shepherd_svc.cli import choices, serve
 
         run = serve.list_models if flags["list_models"] else serve.serve
         run(home(), choices.Choices(home(), given))
-    elif given:
-        raise SetupError("Add --server: this version is the API gateway, with no chat prompt.")
     else:
-        print(context.get_help())
+        _refuse(_SERVER, given, "is for the gateway. Add --server.")
+        from shepherd_svc.cli.chat import chat
+
+        context.exit(chat(home(), given))
+
+
+def _refuse(options: Sequence[Decorator], given: Collection[str], why: str) -> None:
+    probe = click.command()(with_options(options)(lambda: None))
+    for parameter in probe.params:
+        if parameter.name in given:
+            raise SetupError(f"{parameter.opts[-1]} {why}")
 
 
 @shepherd.command(short_help="Serve what is configured, or else a small local model.")

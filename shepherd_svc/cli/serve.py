@@ -10,6 +10,7 @@ import socket
 from contextlib import suppress
 from ipaddress import ip_address
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import uvloop
 
@@ -21,6 +22,7 @@ from shepherd_svc.chat.errors import ChatError
 from shepherd_svc.cli.choices import Choices
 from shepherd_svc.cli.wiring import Wiring
 from shepherd_svc.commands.home import Home
+from shepherd_svc.config.presets import USUAL_MODELS
 from shepherd_svc.config.settings import Config
 from shepherd_svc.frontends.api_server.guard import Guard
 from shepherd_svc.frontends.api_server.server import ApiServer
@@ -31,14 +33,10 @@ from shepherd_svc.system.listen import allow_many_connections, bind
 from shepherd_svc.system.paths import runtime_dir
 from shepherd_svc.system.terminal import printable
 
-log = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from shepherd_svc.frontends.api_server.tools import ServerTools
 
-# For the printed request, where the client has to name a model. Elsewhere it lists them.
-_EXAMPLE_MODELS = {
-    "api.openai.com": "gpt-4o-mini",
-    "api.anthropic.com": "claude-haiku-4-5",
-    "generativelanguage.googleapis.com": "gemini-2.5-flash",
-}
+log = logging.getLogger(__name__)
 
 
 def serve(home: Home, choices: Choices) -> None:
@@ -82,11 +80,13 @@ async def _run(home: Home, choices: Choices, config: Config, listener: socket.so
     chores: list[asyncio.Task[None]] = []
     try:
         await wiring.start()
-        server = ApiServer(wiring.gateway, guard)
+        server = ApiServer(wiring.gateway, tools := _tools(wiring), guard)
         listener.listen()  # from here on the port is ours, so its keys can be published
         with published(running, runtime_dir()) as header_file:
             await server.start(listener)
-            reloading = wiring.follow_config(choices.config, server.use)
+            reloading = wiring.follow_config(
+                choices.config, lambda: server.use(wiring.gateway, _tools(wiring))
+            )
             chores += map(
                 asyncio.create_task, (keyring.follow(), wiring.follow_spending(), reloading)
             )
@@ -99,6 +99,10 @@ async def _run(home: Home, choices: Choices, config: Config, listener: socket.so
                 print("It asks for no key: any user or program on this machine can call it.")
             elif not keyring.stored:
                 print("No client has a key yet. Make one with: shepherd apikey add NAME")
+            if tools:
+                print(
+                    "Tools are for the keys that have them: shepherd apikey set NAME --grant tools"
+                )
             print(f"Try it:\n{_example(url, header_file, router)}", flush=True)
             # What start-up made lives for ever, and requests leave almost no cycles.
             gc.freeze()
@@ -110,6 +114,14 @@ async def _run(home: Home, choices: Choices, config: Config, listener: socket.so
             chore.cancel()
         await asyncio.gather(*chores, return_exceptions=True)
         await wiring.close()
+
+
+def _tools(wiring: Wiring) -> "ServerTools | None":
+    if not (wiring.config.assistant.server_tools or wiring.config.assistant.use_tools):
+        return None
+    from shepherd_svc.frontends.api_server.tools import ServerTools
+
+    return ServerTools(wiring.assistant())
 
 
 class _Stop:
@@ -158,7 +170,7 @@ def _served(router: Router) -> str:
 def _example(url: str, header_file: Path, router: Router) -> str:
     curl = f"  curl -sS -H {shlex.quote(f'@{header_file}')} {url}"
     default = router.default
-    model = default.model or _EXAMPLE_MODELS.get(default.host)
+    model = default.model or USUAL_MODELS.get(default.host)
     if model is None:
         return f"{curl}/v1/models"
     if not router.sole:

@@ -64,7 +64,7 @@ def usage(
 @option("--last", type=click.IntRange(1, 10**9), default=100, help="How many events (100).")
 @json_option
 def audit(key: str | None, last: int, as_json: bool) -> None:
-    """Show key changes and refused requests, oldest first."""
+    """Show key changes, refused requests and tool runs, oldest first."""
     from shepherd_svc.commands import usage as ledger
 
     rows = ledger.audit(home(), key, last)

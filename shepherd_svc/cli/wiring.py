@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from shepherd_svc.auth.keyring import Keyring
 from shepherd_svc.auth.owners import Owners
@@ -20,6 +21,9 @@ from shepherd_svc.system import logs
 from shepherd_svc.system.errors import SetupError
 from shepherd_svc.system.files import fingerprint
 
+if TYPE_CHECKING:
+    from shepherd_svc.agent.assistant import Assistant
+
 log = logging.getLogger(__name__)
 
 _WATCH_SECONDS = 0.4
@@ -29,9 +33,15 @@ _CATCH_UP_SECONDS = 2
 class Wiring:
     """What outlives a reload, and the gateways that come and go around it."""
 
-    def __init__(self, home: Home, config: Config, keyring: Keyring) -> None:
+    def __init__(
+        self, home: Home, config: Config, keyring: Keyring, *, in_terminal: bool = False
+    ) -> None:
+        """In a terminal, a provider's trouble is told when that provider is wanted."""
+        # By name, why a provider can't be used.
+        self.left_out: dict[str, str] = {}
+        self._in_terminal = in_terminal
         self._home = home
-        self._config = config
+        self.config = config
         self._keyring = keyring
         self._marks = self._fingerprints()
         self._owners = Owners(home.data / "objects.db")
@@ -47,16 +57,30 @@ class Wiring:
         return self._gateways[-1]
 
     async def start(self) -> None:
-        await self._build(self._config)
+        await self._build(self.config)
         await self._keyring.refresh()
         await self._meter.catch_up()
+
+    def assistant(self) -> "Assistant":
+        from shepherd_svc.agent.assistant import Assistant
+
+        home, config = self._home, self.config
+        return Assistant(self.gateway, config.assistant, home.secrets, home.secret_files(config))
+
+    async def reload_if_edited(self, choose: Callable[[], Config]) -> bool:
+        """For a terminal, between two turns."""
+        await self._meter.catch_up()
+        before, self._marks = self._marks, self._fingerprints()
+        if before == self._marks:
+            return False
+        await self._build(choose())
+        await self._retire(self._gateways[0])
+        return True
 
     def ask_for_reload(self) -> None:
         self._reload_asked = True
 
-    async def follow_config(
-        self, choose: Callable[[], Config], use: Callable[[Gateway], None]
-    ) -> None:
+    async def follow_config(self, choose: Callable[[], Config], use: Callable[[], None]) -> None:
         """Reloads on request, or once an edit has been left alone for a moment."""
         latest = self._marks
         while True:
@@ -71,7 +95,7 @@ class Wiring:
                         "The configuration was not reloaded, and the old one stays. %s", error
                     )
                 else:
-                    use(self.gateway)
+                    use()
                     log.info("The configuration was reloaded.")
             for idle in [each for each in self._gateways[:-1] if not each.open_calls]:
                 await self._retire(idle)
@@ -95,13 +119,15 @@ class Wiring:
         settings = config.settings
         key_file = self._home.key_file(settings.apikey_store)
         shared = Shared(settings, self._owners, self._signatures)
-        alone = len(config.providers) == 1
+        alone = len(config.providers) == 1 and not self._in_terminal
+        self.left_out = {}
         usable: list[Connected] = []
         try:
             for provider in config.providers:
                 usable += self._connect(provider, shared, alone)
             if not usable:
-                raise SetupError("None of the providers can be served. Mend one of them.")
+                name, reason = next(iter(self.left_out.items()))
+                raise SetupError(f"None of the providers can be served. '{name}': {reason}")
             if alone:
                 await usable[0].start()
         except BaseException:
@@ -110,11 +136,11 @@ class Wiring:
         router = Router(usable, config.aliases, alone)
         self._gateways.append(Gateway(router, shared, self._meter))
         if (settings.host, settings.port) != (
-            self._config.settings.host,
-            self._config.settings.port,
+            self.config.settings.host,
+            self.config.settings.port,
         ):
             log.warning("A new host or port takes effect at the next start.")
-        self._config, self._meter.settings = config, settings
+        self.config, self._meter.settings = config, settings
         self._ledger.days_kept = settings.ledger_days
         self._keyring.read_from([key_file, self._home.key_database])
         logs.configure(settings.log_format, settings.log_level)
@@ -124,8 +150,11 @@ class Wiring:
         try:
             return [connect(provider, self._home.secrets, shared, running)]
         except SetupError as error:
+            self.left_out[provider.name] = str(error)
+            if self._in_terminal:
+                return []
             # On a reload, only a provider that was left out already may be left out.
-            if alone or running or (self._gateways and provider not in self._config.providers):
+            if alone or running or (self._gateways and provider not in self.config.providers):
                 raise SetupError(f"Provider '{provider.name}': {error}") from None
             log.warning("Provider '%s' is left out. %s", provider.name, error)
             return []

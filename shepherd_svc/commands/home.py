@@ -1,13 +1,18 @@
 """The files that one Shepherd works with."""
 
+import json
 from pathlib import Path
 from urllib.parse import unquote
 
+from msgspec import to_builtins
+
 from shepherd_svc.auth.key_store import KeyDatabase, KeyFile
 from shepherd_svc.config.file import ConfigFile
-from shepherd_svc.config.secrets import SecretStore
+from shepherd_svc.config.secrets import REFERENCE, SecretStore
+from shepherd_svc.config.settings import Config
 from shepherd_svc.system import paths
 from shepherd_svc.system.errors import SetupError
+from shepherd_svc.system.files import read_json_object
 from shepherd_svc.system.paths import user_path
 
 
@@ -17,6 +22,7 @@ class Home:
         self.data = paths.data_dir()
         self.secrets = SecretStore(paths.config_dir() / "secrets.json", self.data / "master.key")
         self.ledger = self.data / "ledger.db"
+        self.sessions = self.data / "sessions.db"
         self.key_database = KeyDatabase(self.data / "keys.db")
 
     def key_file(self, apikey_store: str) -> KeyFile:
@@ -28,3 +34,11 @@ class Home:
                 "its own disk. Make them with `shepherd apikey add NAME`."
             )
         return KeyFile(user_path(unquote(path)) if path else paths.config_dir() / "api_keys.json")
+
+    def secret_files(self, config: Config) -> list[Path]:
+        """Those that can lie anywhere: by the flags, and by the file, whichever is in use."""
+        saved = read_json_object(self.config.path)
+        written = [saved, self.config.provider_entries(saved), to_builtins(config.providers)]
+        references = REFERENCE.findall(json.dumps(written, ensure_ascii=False))
+        keys = [user_path(name) for kind, name in references if kind == "file"]
+        return [self.config.path, self.key_file(config.settings.apikey_store).path, *keys]

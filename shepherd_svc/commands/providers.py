@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -155,10 +155,22 @@ def _editing(home: Home) -> Iterator[tuple[Document, list[Document]]]:
     for path, entry in zip(files, kept, strict=False):
         write_json_object(path.with_suffix(".json.migrated"), entry)
         path.unlink()
+    forget_secrets(home, before - _references(entries))
+
+
+def stored_secret(home: Home, text: Any) -> Any:
+    """The reference to write in a secret's place."""
+    if not isinstance(text, str) or not text or REFERENCE.search(text):
+        return text
+    if re.fullmatch(r"\$\w+", text):
+        raise SetupError(f"To refer to a variable, write it as '${{{text[1:]}}}'.")
+    return home.secrets.put(_secret_prefix(home) + secrets.token_hex(4), checked(text))
+
+
+def forget_secrets(home: Home, references: Iterable[str]) -> None:
     # A copy of this config shares the store, and must not drop the original's secrets.
     ours = f"${{secret:{_secret_prefix(home)}"
-    unused = [each for each in before - _references(entries) if each.startswith(ours)]
-    home.secrets.forget(" ".join(unused))
+    home.secrets.forget(" ".join(each for each in references if each.startswith(ours)))
 
 
 def _secret_prefix(home: Home) -> str:
@@ -168,19 +180,12 @@ def _secret_prefix(home: Home) -> str:
 def _vault(home: Home, entry: Document) -> None:
     """Replaces each secret that is written out with a reference to the store."""
 
-    def stored(text: Any) -> Any:
-        if not isinstance(text, str) or not text or REFERENCE.search(text):
-            return text
-        if re.fullmatch(r"\$\w+", text):
-            raise SetupError(f"To refer to a variable, write it as '${{{text[1:]}}}'.")
-        return home.secrets.put(_secret_prefix(home) + secrets.token_hex(4), checked(text))
-
     for field in ("api_key", "client_secret"):
         if field in entry:
-            entry[field] = stored(entry[field])
+            entry[field] = stored_secret(home, entry[field])
     for header, text in (entry.get("extra_headers") or {}).items():
         if SENSITIVE.search(header):
-            entry["extra_headers"][header] = stored(text)
+            entry["extra_headers"][header] = stored_secret(home, text)
 
 
 def _section(entry: Document, name: str) -> Document:

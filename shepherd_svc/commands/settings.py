@@ -6,29 +6,33 @@ from typing import Any
 from msgspec import Struct, structs
 
 from shepherd_svc.commands.home import Home
-from shepherd_svc.commands.providers import find_provider
-from shepherd_svc.config.file import put
-from shepherd_svc.config.settings import KEPT_KEYS, Settings, SharedSettings
+from shepherd_svc.commands.providers import find_provider, forget_secrets, stored_secret
+from shepherd_svc.config.file import get, put
+from shepherd_svc.config.secrets import masked
+from shepherd_svc.config.settings import KEPT_KEYS, AssistantSettings, Settings, SharedSettings
 from shepherd_svc.config.values import fields_of, plain_key, read_value, storable
 from shepherd_svc.system.errors import SetupError, unknown
 
 _PASSWORD = re.compile(r"(://[^:/@]*:)[^/]*(?=@)|(password=)[^&]*")
+_SECRET = "web_search_api_key"
+_OWNERS = (Settings, AssistantSettings, SharedSettings)
 
 
 def all_settings(home: Home) -> dict[str, Any]:
     config = home.config.load()
-    values = structs.asdict(config.settings) | structs.asdict(config.shared)
+    values = structs.asdict(config.settings) | structs.asdict(config.assistant)
+    values |= structs.asdict(config.shared) | {_SECRET: masked(values[_SECRET])}
     return {key: _without_password(storable(value)) for key, value in values.items()}
 
 
 def one_setting(home: Home, key: str) -> Any:
-    _owner(plain_key(key))
-    return all_settings(home)[plain_key(key)]
+    _owner(_name(key))
+    return all_settings(home)[_name(key)]
 
 
 def change_setting(home: Home, key: str, text: str | None) -> Any:
     """None puts the default back. Returns the value now in force."""
-    key = plain_key(key)
+    key = _name(key)
     owner = _owner(key)
     value = None if text is None else storable(read_value(owner, key, text))
     if key == "apikey_store":
@@ -36,12 +40,23 @@ def change_setting(home: Home, key: str, text: str | None) -> Any:
     if key == "default_provider" and value:
         find_provider(home.config.load().providers, value)
     with home.config.editing() as document:
-        put(document, key, value)
+        before = get(document, key)
+        put(document, key, stored_secret(home, value) if key == _SECRET else value)
+    if key == _SECRET:
+        forget_secrets(home, [str(before)])
     return one_setting(home, key)
 
 
+def setting_names() -> list[str]:
+    return [name for owner in _OWNERS for name in fields_of(owner)]
+
+
 def is_used(key: str) -> bool:
-    return _owner(plain_key(key)) is Settings
+    return _owner(_name(key)) is not SharedSettings
+
+
+def _name(key: str) -> str:
+    return "system" if plain_key(key) == "system_prompt" else plain_key(key)
 
 
 def _without_password(value: Any) -> Any:
@@ -49,10 +64,9 @@ def _without_password(value: Any) -> Any:
 
 
 def _owner(key: str) -> type[Struct]:
-    for owner in (Settings, SharedSettings):
+    for owner in _OWNERS:
         if key in fields_of(owner):
             return owner
-    if key in KEPT_KEYS or key == "system_prompt":
+    if key in KEPT_KEYS:
         raise SetupError(f"'{key}' is the C++ Shepherd's. It stays in config.json and is not used.")
-    known = [*fields_of(Settings), *fields_of(SharedSettings)]
-    raise unknown("setting", key, known, otherwise="`shepherd config show` lists them.")
+    raise unknown("setting", key, setting_names(), otherwise="`shepherd config show` lists them.")

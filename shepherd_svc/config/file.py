@@ -6,7 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from shepherd_svc.config.providers import KEPT_FIELDS, Provider
-from shepherd_svc.config.settings import KEPT_KEYS, AliasTarget, Config, Settings, SharedSettings
+from shepherd_svc.config.settings import (
+    KEPT_KEYS,
+    AliasTarget,
+    AssistantSettings,
+    Config,
+    Settings,
+    SharedSettings,
+)
 from shepherd_svc.config.values import check_for_slip, fields_of, plain_key, read_struct
 from shepherd_svc.system.errors import SetupError, unknown
 from shepherd_svc.system.files import locked, read_json_object, write_json_object
@@ -28,7 +35,7 @@ SINGLE_PROVIDER = {
 _SECTIONS = ("providers", "aliases")
 _NO_SLIPS = {
     *(*_SECTIONS, *KEPT_KEYS, *SINGLE_PROVIDER, "timeout"),
-    *(*fields_of(Settings), *fields_of(SharedSettings)),
+    *(*fields_of(Settings), *fields_of(AssistantSettings), *fields_of(SharedSettings)),
 }
 
 
@@ -80,7 +87,8 @@ class ConfigFile:
         settings = read_struct(Settings, document, where, _NO_SLIPS)
         providers.sort(key=lambda each: (each.name != settings.default_provider, each.priority))
         shared = read_struct(SharedSettings, document, where, _NO_SLIPS)
-        return Config(settings, shared, providers, self._aliases(document, names))
+        assistant = read_struct(AssistantSettings, document, where, _NO_SLIPS)
+        return Config(settings, assistant, shared, providers, self._aliases(document, names))
 
     def _aliases(self, document: Document, providers: list[str]) -> dict[str, list[AliasTarget]]:
         written = get(document, "aliases") or {}

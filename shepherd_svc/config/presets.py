@@ -41,3 +41,10 @@ PRESETS: dict[ProviderType, Preset] = {
     "together": Preset("openai", "https://api.together.xyz/v1", "TOGETHER_API_KEY"),
     "llamacpp": Preset("openai"),
 }
+
+# By host, for when nobody has named a model. These vendors' lists begin with no useful one.
+USUAL_MODELS = {
+    "api.openai.com": "gpt-4o-mini",
+    "api.anthropic.com": "claude-haiku-4-5",
+    "generativelanguage.googleapis.com": "gemini-2.5-flash",
+}

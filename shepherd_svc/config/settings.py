@@ -4,8 +4,11 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from shepherd_svc.config.hosts import HostRule
 from shepherd_svc.config.providers import Count, Provider
 from shepherd_svc.config.values import Size
+from shepherd_svc.system.errors import SetupError
+from shepherd_svc.system.paths import user_path
 
 Seconds = Annotated[float, Meta(gt=0, le=86400)]
 Positive = Annotated[int, Meta(gt=0)]
@@ -13,10 +16,9 @@ MIB = 1024 * 1024
 
 # The C++ Shepherd's keys that this version keeps in the file and does not read.
 KEPT_KEYS = (
-    *("auto_provider", "calibration", "warmup", "server_tools", "use_tools", "show_tool_calls"),
-    *("mcp_servers", "smcp_servers", "schedulers", "models_file", "user_id", "truncate_limit"),
-    *("web_search_provider", "web_search_api_key", "web_search_instance_url", "reasoning"),
-    *("rag_context_injection", "rag_relevance_threshold", "rag_max_results", "system"),
+    *("auto_provider", "calibration", "warmup", "mcp_servers", "smcp_servers", "schedulers"),
+    *("models_file", "user_id", "truncate_limit"),
+    *("rag_context_injection", "rag_relevance_threshold", "rag_max_results"),
 )
 
 
@@ -49,11 +51,46 @@ class Settings(Struct, frozen=True, kw_only=True):
     cooldown: Seconds = 10
 
 
-class SharedSettings(Struct, frozen=True, kw_only=True):
-    """The C++ Shepherd's settings, which can be edited here. The gateway has no use for them."""
-
+class AssistantSettings(Struct, frozen=True, kw_only=True):
+    system: str = ""
     streaming: bool = True
     thinking: bool = False
+    reasoning: Literal["", "off", "low", "medium", "high"] = ""
+
+    server_tools: bool = False
+    use_tools: bool = False
+    show_tool_calls: bool = True
+    # Names or globs. The last that matches decides, and one after a "!" enables.
+    disabled_tools: list[str] = []
+
+    allow_read: list[str] = []
+    allow_write: list[str] = []
+    allow_net: list[str] = []
+    keys_allow_net: list[str] = []
+    allow_unconfined: bool = False
+
+    max_tool_rounds: Positive = 100
+    max_ask_depth: Count = 3
+    max_parallel_tools: Positive = 16
+    max_tool_output: Size = Size(48 * 1024)
+    tool_timeout: Seconds = 600
+    turn_timeout: Seconds = 3600
+
+    web_search_provider: Literal["", "brave", "searxng", "duckduckgo"] = ""
+    web_search_api_key: str = ""
+    web_search_instance_url: str = ""
+
+    def __post_init__(self) -> None:
+        for entry in (*self.allow_net, *self.keys_allow_net):
+            HostRule.read(entry)
+        for entry in (*self.allow_read, *self.allow_write):
+            if not user_path(entry.strip()).is_absolute() or "\0" in entry:
+                raise SetupError(f"'{entry}' can't be allowed. Give a whole path, from / or ~.")
+
+
+class SharedSettings(Struct, frozen=True, kw_only=True):
+    """The C++ Shepherd's settings, which can be edited here. This version has no use for them."""
+
     tui: bool = False
     max_db_size: Size = Size(10 * 1024 * MIB)
     memory_database: str = ""
@@ -71,6 +108,7 @@ class AliasTarget(Struct, frozen=True, omit_defaults=True):
 
 class Config(Struct, frozen=True):
     settings: Settings
+    assistant: AssistantSettings
     shared: SharedSettings
     providers: list[Provider]
     aliases: dict[str, list[AliasTarget]]

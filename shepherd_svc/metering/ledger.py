@@ -17,7 +17,7 @@ from msgspec import structs
 
 from shepherd_svc.metering.accounts import Spend
 from shepherd_svc.metering.days import DAY, first_day_of_month, first_day_of_next_month
-from shepherd_svc.metering.records import CHAINED, REFUSED, UNFAILED, AuditEvent, Entry
+from shepherd_svc.metering.records import CHAINED, REFUSED, TOOL_RUN, UNFAILED, AuditEvent, Entry
 from shepherd_svc.store.sqlite import connect, insert_many, opened, transaction
 from shepherd_svc.store.writer import BatchWriter
 
@@ -87,7 +87,7 @@ _ROLL_UP_SECONDS = 5
 # They are sorted in memory.
 _ROLL_UP_CALLS = 10_000
 _DELETED_AT_ONCE = 200_000
-_REFUSALS_KEPT = 1_000_000
+_EVENTS_KEPT = 1_000_000
 
 
 class Ledger:
@@ -140,8 +140,8 @@ class Ledger:
             )
         db.execute("DELETE FROM spending WHERE day < ?", (time.time() // DAY - 62,))
         db.execute(
-            "DELETE FROM audit WHERE event = ? AND id < (SELECT max(id) FROM audit) - ?",
-            (REFUSED, _REFUSALS_KEPT),
+            "DELETE FROM audit WHERE event IN (?, ?) AND id < (SELECT max(id) FROM audit) - ?",
+            (REFUSED, TOOL_RUN, _EVENTS_KEPT),
         )
 
     def _read_spending(self, db: apsw.Connection, today: int) -> dict[str, Spend] | None:

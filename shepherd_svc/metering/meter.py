@@ -18,7 +18,7 @@ from shepherd_svc.metering.accounts import Account, Hold
 from shepherd_svc.metering.days import DAY, first_day_of_month
 from shepherd_svc.metering.ledger import Ledger
 from shepherd_svc.metering.metrics import Metrics
-from shepherd_svc.metering.records import REFUSED, AuditEvent, Entry
+from shepherd_svc.metering.records import REFUSED, TOOL_RUN, AuditEvent, Entry
 from shepherd_svc.metering.windows import Shares, takes_more_than_its_share
 
 log = logging.getLogger(__name__)
@@ -138,6 +138,10 @@ class Meter:
         self.metrics.refusals[error.status] += 1
         detail = f"{error.status} {error.fault.name.lower()}"
         self.ledger.add(AuditEvent(time.time(), REFUSED, key, peer, detail, request_id))
+
+    def ran_tool(self, key: str, request_id: str, tool: str, outcome: str) -> None:
+        """Never its arguments, which are part of a prompt."""
+        self.ledger.add(AuditEvent(time.time(), TOOL_RUN, key, "", f"{tool} {outcome}", request_id))
 
     async def catch_up(self) -> None:
         """Takes in what earlier and other servers have spent."""

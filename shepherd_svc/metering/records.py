@@ -42,6 +42,6 @@ class AuditEvent(NamedTuple):
 
 # Every other outcome counts as a failure.
 UNFAILED = ("ok", "cancelled")
-REFUSED = "refused"
+REFUSED, TOOL_RUN = "refused", "tool"
 # A call from this user's own chained server, which the outer server has entered under its key.
 CHAINED = "(chained)"

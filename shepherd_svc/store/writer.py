@@ -3,20 +3,18 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Generic, TypeVar
 
 import apsw
 
-from shepherd_svc.store.sqlite import explained, transaction
+from shepherd_svc.store.sqlite import transaction
+from shepherd_svc.store.worker import Worker
 from shepherd_svc.system.errors import SetupError
 from shepherd_svc.system.files import fingerprint
 
 Row = TypeVar("Row")
-T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
@@ -26,19 +24,17 @@ _RETRY_SECONDS = 2
 _MOST_WAITING = 500_000
 
 
-class BatchWriter(Generic[Row]):
+class BatchWriter(Worker, Generic[Row]):
     def __init__(
         self,
         connect: Callable[[], apsw.Connection],
         write: Callable[[apsw.Connection, list[Row]], None],
     ) -> None:
+        super().__init__(connect())
         self.failing = False
         self._connect = connect
-        self._db = connect()
-        self._path = Path(self._db.filename)
         self._inode = fingerprint(self._path)[-1:]
         self._write = write
-        self._thread = ThreadPoolExecutor(1, "store")
         self._waiting: list[Row] = []
         self._writing: asyncio.Task[None] | None = None
         self._closing = asyncio.Event()
@@ -48,18 +44,11 @@ class BatchWriter(Generic[Row]):
         if self._writing is None:
             self._writing = asyncio.create_task(self._write_until_idle())
 
-    async def run(self, job: Callable[[apsw.Connection], T]) -> T:
-        with explained(self._path):
-            return await asyncio.get_running_loop().run_in_executor(
-                self._thread, lambda: job(self._db)
-            )
-
     async def close(self) -> None:
         self._closing.set()
         if self._writing:
             await self._writing
-        await self.run(apsw.Connection.close)
-        self._thread.shutdown()
+        await super().close()
 
     async def _write_until_idle(self) -> None:
         while self._waiting:

@@ -1,4 +1,4 @@
-"""The one place that starts and ends child processes."""
+"""Starts long-lived child processes, and ends any child whole."""
 
 import asyncio
 import ctypes
@@ -74,3 +74,26 @@ def _die_with_parent() -> Callable[[], object] | None:
         return None
     prctl = ctypes.CDLL(None).prctl
     return lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def session_members(session: int) -> set[int]:
+    """Empty where there is no /proc."""
+    members = set()
+    with suppress(FileNotFoundError):
+        for name in filter(str.isdigit, os.listdir("/proc")):  # noqa: PTH208
+            with suppress(ProcessLookupError, PermissionError):
+                if os.getsid(int(name)) == session:
+                    members.add(int(name))
+    return members
+
+
+def kill_session(leader: int) -> None:
+    """Kills its process group, and then whatever has moved to a group of its own."""
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, signal.SIGKILL)
+    killed: set[int] = set()
+    while others := session_members(leader) - killed:
+        for process in others:
+            with suppress(ProcessLookupError, PermissionError):
+                os.kill(process, signal.SIGKILL)
+        killed |= others

@@ -1,6 +1,7 @@
 """Attachments as the dialects spell them: URLs, data URLs and base64."""
 
 import binascii
+import re
 from base64 import b64decode
 from mimetypes import guess_type
 
@@ -8,6 +9,20 @@ from msgspec import Raw
 
 from shepherd_svc.chat.errors import bad_request
 from shepherd_svc.chat.messages import Content, File, Image, Text, ToolResult
+
+# The kinds of file, other than text, that models take.
+_SIGNATURES = {
+    "image/png": rb"\x89PNG\r\n",
+    "image/jpeg": rb"\xff\xd8\xff",
+    "image/gif": rb"GIF8[79]a",
+    "image/webp": rb"(?s)RIFF....WEBP",
+    "application/pdf": rb"%PDF-",
+}
+
+
+def sniffed_type(content: bytes) -> str:
+    """By its first bytes, since providers refuse a type that its content belies; or ""."""
+    return next((kind for kind, start in _SIGNATURES.items() if re.match(start, content)), "")
 
 
 def image_from_url(url: str, detail: str | None = None) -> Image:

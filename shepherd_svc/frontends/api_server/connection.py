@@ -13,6 +13,7 @@ from typing import cast
 import httptools
 from msgspec import Struct
 
+from shepherd_svc.auth.keys import Grant
 from shepherd_svc.backends.backend import Call
 from shepherd_svc.chat.errors import ChatError, Fault, bad_request
 from shepherd_svc.config.settings import Settings
@@ -38,6 +39,8 @@ class Exchange(Struct):
     digest: str | None = None
     key_name: str = ""
     call: Call | None = None
+    # Grants that the work in progress depends on.
+    grants: tuple[Grant, ...] = ()
     interruption: ChatError | None = None
 
 

@@ -66,13 +66,15 @@ class Guard:
         )
 
     def recheck(self, exchange: Exchange) -> None:
-        """Raises if an open call's key has been removed, has expired or has lost the model."""
+        """Raises if an open call's key has been removed, has expired or has lost a right."""
         if exchange.digest is None:
             return
         key = self._keyring.find(exchange.digest)
         if key is None:
             raise ChatError(Fault.UNAUTHENTICATED, "This API key is no longer accepted.")
         _check_expiry(key)
+        for grant in exchange.grants:
+            key.require(grant, "go on with this request")
         if (call := exchange.call) and call.model_names and not key.may_use(*call.model_names):
             raise ChatError(Fault.FORBIDDEN, "This key may no longer use this model.")
 

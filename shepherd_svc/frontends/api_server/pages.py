@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import shlex
 import time
 from typing import Any
 
@@ -24,9 +23,7 @@ def is_ready(gateway: Gateway) -> bool:
 
 
 async def metrics(gateway: Gateway, key: ClientKey) -> bytes:
-    if not key.has("metrics"):
-        advice = f"`shepherd apikey set {shlex.quote(key.name)} --grant metrics`"
-        raise ChatError(Fault.FORBIDDEN, f"This key may not read metrics. Allow it with {advice}.")
+    key.require("metrics", "read metrics")
     gauges = {
         "open_calls": ("Calls in progress.", gateway.meter.open_calls),
         "ready": ("Whether /ready answers 200.", is_ready(gateway)),

@@ -14,7 +14,7 @@ from shepherd_svc.wire.gemini import GEMINI
 from shepherd_svc.wire.openai_chat import CHAT
 from shepherd_svc.wire.responses import RESPONSES
 
-Page = Literal["health", "ready", "status", "metrics", "models", "model"]
+Page = Literal["health", "ready", "status", "metrics", "models", "model", "tools", "execute"]
 
 
 class Endpoint(Struct, frozen=True):
@@ -49,6 +49,8 @@ _FIXED = {
     **{root + path: endpoint for root in _ROOTS for path, endpoint in _UNDER_ROOT.items()},
     "/v1/messages": Endpoint("generate", ANTHROPIC),
     "/v1/messages/count_tokens": Endpoint("count", ANTHROPIC),
+    "/v1/tools": Endpoint(page="tools", methods=_GET),
+    "/v1/tools/execute": Endpoint(page="execute"),
     "/v1beta/models": Endpoint(page="models", dialect=GEMINI, methods=_GET),
     "/v1beta/openai/embeddings": _EMBED,
     "/health": Endpoint(page="health", methods=_GET),

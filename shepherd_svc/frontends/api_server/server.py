@@ -5,10 +5,12 @@ import logging
 import socket
 import traceback
 from time import monotonic
+from typing import TYPE_CHECKING
 
 from shepherd_svc.auth.keys import ClientKey
+from shepherd_svc.backends.backend import Call
 from shepherd_svc.backends.gateway import Gateway
-from shepherd_svc.chat.errors import ChatError, Fault
+from shepherd_svc.chat.errors import ChatError, Fault, bad_request
 from shepherd_svc.frontends.api_server import pages, routes
 from shepherd_svc.frontends.api_server.calls import hops_of, read_call, request_id_of
 from shepherd_svc.frontends.api_server.connection import Connection, Exchange
@@ -16,8 +18,12 @@ from shepherd_svc.frontends.api_server.guard import Guard
 from shepherd_svc.frontends.api_server.reply import ArrayReply, Reply
 from shepherd_svc.frontends.api_server.request import Request
 from shepherd_svc.frontends.api_server.routes import Endpoint
+from shepherd_svc.wire.body import value_at
 from shepherd_svc.wire.dialect import ServedDialect
 from shepherd_svc.wire.gemini import GEMINI
+
+if TYPE_CHECKING:
+    from shepherd_svc.frontends.api_server.tools import ServerTools
 
 log = logging.getLogger(__name__)
 
@@ -29,16 +35,16 @@ _LAST_WORDS_SECONDS = 1
 
 
 class ApiServer:
-    def __init__(self, gateway: Gateway, guard: Guard) -> None:
+    def __init__(self, gateway: Gateway, tools: "ServerTools | None", guard: Guard) -> None:
         self._guard = guard
         self._connections: set[Connection] = set()
         self._started = monotonic()
         self._answered = 0
-        self.use(gateway)
+        self.use(gateway, tools)
 
-    def use(self, gateway: Gateway) -> None:
+    def use(self, gateway: Gateway, tools: "ServerTools | None") -> None:
         """New calls go to this gateway, under its settings. Open ones end where they began."""
-        self._gateway, self._settings = gateway, gateway.settings
+        self._gateway, self._settings, self._tools = gateway, gateway.settings, tools
         self._guard.allow_hosts(gateway.settings.allowed_hosts)
         for connection in self._connections:
             connection.settings = gateway.settings
@@ -121,6 +127,11 @@ class ApiServer:
         hops = hops_of(request, self._settings.max_hops)
         if endpoint.page == "metrics":
             return reply.send(await pages.metrics(self._gateway, key), kind=_PROMETHEUS_TEXT)
+        if endpoint.page in ("tools", "execute"):
+            content = await connection.body(request)
+            if not (self._tools and self._tools.published):
+                raise ChatError(Fault.NOT_FOUND, "This server was started without --server-tools.")
+            return await self._tools.answer(exchange, endpoint, content, key, hops)
         if endpoint.page:
             return reply.send_json(await self._page(endpoint, dialect, key, hops))
         call = exchange.call = read_call(
@@ -128,7 +139,21 @@ class ApiServer:
         )
         call.hops, call.request_id = hops, reply.request_id
         self._answered += 1
+        if self._tools or "use_tools" in call.body:
+            return await self._serve_with_tools(exchange, call)
         return await self._gateway.serve(call, reply)
+
+    async def _serve_with_tools(self, exchange: Exchange, call: Call) -> None:
+        tools = self._tools if self._tools and self._tools.in_chat else None
+        wish = value_at(call.body, "use_tools")
+        if wish is True and tools is None:
+            raise bad_request("`use_tools` needs a server that runs with --use-tools.", "use_tools")
+        if tools and tools.are_wanted(call, wish):
+            return await tools.chat(exchange, call)
+        if tools:
+            for extension in ("use_tools", "show_tool_calls"):
+                call.body.pop(extension, None)
+        return await self._gateway.serve(call, exchange.reply)
 
     async def _page(
         self, endpoint: Endpoint, dialect: ServedDialect, key: ClientKey, hops: int

@@ -1,0 +1,1 @@
+"""The assistant: the tool loop, and the sessions that it runs in."""

@@ -1,0 +1,85 @@
+"""What one configuration gives to every turn: its models, its tools, and each caller's rights."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from shepherd_svc.agent.model import Caller
+from shepherd_svc.backends.gateway import Gateway
+from shepherd_svc.backends.redact import Redactor
+from shepherd_svc.config.secrets import SecretStore
+from shepherd_svc.config.settings import AssistantSettings
+from shepherd_svc.system.errors import SetupError
+from shepherd_svc.system.exact import resolved
+from shepherd_svc.system.files import private_dir
+from shepherd_svc.system.paths import data_dir
+from shepherd_svc.tools.access import Approver, Rights
+from shepherd_svc.tools.builtin import builtin_tools
+from shepherd_svc.tools.places import Places
+from shepherd_svc.tools.tool import Tool
+from shepherd_svc.tools.toolbox import Toolbox, is_enabled
+
+
+class Assistant:
+    def __init__(
+        self,
+        gateway: Gateway,
+        settings: AssistantSettings,
+        secrets: SecretStore,
+        secret_files: Iterable[Path],
+    ) -> None:
+        self.gateway = gateway
+        self.settings = settings
+        self.places = Places(secret_files)
+        self.tools = builtin_tools(settings, secrets)
+        providers = gateway.router.providers.values()
+        self._redactors = [each.redactor for each in providers if each.redactor]
+        with suppress(SetupError):  # the search tool will say what is wrong with it
+            self._redactors.append(Redactor([secrets.resolve(settings.web_search_api_key)]))
+        self._slots: dict[str, asyncio.Semaphore] = defaultdict(
+            lambda: asyncio.Semaphore(settings.max_parallel_tools)
+        )
+
+    def offers_any(self, tools: Iterable[Tool]) -> bool:
+        return any(is_enabled(tool.name, self.settings.disabled_tools) for tool in tools)
+
+    def owners_toolbox(self, caller: Caller, workspace: Path, approver: Approver | None) -> Toolbox:
+        """Still empty."""
+        home = _own_folder(data_dir() / "shell-home")
+        rights = Rights(
+            self.places,
+            self.settings,
+            workspace,
+            home,
+            is_owner=True,
+            shell_network=True,
+            approver=approver,
+        )
+        return self._toolbox(caller, rights)
+
+    def keys_toolbox(self, caller: Caller) -> Toolbox:
+        # By id, so that a new key with an old one's name starts with nothing.
+        folder = data_dir() / "workspaces" / caller.key.id.strip("()")
+        workspace, home = _own_folder(folder / "files"), _own_folder(folder / "home")
+        network = caller.key.has("network")
+        rights = Rights(
+            self.places, self.settings, workspace, home, is_owner=False, shell_network=network
+        )
+        return self._toolbox(caller, rights).adding(self.tools)
+
+    def _toolbox(self, caller: Caller, rights: Rights) -> Toolbox:
+        audit = partial(self.gateway.meter.ran_tool, caller.key.name, caller.request_id)
+        return Toolbox(rights, self.settings, self._mask, audit, self._slots[caller.key.id])
+
+    def _mask(self, data: bytes) -> bytes:
+        """For a key that the user has also left in the workspace, as in a .env file."""
+        for redactor in self._redactors:
+            data = redactor.answer(data)
+        return data
+
+
+def _own_folder(path: Path) -> Path:
+    return resolved(private_dir(path))

@@ -1,0 +1,52 @@
+"""Files that the user adds to a prompt."""
+
+import base64
+from typing import BinaryIO
+
+from msgspec import structs
+
+from shepherd_svc.chat.messages import Content, File, Image, Message, Part, Text, ToolResult
+from shepherd_svc.system.errors import SetupError
+from shepherd_svc.system.paths import user_path
+from shepherd_svc.wire.media import attachment, sniffed_type
+
+LARGEST = 20 * 1024 * 1024
+_NOT_SHOWN = Text("[An image or file was here. You can't be shown it.]")
+
+
+def attached(path: str) -> Content:
+    with user_path(path).open("rb") as source:
+        return read_attachment(path, source)
+
+
+def read_attachment(name: str, source: BinaryIO) -> Content:
+    content = source.read(LARGEST + 1)
+    if len(content) > LARGEST:
+        raise SetupError(f"{name} is over 20 MiB. Let the model read parts of it with its tools.")
+    if kind := sniffed_type(content):
+        return attachment(kind, base64.b64encode(content).decode(), name=name.rpartition("/")[2])
+    return Text(f"Contents of {name}:\n\n{as_text(name, content)}")
+
+
+def as_text(name: str, content: bytes) -> str:
+    try:
+        if b"\0" not in content:
+            return content.decode("utf-8-sig").replace("\r\n", "\n")
+    except UnicodeDecodeError:
+        pass
+    raise SetupError(f"{name} is not UTF-8 text. If it is text, save it as UTF-8.")
+
+
+def without_media(messages: list[Message]) -> list[Message] | None:
+    """None if that changes nothing. The question being asked keeps its own attachments."""
+    plain = [Message(message.role, list(map(_plain, message.parts))) for message in messages]
+    if not any(type(part) is ToolResult for part in messages[-1].parts):
+        plain[-1] = messages[-1]
+    return None if plain == messages else plain
+
+
+def _plain(part: Part) -> Part:
+    if type(part) is ToolResult:
+        content = [each if type(each) is Text else _NOT_SHOWN for each in part.parts()]
+        return structs.replace(part, content=content)
+    return _NOT_SHOWN if isinstance(part, Image | File) else part

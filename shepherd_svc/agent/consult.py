@@ -1,0 +1,44 @@
+"""`ask_<provider>`: a tool that puts a question to another provider's model."""
+
+from collections.abc import Awaitable, Callable
+from typing import Annotated, Any
+
+from shepherd_svc.agent.events import LimitError
+from shepherd_svc.backends.factory import Connected
+from shepherd_svc.chat.errors import ChatError
+from shepherd_svc.chat.events import Reason, Reply
+from shepherd_svc.chat.messages import Message, Text
+from shepherd_svc.chat.prompt import Prompt
+from shepherd_svc.chat.repair import legal_name
+from shepherd_svc.tools.errors import ToolError
+from shepherd_svc.tools.tool import Effect, Output, Tool, Use, about, tool
+
+_ROLE = "Another model is consulting you. It gets your last message, and nothing before it."
+CONSULTED = Prompt([Message("system", [Text(_ROLE)])])
+
+
+@tool()
+async def _question(
+    use: Use, prompt: Annotated[str, about("The whole task.", min_length=1)]
+) -> Output:
+    return prompt
+
+
+def consultant(connected: Connected, ask: Callable[[Connected, str], Awaitable[Reply]]) -> Tool:
+    provider = connected.provider
+
+    async def run(use: Use, arguments: dict[str, Any]) -> Output:
+        question = str(await _question.run(use, arguments))
+        try:
+            reply = await ask(connected, question)
+        except (ChatError, LimitError) as error:
+            raise ToolError(f"{provider.name} gave no answer. {error}") from None
+        cut = "" if reply.finish.reason is Reason.STOP else "\n[It was cut short.]"
+        return "".join([part.text for part in reply.parts if type(part) is Text]) + cut
+
+    description = (
+        f"Ask {provider.name} ({connected.model or provider.type}), another model. It has the same "
+        "tools as you, and sees nothing of this conversation."
+    )
+    name = legal_name(f"ask_{provider.name}")
+    return Tool(name, description, _question.parameters, run, Effect.DELEGATES)

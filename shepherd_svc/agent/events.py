@@ -1,0 +1,83 @@
+"""What happens in a turn. Showing it is left to whoever listens."""
+
+from collections.abc import Callable
+from enum import Enum, auto
+
+from msgspec import Struct
+
+from shepherd_svc.chat.events import Reason, ReasoningDelta, TextDelta
+from shepherd_svc.chat.messages import Text, ToolCall, ToolResult
+from shepherd_svc.metering.records import Entry
+
+_LONGEST_SUMMARY = 200
+
+
+class LimitError(Exception):
+    """The turn was ended by one of its bounds, which the message names."""
+
+
+class Spent(Struct):
+    input: int = 0
+    cached: int = 0
+    output: int = 0
+    # In billionths of a dollar. None once any of it has no known price.
+    cost: int | None = 0
+    estimated: bool = False
+
+    def add(self, more: "Entry | Spent") -> None:
+        self.input += more.input
+        self.cached += more.cached
+        self.output += more.output
+        self.cost = None if self.cost is None or more.cost is None else self.cost + more.cost
+        self.estimated |= more.estimated
+
+
+class ReplyEnded(Struct):
+    """The model has had its say. Its tool calls, if any, come next."""
+
+    reason: Reason
+    spent: Spent
+
+
+class ToolStarted(Struct):
+    call: ToolCall
+    # The providers that were consulted on the way to this call, the first first.
+    via: tuple[str, ...]
+
+
+class ToolEnded(Struct):
+    call: ToolCall
+    via: tuple[str, ...]
+    result: ToolResult
+
+    @property
+    def summary(self) -> str:
+        first, _, rest = text_of(self.result).strip().partition("\n")
+        more = f" (+{rest.count(chr(10)) + 1:,} lines)" if rest else ""
+        return first[:_LONGEST_SUMMARY] + "..." * (len(first) > _LONGEST_SUMMARY) + more
+
+
+class Notice(Struct):
+    text: str
+
+
+class Outcome(Enum):
+    ANSWERED = auto()
+    FAILED = auto()
+    LIMITED = auto()
+    STOPPED = auto()
+
+
+class TurnEnded(Struct):
+    outcome: Outcome
+    problem: str
+    spent: Spent
+    seconds: float
+
+
+Event = TextDelta | ReasoningDelta | ReplyEnded | ToolStarted | ToolEnded | Notice | TurnEnded
+Emit = Callable[[Event], None]
+
+
+def text_of(result: ToolResult) -> str:
+    return "\n".join([part.text for part in result.parts() if type(part) is Text])

@@ -1,0 +1,156 @@
+"""The tool loop: ask the model, run its calls, and again, until it answers or a limit is met."""
+
+import asyncio
+from collections.abc import Sequence
+
+from msgspec import Struct, field, json, structs
+
+from shepherd_svc.agent.attachments import without_media
+from shepherd_svc.agent.consult import CONSULTED, consultant
+from shepherd_svc.agent.events import (
+    Emit,
+    LimitError,
+    Notice,
+    ReplyEnded,
+    Spent,
+    ToolEnded,
+    ToolStarted,
+)
+from shepherd_svc.agent.history import History
+from shepherd_svc.agent.model import Model, name_for
+from shepherd_svc.backends.factory import Connected
+from shepherd_svc.backends.tokens import estimate_tokens
+from shepherd_svc.chat.errors import ChatError, Fault
+from shepherd_svc.chat.events import ReasoningDelta, Reply, TextDelta
+from shepherd_svc.chat.messages import Message, Part, Text, ToolCall
+from shepherd_svc.chat.prompt import Prompt
+from shepherd_svc.tools.tool import Effect, Tool
+from shepherd_svc.tools.toolbox import Toolbox
+from shepherd_svc.wire.freeform import arguments_object
+
+
+class Turn(Struct):
+    """What the first model and all that it consults have in common."""
+
+    emit: Emit
+    rounds: int = 0
+    spent: Spent = field(default_factory=Spent)
+
+
+class Agent(Struct, frozen=True):
+    model: Model
+    toolbox: Toolbox
+    # The system prompt, and how to answer.
+    opening: Prompt
+    turn: Turn
+    via: tuple[str, ...] = ()
+
+    async def take_turn(self, history: History) -> Reply:
+        seconds = self.toolbox.settings.turn_timeout
+        try:
+            async with asyncio.timeout(seconds):
+                return await self._answer(history)
+        except TimeoutError:
+            raise LimitError(f"The turn was stopped after {seconds:g} s (turn_timeout).") from None
+
+    def all_tools(self) -> Toolbox:
+        return self.toolbox.adding(self.consultants(but=self.model.provider))
+
+    def consultants(self, but: Connected | None) -> list[Tool]:
+        if len(self.via) >= self.toolbox.settings.max_ask_depth:
+            return []
+        router, key = self.model.gateway.router, self.model.caller.key
+        return [
+            consultant(each, self._consult)
+            for each in router.providers.values()
+            if each is not but and (not each.model or router.allows(each, key))
+        ]
+
+    async def _answer(self, history: History) -> Reply:
+        toolbox, most = self.all_tools(), self.toolbox.settings.max_tool_rounds
+        opening = structs.replace(self.opening, tools=toolbox.declared())
+        overhead = estimate_tokens(opening)
+        while self.turn.rounds < most:
+            reply = await self._reply(opening, overhead, history)
+            calls = [part for part in reply.parts if type(part) is ToolCall]
+            if not calls:
+                return reply
+            try:
+                await self._run_together(calls, toolbox, history)
+            except BaseException:
+                await history.close_calls()
+                raise
+            self.turn.rounds += 1
+            if opening.tool_choice:  # a demand for a call has been met
+                opening = structs.replace(opening, tool_choice=None)
+        raise LimitError(f"The turn was stopped after {most} rounds (max_tool_rounds).")
+
+    async def _reply(self, opening: Prompt, overhead: int, history: History) -> Reply:
+        said: list[str] = []
+
+        def on_words(delta: TextDelta | ReasoningDelta) -> None:
+            if type(delta) is TextDelta:
+                said.append(delta.text)
+            if not self.via:
+                self.turn.emit(delta)
+
+        async def ask(messages: list[Message]) -> Reply:
+            prompt = structs.replace(opening, messages=opening.messages + messages)
+            tokens = overhead + history.tokens
+            return await self.model.reply(prompt, tokens, on_words, self.turn.spent.add)
+
+        try:
+            try:
+                reply = await ask(history.messages)
+            except ChatError as error:
+                # One picture must not end a conversation with a model that can't see.
+                plain = error.fault is Fault.BAD_REQUEST and without_media(history.messages)
+                if said or not plain:
+                    raise
+                reply = await ask(plain)
+                self.turn.emit(Notice("This model was not shown the earlier images and files."))
+        except BaseException:
+            if said:  # the user has seen it
+                await history.add(Message("assistant", [Text("".join(said))]))
+            raise
+        await history.add(Message("assistant", list(map(_storable, reply.parts))))
+        if not self.via:
+            self.turn.emit(ReplyEnded(reply.finish.reason, self.turn.spent))
+        return reply
+
+    async def _run_together(
+        self, calls: Sequence[ToolCall], toolbox: Toolbox, history: History
+    ) -> None:
+        async def run(call: ToolCall, earlier: list[asyncio.Task[None]]) -> None:
+            if earlier:
+                await asyncio.wait(earlier)
+            self.turn.emit(ToolStarted(call, self.via))
+            result = await toolbox.run(call)
+            await history.add(Message("user", [result]))
+            self.turn.emit(ToolEnded(call, self.via, result))
+
+        if len(calls) == 1:
+            return await run(calls[0], [])
+        started: list[tuple[Effect, asyncio.Task[None]]] = []
+        try:
+            async with asyncio.TaskGroup() as group:
+                for call in calls:
+                    effect = found.effect if (found := toolbox.find(call.name)) else Effect.NONE
+                    earlier = [task for other, task in started if effect.must_follow(other)]
+                    started.append((effect, group.create_task(run(call, earlier))))
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+        return None
+
+    async def _consult(self, connected: Connected, question: str) -> Reply:
+        model = structs.replace(self.model, name=await name_for(connected))
+        via = (*self.via, connected.provider.name)
+        other = structs.replace(self, model=model, opening=CONSULTED, via=via)
+        return await other.take_turn(History([Message("user", [Text(question)])]))
+
+
+def _storable(part: Part) -> Part:
+    """Many servers refuse, for good, a history with arguments that are not JSON."""
+    if type(part) is ToolCall and isinstance(broken := arguments_object(part.arguments), dict):
+        return structs.replace(part, arguments=json.encode(broken).decode())
+    return part

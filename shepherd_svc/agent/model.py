@@ -1,0 +1,125 @@
+"""Asks a model for one reply, through the gateway."""
+
+import asyncio
+from collections.abc import Callable
+
+from msgspec import Struct, structs
+
+from shepherd_svc.auth.keys import ClientKey
+from shepherd_svc.backends.backend import BYTES_PER_TOKEN, Call
+from shepherd_svc.backends.factory import Connected
+from shepherd_svc.backends.gateway import Gateway
+from shepherd_svc.chat.errors import ChatError, bad_request
+from shepherd_svc.chat.events import Delta, Finish, ReasoningDelta, Reply, Start, TextDelta, fold
+from shepherd_svc.chat.messages import Message, Reasoning, Text
+from shepherd_svc.chat.prompt import Prompt
+from shepherd_svc.config.presets import USUAL_MODELS
+from shepherd_svc.metering.records import Entry
+from shepherd_svc.wire.native import NATIVE, body_of, read_events, read_reply
+from shepherd_svc.wire.replies import new_id
+
+OnWords = Callable[[TextDelta | ReasoningDelta], None]
+
+
+class Caller(Struct, frozen=True):
+    """On whose behalf models are called."""
+
+    key: ClientKey
+    hops: int = 0
+    request_id: str = ""
+
+
+class Model(Struct, frozen=True):
+    gateway: Gateway
+    caller: Caller
+    # Any name that the gateway routes.
+    name: str
+    stream: bool = True
+    # Off where a client has set marks of its own: providers take only a few.
+    marks_cache: bool = True
+
+    @property
+    def provider(self) -> Connected:
+        return self.gateway.router.route(self.name, self.caller.key).deployments[0].connected
+
+    async def reply(
+        self, prompt: Prompt, tokens: int, on_words: OnWords, on_entry: Callable[[Entry], None]
+    ) -> Reply:
+        """`tokens` is an estimate of the prompt's, by which budgets are reserved."""
+        caller, sink = self.caller, _Collector(on_words)
+        messages = prompt.messages
+        marked = _with_cache_marks(messages) if self.marks_cache else messages
+        body = body_of(structs.replace(prompt, messages=marked))
+        size = tokens * BYTES_PER_TOKEN
+        call = Call(NATIVE, "generate", body, size, self.name, self.stream, caller.key, caller.hops)
+        call.request_id, call.on_entry = caller.request_id or new_id("turn_"), on_entry
+        await self.gateway.serve(call, sink)
+        return sink.reply()
+
+
+async def name_for(connected: Connected) -> str:
+    """A name that leads to this provider's model, or if it has none, to the first that it lists."""
+    provider = connected.provider.name
+    if connected.model:
+        return provider
+    if usual := USUAL_MODELS.get(connected.host):
+        return f"{provider}/{usual}"
+    cards = await connected.backend.models(0)
+    if not cards:
+        raise bad_request(f"Provider '{provider}' lists no model. Name one with -m or /model.")
+    return f"{provider}/{cards[0].id}"
+
+
+def _with_cache_marks(messages: list[Message]) -> list[Message]:
+    """The next request begins with all of this one, and every request with its system prompt."""
+    marked = messages.copy()
+    marked[0], marked[-1] = _cached(marked[0]), _cached(marked[-1])
+    return marked
+
+
+def _cached(message: Message) -> Message:
+    if not message.parts or isinstance(last := message.parts[-1], Reasoning):
+        return message
+    return Message(message.role, [*message.parts[:-1], structs.replace(last, cache="5m")])
+
+
+class _Collector:
+    """The gateway's sink, for a reply in the native dialect."""
+
+    def __init__(self, on_words: OnWords) -> None:
+        self.headers = b""
+        self.started = False
+        self._on_words = on_words
+        self._start = Start("", "")
+        self._deltas: list[Delta] = []
+        self._reply: Reply | None = None
+
+    def reply(self) -> Reply:
+        assert self._reply  # or the gateway would have raised
+        return self._reply
+
+    def send(self, body: bytes) -> None:
+        self.started, self._reply = True, read_reply(body)
+        for part in self._reply.parts:
+            if isinstance(part, Text | Reasoning) and part.text:
+                self._on_words((TextDelta if type(part) is Text else ReasoningDelta)(part.text))
+
+    def stream(
+        self, source: asyncio.ReadTransport | None, farewell: Callable[[ChatError], bytes]
+    ) -> None:
+        """It never lags, and it learns of a failure by the exception."""
+
+    def write(self, data: bytes) -> None:
+        for event in read_events(data):
+            if isinstance(event, Start):
+                self._start = event  # until more comes, another deployment can still take over
+            elif isinstance(event, Finish):
+                self._reply = fold(self._start, self._deltas, event)
+            else:
+                self.started = True
+                self._deltas.append(event)
+                if isinstance(event, TextDelta | ReasoningDelta):
+                    self._on_words(event)
+
+    def chunk_writer(self) -> None:
+        return None

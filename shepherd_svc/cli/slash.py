@@ -1,0 +1,165 @@
+"""Slash commands: the subcommands themselves, and a few that act on the live session."""
+
+import inspect
+import io
+import shlex
+from collections.abc import Iterable, Sequence
+from contextlib import redirect_stdout
+
+import click
+from click import argument, option
+from msgspec import Struct
+
+from shepherd_svc.agent.attachments import attached
+from shepherd_svc.agent.session import Session
+from shepherd_svc.chat.errors import ChatError
+from shepherd_svc.cli import provider
+from shepherd_svc.cli.arguments import rewritten
+from shepherd_svc.cli.choices import Choices
+from shepherd_svc.cli.common import json_option, show_record
+from shepherd_svc.cli.problems import problem_of
+from shepherd_svc.cli.subcommands import SUBCOMMANDS
+from shepherd_svc.commands.providers import described
+from shepherd_svc.commands.settings import setting_names
+from shepherd_svc.frontends.wording import figures
+from shepherd_svc.system.errors import SetupError, nearest
+from shepherd_svc.system.paths import user_path
+
+_KEYS = """
+Enter sends. Alt-Enter, or a \\ before Enter, starts a new line. Tab completes.
+Ctrl-C stops a turn. Ctrl-D or `exit` leaves."""
+
+
+class Live(Struct):
+    session: Session
+    choices: Choices
+    # `shepherd`'s own flags that say which files the subcommands work on.
+    files: dict[str, str]
+
+    async def run(self, line: str) -> str | None:
+        """None if the line is no command, as when it starts with a path."""
+        first = next(iter(line.split(maxsplit=1)), "")
+        if not first.startswith("/") or "\n" in line.strip():
+            return None
+        if (name := first[1:].lower()) not in slash.commands:
+            guess = nearest(name, slash.commands, 0.8)
+            if guess and not user_path(first).exists():
+                raise SetupError(f"There is no command {first}. Did you mean /{guess}?")
+            return None
+        try:
+            words = [name, *shlex.split(line)[1:]]
+        except ValueError:
+            raise SetupError("A quote is not closed. Close it, or put a \\ before it.") from None
+        files = [f"--{flag.replace('_', '-')}={value}" for flag, value in self.files.items()]
+        try:
+            with redirect_stdout(io.StringIO()) as printed:
+                arguments = [*files, *(words if name == "help" else rewritten(words, slash))]
+                waited_for = slash(arguments, "/", standalone_mode=False, obj=self)
+            return await waited_for if inspect.isawaitable(waited_for) else printed.getvalue()
+        except (click.ClickException, click.Abort, OSError, ChatError) as error:
+            raise SetupError(problem_of(error)) from None
+
+    def completions(self, before: Sequence[str]) -> Iterable[str]:
+        if not before:
+            return [f"/{name}" for name in slash.commands]
+        name = before[0][1:]
+        command = slash.commands.get(name)
+        if not isinstance(command, click.Group):
+            return ()
+        actions = [action for action, each in command.commands.items() if not each.hidden]
+        names = {
+            "provider": self.session.provider_names,
+            "tools": lambda: [tool.name for tool in self.session.tools()],
+            "config": setting_names,
+        }.get(name, list)()
+        return names if set(before) & set(actions) else [*actions, *names]
+
+
+@click.group(commands=SUBCOMMANDS, context_settings={"help_option_names": ["-h", "--help"]})
+@option("-c", "--config", hidden=True)
+@option("--apikey-store", hidden=True)
+def slash(**_: str | None) -> None:
+    pass
+
+
+# Here `use` and `next` switch the session, and save nothing.
+_provider = click.Group("provider", dict(provider.group.commands), help=provider.group.help)
+slash.add_command(_provider)
+
+
+@_provider.command()
+@argument("name")
+@click.pass_obj
+async def use(live: Live, name: str) -> str:
+    """Go on with this provider."""
+    await live.session.use(name)
+    return f"Switched to provider: {name}"
+
+
+@_provider.command("next")
+@click.pass_obj
+async def use_next(live: Live) -> str:
+    """Go on with the next provider."""
+    names, now = live.session.provider_names(), live.session.provider.provider.name
+    await live.session.use(name := names[(names.index(now) + 1) % len(names)])
+    return f"Switched to provider: {name}"
+
+
+@_provider.command()
+@argument("name", required=False)
+@json_option
+@click.pass_context
+def show(context: click.Context, name: str | None, as_json: bool) -> None:
+    """Show a provider's settings; with no name, this session's."""
+    if name:
+        context.forward(provider.show)
+    else:
+        show_record(described(context.obj.session.provider.provider), as_json)
+
+
+@slash.command()
+@argument("words", metavar="[list | NAME]", nargs=-1)
+@click.pass_obj
+async def model(live: Live, words: tuple[str, ...]) -> str:
+    """Show, list or switch this provider's model."""
+    session, connected = live.session, live.session.provider
+    if words == ("list",):
+        return "\n".join(card.id for card in await connected.backend.models(0))
+    if name := " ".join(words[1:] if words[:1] == ("set",) else words):
+        if connected.exclusive:
+            raise SetupError("This provider runs one model file. Add another provider for another.")
+        await session.use(f"{connected.provider.name}/{name}")
+    return f"Model: {session.model_name}"
+
+
+@slash.command()
+@argument("files", nargs=-1, required=True)
+@click.pass_obj
+def attach(live: Live, files: Sequence[str]) -> None:
+    """Send text files, images or PDFs with the next prompt."""
+    live.session.attachments += list(map(attached, files))
+    print(f"With your next prompt: {', '.join(files)}")
+
+
+@slash.command()
+@click.pass_obj
+async def clear(live: Live) -> str:
+    """Start afresh. What was said stays in `session show`."""
+    await live.session.clear()
+    return "Conversation cleared."
+
+
+@slash.command()
+@click.pass_obj
+def cost(live: Live) -> None:
+    """Show the tokens and cost since this prompt was opened."""
+    spent = live.session.spent
+    print(figures(spent) + (", at an unknown price" if spent.cost is None else ""))
+
+
+@slash.command("help")
+def show_help() -> None:
+    """List the commands."""
+    for name, command in sorted(slash.commands.items()):
+        print(f"/{name:<12} {command.get_short_help_str(64)}")
+    print(_KEYS)

@@ -1,0 +1,77 @@
+"""`shepherd tools`: which tools are offered, and what they may reach."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from shepherd_svc.chat.repair import legal_name
+from shepherd_svc.commands.home import Home
+from shepherd_svc.config.file import put
+from shepherd_svc.config.hosts import HostRule
+from shepherd_svc.config.settings import Config
+from shepherd_svc.system.errors import SetupError, unknown
+from shepherd_svc.system.exact import resolved
+from shepherd_svc.system.paths import user_path
+from shepherd_svc.tools.builtin import builtin_tools
+from shepherd_svc.tools.places import Places
+from shepherd_svc.tools.toolbox import is_enabled, matches
+
+
+def descriptions(home: Home, config: Config) -> dict[str, str]:
+    """Of every tool that there is under this configuration, by name."""
+    found = {tool.name: tool.description for tool in builtin_tools(config.assistant, home.secrets)}
+    for provider in config.providers if len(config.providers) > 1 else ():
+        found[legal_name(f"ask_{provider.name}")] = f"Ask {provider.name}, from another provider."
+    return found
+
+
+def rows(described: dict[str, str], rules: Sequence[str]) -> list[dict[str, Any]]:
+    return [
+        {"name": name, "enabled": is_enabled(name, rules), "description": text}
+        for name, text in described.items()
+    ]
+
+
+def switch(home: Home, patterns: Sequence[str], known: Sequence[str], *, on: bool) -> list[str]:
+    """Returns the rules that it has added."""
+    for pattern in patterns:
+        if not any(matches(name, pattern) for name in known):
+            raise unknown("tool", pattern, known, otherwise="`shepherd tools list` names them.")
+    with home.config.editing() as document:
+        rules = home.config.parse(document).assistant.disabled_tools
+        for pattern in patterns:
+            # A glob is kept as it is, so that it also covers tools that come later.
+            rules = [rule for rule in rules if not matches(rule.lstrip("!"), pattern)]
+            rules += ([f"!{pattern}"] if rules else []) if on else [pattern]
+        put(document, "disabled_tools", rules or None)
+    return [f"!{pattern}" if on else pattern for pattern in patterns]
+
+
+def allow(home: Home, kind: str, target: str, *, for_keys: bool = False, undo: bool = False) -> str:
+    """Returns the target as it is saved."""
+    if for_keys and kind != "net":
+        raise SetupError(
+            "Only `net` can be allowed for keys. Their files stay in their workspaces."
+        )
+    if (kind == "unconfined") == bool(target):
+        raise SetupError("Give `read PATH`, `write PATH`, `net HOST[:PORT]` or `unconfined`.")
+    setting = "keys_allow_net" if for_keys else f"allow_{kind}"
+    with home.config.editing() as document:
+        config = home.config.parse(document)
+        if kind == "unconfined":
+            put(document, setting, None if undo else True)
+            return target
+        entries: list[str] = getattr(config.assistant, setting)
+        if kind == "net":
+            HostRule.read(target)
+        elif target not in entries:
+            path = resolved(user_path(target))
+            if not undo and Places(home.secret_files(config)).forbids(
+                path, writing=kind == "write"
+            ):
+                raise SetupError(f"{path} can't be allowed: secrets or Shepherd itself are there.")
+            target = str(path)
+        if undo and target not in entries:
+            raise unknown("entry", target, entries, otherwise=f"See `shepherd config {setting}`.")
+        others = [entry for entry in entries if entry != target]
+        put(document, setting, (others if undo else [*others, target]) or None)
+    return target

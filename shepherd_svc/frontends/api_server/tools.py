@@ -1,0 +1,206 @@
+"""Tools for API keys: published at /v1/tools, or run inside a chat request."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from msgspec import Struct, ValidationError, convert, json, structs
+
+from shepherd_svc.agent.assistant import Assistant
+from shepherd_svc.agent.events import Event, LimitError, ToolEnded, text_of
+from shepherd_svc.agent.history import History
+from shepherd_svc.agent.loop import Agent, Turn
+from shepherd_svc.agent.model import Caller, Model
+from shepherd_svc.auth.keys import ClientKey
+from shepherd_svc.backends.backend import Call
+from shepherd_svc.backends.outgoing import wants_stream_usage
+from shepherd_svc.chat.errors import bad_request
+from shepherd_svc.chat.events import (
+    Delta,
+    Finish,
+    Reason,
+    ReasoningDelta,
+    Start,
+    TextDelta,
+    Usage,
+    fold,
+)
+from shepherd_svc.chat.messages import ToolCall
+from shepherd_svc.chat.prompt import Prompt
+from shepherd_svc.frontends.api_server.connection import Exchange
+from shepherd_svc.frontends.api_server.reply import Reply
+from shepherd_svc.frontends.api_server.routes import Endpoint
+from shepherd_svc.frontends.wording import call_line
+from shepherd_svc.tools.toolbox import Toolbox
+from shepherd_svc.wire.body import decode_body, value_at
+from shepherd_svc.wire.replies import Progress, Wishes, new_id
+
+_KEEPALIVE_SECONDS = 10
+
+
+class _Execution(Struct):
+    name: str
+    arguments: dict[str, Any] | str | None = None
+    tool_call_id: str = ""
+
+
+class ServerTools:
+    def __init__(self, assistant: Assistant) -> None:
+        self.published = assistant.settings.server_tools
+        self.in_chat = assistant.settings.use_tools
+        self._assistant = assistant
+
+    def are_wanted(self, call: Call, wish: object) -> bool:
+        """Unless a client asks for ours, one that brings its own tools keeps them."""
+        if call.operation != "generate" or wish is False:
+            return False
+        return wish is True or (call.key.has("tools") and not value_at(call.body, "tools"))
+
+    async def answer(
+        self, exchange: Exchange, endpoint: Endpoint, content: bytes, key: ClientKey, hops: int
+    ) -> None:
+        with self._at_work(exchange, key):
+            toolbox = self._toolbox(Caller(key, hops, exchange.reply.request_id))
+            if endpoint.page == "execute":
+                return await self._execute(content, toolbox, key, exchange.reply)
+            tools = [
+                {
+                    "name": tool.name,
+                    "description": tool.description,
+                    "parameters": tool.parameters,
+                    "effect": tool.effect.name.lower(),
+                }
+                for tool in toolbox.tools.values()
+            ]
+            return exchange.reply.send_json({"tools": tools})
+
+    async def chat(self, exchange: Exchange, call: Call) -> None:
+        with self._at_work(exchange, call.key):
+            wish = value_at(call.body, "show_tool_calls")
+            echo = self._assistant.settings.show_tool_calls if wish is None else wish is True
+            ours = ("use_tools", "show_tool_calls", "memory")
+            prompt = call.dialect.read_request(
+                {k: v for k, v in call.body.items() if k not in ours}
+            )
+            if not any(message.role == "user" for message in prompt.messages):
+                raise bad_request(f"`{call.dialect.history}` holds nothing to answer.")
+            history = History(prompt.messages)
+            answer = _Answer(call, exchange.reply, prompt, echo and not prompt.output)
+            caller = Caller(call.key, call.hops, call.request_id)
+            model = Model(
+                self._assistant.gateway,
+                caller,
+                call.model,
+                call.stream,
+                not prompt.has_cache_marks(),
+            )
+            opening = structs.replace(prompt, messages=[])
+            agent = Agent(model, self._assistant.keys_toolbox(caller), opening, answer.turn)
+            beating = asyncio.create_task(answer.keep_alive())
+            try:
+                reason = (await agent.take_turn(history)).finish.reason
+            except LimitError as error:
+                answer.say(TextDelta(f"\n{error}"))
+                reason = Reason.LENGTH
+            finally:
+                beating.cancel()
+            answer.finish(reason)
+
+    @contextmanager
+    def _at_work(self, exchange: Exchange, key: ClientKey) -> Iterator[None]:
+        key.require("tools", "use tools")
+        exchange.grants = ("tools", "network") if key.has("network") else ("tools",)
+        # A gateway with no open call may be retired, as it must not be between two rounds.
+        self._assistant.gateway.open_calls += 1
+        try:
+            yield
+        finally:
+            self._assistant.gateway.open_calls -= 1
+
+    def _toolbox(self, caller: Caller) -> Toolbox:
+        """The client's own model is not known, so every provider can be asked."""
+        gateway, toolbox = self._assistant.gateway, self._assistant.keys_toolbox(caller)
+        agent = Agent(Model(gateway, caller, ""), toolbox, Prompt([]), Turn(lambda _: None))
+        return toolbox.adding(agent.consultants(but=gateway.router.sole))
+
+    async def _execute(
+        self, content: bytes, toolbox: Toolbox, key: ClientKey, reply: Reply
+    ) -> None:
+        try:
+            body = decode_body(content)
+            asked = convert(
+                {name: value_at(body, name) for name in body if "." not in name}, _Execution
+            )
+        except ValidationError as error:
+            raise bad_request(f"The request is not a tool call: {error}.") from None
+        arguments = asked.arguments or {}
+        text = arguments if isinstance(arguments, str) else json.encode(arguments).decode()
+        meter, began = self._assistant.gateway.meter, time.monotonic()
+        account = meter.enter(key, 0, began)
+        try:
+            result = await toolbox.run(ToolCall(asked.tool_call_id, asked.name, text))
+        finally:
+            meter.leave(account, 0, began)
+        answer = {"tool_call_id": asked.tool_call_id, "success": not result.is_error}
+        answer |= (
+            {"content": "", "error": text_of(result)}
+            if result.is_error
+            else {"content": text_of(result)}
+        )
+        reply.send_json(answer, 200 if toolbox.find(asked.name) else 404)
+
+
+class _Answer:
+    """Writes a whole turn as one reply, in the client's dialect."""
+
+    def __init__(self, call: Call, reply: Reply, prompt: Prompt, echo: bool) -> None:
+        self.turn = Turn(self._hear)
+        self._call = call
+        self._reply = reply
+        self._echo = echo
+        self._progress = Progress(new_id("resp_"), call.model)
+        self._start = Start(self._progress.id, call.model)
+        self._deltas: list[Delta] = []
+        wishes = Wishes(set(), wants_stream_usage(call), int(time.time()), prompt.show_reasoning)
+        self._writer = call.dialect.writer(wishes)
+        reply.stream(None, lambda error: call.dialect.error_event(error, self._progress))
+
+    def say(self, delta: Delta) -> None:
+        if self._call.stream:
+            self._write(lambda: self._writer.delta(delta))
+        else:
+            self._deltas.append(delta)
+
+    def finish(self, reason: Reason) -> None:
+        spent = self.turn.spent
+        finish = Finish(reason, Usage(spent.input, spent.output, spent.cached))
+        if self._call.stream:
+            self._write(lambda: self._writer.finish(finish))
+        else:
+            self._reply.send(self._writer.whole(fold(self._start, self._deltas, finish)))
+
+    async def keep_alive(self) -> None:
+        while self._call.stream:
+            await asyncio.sleep(_KEEPALIVE_SECONDS)
+            self._write(lambda: self._writer.keepalive)
+
+    def _hear(self, event: Event) -> None:
+        if isinstance(event, TextDelta | ReasoningDelta):
+            self.say(event)
+        elif isinstance(event, ToolEnded) and not event.via:
+            # Even unseen, a call parts what was said before it from what comes after.
+            echoed = f"\n{call_line(event.call)}\n{event.summary}\n"
+            if self._echo or self._has_spoken:
+                self.say(TextDelta(echoed if self._echo else "\n"))
+
+    @property
+    def _has_spoken(self) -> bool:
+        return self._reply.started or bool(self._deltas)
+
+    def _write(self, written: Callable[[], bytes]) -> None:
+        opening = b"" if self._reply.started else self._writer.start(self._start)
+        if data := opening + written():
+            self._progress.events += data.count(b"\n\n")
+            self._reply.write(data)

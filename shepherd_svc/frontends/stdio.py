@@ -1,0 +1,79 @@
+"""Standard input and output, for a frontend that runs in a pipe."""
+
+import asyncio
+import os
+import signal
+import sys
+import termios
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Future
+from threading import Thread
+from typing import BinaryIO, TextIO, TypeVar
+
+from shepherd_svc.agent.attachments import LARGEST, as_text
+from shepherd_svc.system.errors import SetupError
+
+T = TypeVar("T")
+
+
+def write(stream: TextIO, text: str) -> None:
+    try:
+        stream.write(text)
+        stream.flush()
+    except OSError:
+        # Whoever was reading has left, as `head` does. The rest goes nowhere while we stop.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        signal.raise_signal(signal.SIGTERM)
+
+
+class Lines:
+    def __init__(self, prompt: str = "") -> None:
+        self._prompt = prompt
+        # Not sys.stdin, whose lock the interpreter wants when it exits.
+        self._source: BinaryIO = os.fdopen(0, "rb", closefd=False)
+        self._reading: asyncio.Future[bytes] | None = None
+
+    async def answer_to(self, question: str, shown_on: TextIO) -> str | None:
+        if os.isatty(0):
+            termios.tcflush(0, termios.TCIFLUSH)  # what was typed before it is no answer
+        write(shown_on, question)
+        return await self._next()
+
+    async def _next(self) -> str | None:
+        # A read can't be called off, so one that was given up serves the next caller.
+        self._reading = self._reading or _in_background(self._read_line)
+        line = await asyncio.shield(self._reading)
+        self._reading = None
+        if len(line) > LARGEST:
+            raise SetupError("A line of input is over 20 MiB, and was skipped.")
+        return as_text("A line of input", line).removesuffix("\n") if line else None
+
+    async def __aiter__(self) -> AsyncIterator[str | SetupError]:
+        while True:
+            try:
+                write(sys.stdout, self._prompt)
+                if (line := await self._next()) is None:
+                    return
+                yield line
+            except SetupError as error:
+                yield error
+
+    def _read_line(self) -> bytes:
+        line = rest = self._source.readline(LARGEST + 1)
+        while len(line) > LARGEST and rest and not rest.endswith(b"\n"):
+            rest = self._source.readline(LARGEST)
+        return line
+
+
+def _in_background(job: Callable[[], T]) -> asyncio.Future[T]:
+    """On a thread that does not keep the process alive, as an executor's would."""
+    result: Future[T] = Future()
+
+    def work() -> None:
+        try:
+            result.set_result(job())
+        except OSError as error:
+            result.set_exception(error)
+
+    Thread(target=work, daemon=True).start()
+    return asyncio.wrap_future(result)

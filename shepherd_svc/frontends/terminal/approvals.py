@@ -1,0 +1,40 @@
+"""Asks the person at the terminal whether a tool may go beyond its rights."""
+
+from collections.abc import Awaitable, Callable
+
+from shepherd_svc.frontends.terminal.view import YELLOW, TerminalView
+from shepherd_svc.system.errors import SetupError
+from shepherd_svc.system.terminal import printable
+from shepherd_svc.tools.access import Answer, Need
+
+_QUESTION = "Allow it? [o]nce, [a]lways, [n]o: "
+_ANSWERS = {
+    **dict.fromkeys(("o", "once", "y", "yes"), Answer.ONCE),
+    **dict.fromkeys(("a", "always"), Answer.ALWAYS),
+    **dict.fromkeys(("n", "no", ""), Answer.NO),
+}
+_LONGEST_CALL = 2000
+
+
+async def approve(
+    view: TerminalView,
+    read_line: Callable[[str], Awaitable[str | None]],
+    remember: Callable[[Need], None],
+    need: Need,
+    call: str,
+) -> Answer:
+    unseen = len(call) - _LONGEST_CALL
+    more = f" ...and {unseen:,} more characters" if unseen > 0 else ""
+    view.note(f"{printable(call[:_LONGEST_CALL])}{more}\nwants to {printable(str(need))}", YELLOW)
+    view.hold()
+    try:
+        while (typed := (await read_line(_QUESTION) or "").strip().lower()) not in _ANSWERS:
+            pass
+        if _ANSWERS[typed] is Answer.ALWAYS:
+            remember(need)
+    except (SetupError, OSError) as error:
+        view.complain(str(error))
+        return Answer.NO
+    finally:
+        view.release()
+    return _ANSWERS[typed]

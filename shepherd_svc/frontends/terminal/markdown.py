@@ -1,0 +1,91 @@
+"""Draws a reply as it streams. A finished block is printed once, and only the last is redrawn."""
+
+import asyncio
+from typing import ClassVar
+
+from markdown_it import MarkdownIt
+from rich.console import Console, ConsoleOptions, RenderResult
+from rich.live import Live
+from rich.markdown import CodeBlock, Heading, Markdown, MarkdownElement
+from rich.segment import Segment, Segments
+from rich.syntax import Syntax
+
+from shepherd_svc.frontends.terminal.blocks import Blocks
+
+_REDRAW_SECONDS = 0.05
+# Without HTML, which rich would leave out: `List<int>` and `<think>` are text.
+_PARSER = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "table"])
+
+
+class _Code(CodeBlock):
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        """With no margin and no padding, so that it can be copied."""
+        code = str(self.text).rstrip()
+        syntax = Syntax(code, self.lexer_name, theme="ansi_dark", background_color="default")
+        highlighted = syntax.highlight(code)
+        highlighted.rstrip()
+        yield from console.render(highlighted, options.update(justify="default"))
+
+
+class _Heading(Heading):
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        yield self.text
+
+
+class _Markdown(Markdown):
+    elements: ClassVar[dict[str, type[MarkdownElement]]] = Markdown.elements | {
+        "fence": _Code,
+        "code_block": _Code,
+        "heading_open": _Heading,
+    }
+
+    def __init__(self, text: str) -> None:
+        super().__init__("", hyperlinks=False)  # a link shows where it leads
+        self.parsed = _PARSER.parse(text)
+
+
+class MarkdownStream:
+    def __init__(self, colour: bool) -> None:
+        self._console = Console(color_system="standard" if colour else None, force_terminal=True)
+        self._blocks = Blocks()
+        self._redraw: asyncio.TimerHandle | None = None
+        self._live = Live(
+            console=self._console,
+            auto_refresh=False,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        self._live.start()
+
+    def feed(self, text: str) -> None:
+        for block in self._blocks.feed(text):
+            self._live.update("")
+            self._print(block, gap=True)
+        loop = asyncio.get_running_loop()
+        self._redraw = self._redraw or loop.call_later(_REDRAW_SECONDS, self._draw_the_rest)
+
+    def close(self) -> None:
+        if self._redraw:
+            self._redraw.cancel()
+        self._live.update("")
+        self._live.stop()
+        self._print(self._blocks.unfinished(), gap=False)
+
+    def _draw_the_rest(self) -> None:
+        self._redraw, (width, height) = None, self._console.size
+        height = max(height - 2, 1)
+        text = self._blocks.unfinished(height)[-width * height * 2 :]
+        lines = self._lines(text)[-height:]
+        self._live.update(Segments([each for line in lines for each in line][:-1]), refresh=True)
+
+    def _print(self, text: str, gap: bool) -> None:
+        if lines := self._lines(text):
+            segments = [each for line in lines for each in line] + [Segment.line()] * gap
+            self._console.print(Segments(segments), end="")
+
+    def _lines(self, text: str) -> list[list[Segment]]:
+        """Without the blank lines that rich puts around a block."""
+        lines = self._console.render_lines(_Markdown(text), pad=False, new_lines=True)
+        filled = [n for n, line in enumerate(lines) if any(each.text.strip() for each in line)]
+        return lines[filled[0] : filled[-1] + 1] if filled else []

@@ -1,0 +1,126 @@
+"""The line editor: history, several lines, and completion."""
+
+import asyncio
+import re
+import signal
+import sys
+import termios
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from prompt_toolkit import PromptSession
+from prompt_toolkit.completion import CompleteEvent, Completer, Completion, PathCompleter
+from prompt_toolkit.document import Document
+from prompt_toolkit.filters import is_searching
+from prompt_toolkit.history import FileHistory
+from prompt_toolkit.input import create_input
+from prompt_toolkit.input.typeahead import clear_typeahead
+from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+from prompt_toolkit.shortcuts import CompleteStyle
+
+from shepherd_svc.system.files import private_dir, write_private
+
+_MAY_HOLD_A_SECRET = re.compile(r"\s*/.*(key|secret|token\b|header|passw)", re.IGNORECASE)
+_LARGEST_HISTORY = 1024 * 1024
+_LOCAL_MODES = 3
+
+
+class Keyboard:
+    def __init__(self, history: Path, choices: Callable[[Sequence[str]], Iterable[str]]) -> None:
+        self._editor: PromptSession[str] = PromptSession(
+            "> ",
+            history=_History(history),
+            completer=_Completer(choices),
+            complete_while_typing=False,
+            complete_style=CompleteStyle.READLINE_LIKE,
+            key_bindings=_BINDINGS,
+            prompt_continuation="  ",
+        )
+
+    async def __aiter__(self) -> AsyncIterator[str]:
+        while True:
+            try:
+                print()
+                text = await self._editor.prompt_async(handle_sigint=False)
+            except KeyboardInterrupt:
+                continue
+            except EOFError:
+                return
+            with _unechoed():
+                yield text.encode(errors="replace").decode()
+
+
+async def answer_to(question: str) -> str | None:
+    """Only what is typed after the question counts."""
+    termios.tcflush(sys.stdin, termios.TCIFLUSH)
+    clear_typeahead(create_input())
+    try:
+        return await PromptSession[str](question).prompt_async(handle_sigint=False)
+    except KeyboardInterrupt:
+        signal.raise_signal(signal.SIGINT)  # as at any other moment of a turn
+        await asyncio.sleep(1)
+    except EOFError:
+        pass
+    return None
+
+
+@contextmanager
+def _unechoed() -> Iterator[None]:
+    """What is typed during a reply waits for the next prompt, and does not spoil the drawing."""
+    before = termios.tcgetattr(sys.stdin)
+    quiet = before.copy()
+    quiet[_LOCAL_MODES] &= ~termios.ECHO
+    termios.tcsetattr(sys.stdin, termios.TCSANOW, quiet)
+    try:
+        yield
+    finally:
+        with suppress(termios.error):  # the terminal may be gone
+            termios.tcsetattr(sys.stdin, termios.TCSANOW, before)
+
+
+class _History(FileHistory):
+    def __init__(self, path: Path) -> None:
+        private_dir(path.parent)
+        path.touch(0o600)
+        if path.stat().st_size > _LARGEST_HISTORY:
+            write_private(path, path.read_bytes()[-_LARGEST_HISTORY // 2 :].partition(b"\n#")[2])
+        super().__init__(path)
+
+    def store_string(self, string: str) -> None:
+        if not _MAY_HOLD_A_SECRET.match(string):
+            super().store_string(string.encode(errors="replace").decode())
+
+
+class _Completer(Completer):
+    """A slash command's words, or else the names of files."""
+
+    def __init__(self, choices: Callable[[Sequence[str]], Iterable[str]]) -> None:
+        self._choices = choices
+        self._paths = PathCompleter(expanduser=True)
+
+    def get_completions(
+        self, document: Document, complete_event: CompleteEvent
+    ) -> Iterator[Completion]:
+        *before, word = re.split(r"\s+", document.text_before_cursor)
+        choices = self._choices(before) if document.text.startswith("/") else ()
+        fitting = [Completion(each, -len(word)) for each in choices if each.startswith(word)]
+        yield from fitting or self._paths.get_completions(Document(word), complete_event)
+
+
+_BINDINGS = KeyBindings()
+
+
+@_BINDINGS.add("escape", "enter")
+def _new_line(event: KeyPressEvent) -> None:
+    event.current_buffer.newline(copy_margin=False)
+
+
+@_BINDINGS.add("enter", filter=~is_searching)
+def _send_or_go_on(event: KeyPressEvent) -> None:
+    buffer = event.current_buffer
+    if buffer.document.text_before_cursor.endswith("\\"):
+        buffer.delete_before_cursor()
+        buffer.newline(copy_margin=False)
+    else:
+        buffer.validate_and_handle()

@@ -1,0 +1,144 @@
+"""Shows a session. The reply goes to standard output, and all else to standard error."""
+
+import os
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TextIO, assert_never
+
+from shepherd_svc.agent.events import (
+    Event,
+    Notice,
+    Outcome,
+    ReplyEnded,
+    ToolEnded,
+    ToolStarted,
+    TurnEnded,
+    text_of,
+)
+from shepherd_svc.chat.events import ReasoningDelta, TextDelta
+from shepherd_svc.frontends.stdio import write
+from shepherd_svc.frontends.wording import call_line, figures
+from shepherd_svc.system.terminal import printable, printable_lines
+
+if TYPE_CHECKING:
+    from shepherd_svc.frontends.terminal.markdown import MarkdownStream
+
+DIM, RED, YELLOW, CYAN = 2, 31, 33, 36
+_LONGEST_ERROR = 600
+
+
+def is_screen(stream: TextIO) -> bool:
+    return stream.isatty() and os.environ.get("TERM") != "dumb"
+
+
+class TerminalView:
+    def __init__(self, *, attended: bool, with_figures: bool, colour: bool) -> None:
+        self.shows_reasoning: Callable[[], bool] = bool
+        # For a person it is all one conversation, and nobody takes the reply apart from the rest.
+        self.aside = sys.stdout if attended else sys.stderr
+        self._with_figures = with_figures
+        self._colour = colour and not os.environ.get("NO_COLOR")
+        self._markdown: MarkdownStream | None = None
+        self._open_line: TextIO | None = None
+        self._is_reasoning = False
+        self._last_started: ToolStarted | None = None
+        # Events that came while a question was waiting for its answer.
+        self._held: list[Event] | None = None
+
+    def show(self, event: Event) -> None:
+        if self._held is not None:
+            return self._held.append(event)
+        match event:
+            case TextDelta():
+                self._say(printable_lines(event.text))
+            case ReasoningDelta():
+                if self.shows_reasoning():
+                    self._think(printable_lines(event.text))
+            case ReplyEnded():
+                self._end_words()
+            case ToolStarted():
+                self.note(f"{_lead(event.via)}* {printable(call_line(event.call))}", CYAN)
+                self._last_started = event
+            case ToolEnded():
+                self._tool_ended(event)
+            case Notice():
+                self.note(event.text, YELLOW)
+            case TurnEnded():
+                self._turn_ended(event)
+            case _:
+                assert_never(event)
+        return None
+
+    def tell(self, text: str) -> None:
+        if text.strip():
+            write(sys.stdout, printable_lines(text.rstrip()) + "\n")
+
+    def complain(self, problem: str) -> None:
+        self._end_words()
+        write(
+            sys.stderr, self._styled(f"Error: {printable_lines(problem)}", RED, sys.stderr) + "\n"
+        )
+
+    def note(self, text: str, style: int) -> None:
+        self._end_words()
+        self._last_started = None
+        write(self.aside, self._styled(printable_lines(text), style, self.aside) + "\n")
+
+    def hold(self) -> None:
+        self._held = []
+
+    def release(self) -> None:
+        held, self._held = self._held or [], None
+        for event in held:
+            self.show(event)
+
+    def _say(self, text: str) -> None:
+        if self._is_reasoning:
+            self._end_words()
+        if is_screen(sys.stdout):
+            from shepherd_svc.frontends.terminal.markdown import MarkdownStream
+
+            self._markdown = self._markdown or MarkdownStream(self._colour)
+            self._markdown.feed(text)
+        elif text:
+            write(sys.stdout, text)
+            self._open_line = None if text.endswith("\n") else sys.stdout
+
+    def _think(self, text: str) -> None:
+        if not self._is_reasoning:
+            self._end_words()
+        write(self.aside, self._styled(text, DIM, self.aside))
+        self._is_reasoning, self._open_line = True, self.aside
+
+    def _end_words(self) -> None:
+        if self._markdown:
+            self._markdown.close()
+        if self._open_line:
+            write(self._open_line, "\n")
+        self._markdown, self._open_line, self._is_reasoning = None, None, False
+
+    def _tool_ended(self, event: ToolEnded) -> None:
+        directly_after = self._last_started and self._last_started.call is event.call
+        which = "" if directly_after else f"{event.call.name}: "
+        failed, lead = event.result.is_error, "  " * (len(event.via) + 1)
+        lines = [line for line in text_of(event.result).splitlines() if line.strip()]
+        # The end of a failure says why, or what would allow it.
+        shown = [lines[0], *lines[1:][-3:]] if failed and lines else [event.summary]
+        text = f"\n{lead}".join(line[:_LONGEST_ERROR] for line in shown)
+        self.note(f"{lead}{which}{text}", RED if failed else DIM)
+
+    def _turn_ended(self, event: TurnEnded) -> None:
+        self._end_words()
+        if event.problem:
+            self.complain(event.problem)
+        elif event.outcome is Outcome.STOPPED:
+            self.note("Stopped.", YELLOW)
+        if self._with_figures and event.spent.input:
+            self.note(f"[{figures(event.spent)}, {event.seconds:.1f} s]", DIM)
+
+    def _styled(self, text: str, style: int, stream: TextIO) -> str:
+        return f"\x1b[{style}m{text}\x1b[0m" if self._colour and is_screen(stream) else text
+
+
+def _lead(via: tuple[str, ...]) -> str:
+    return f"{'  ' * len(via)}{via[-1]} " if via else ""

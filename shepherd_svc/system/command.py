@@ -1,0 +1,107 @@
+"""Runs one command to its end, in a jail or not, and leaves nothing of it running."""
+
+import fcntl
+import os
+import select
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from threading import Event
+
+from msgspec import Struct
+
+from shepherd_svc.system.children import kill_session
+from shepherd_svc.system.sandbox.jail import Cell, Jail, UnconfinedError
+
+_BLOCK = 256 * 1024
+_FIRST_WAIT_MS, _LONGEST_WAIT_MS = 1, 32
+
+
+class Command(Struct, frozen=True):
+    words: Sequence[str]
+    folder: Path
+    environment: Mapping[str, str]
+    seconds: float
+    jail: Jail | None
+
+
+def run(command: Command, take: Callable[[bytes], None], stop: Event) -> int | None:
+    """Blocks. Returns its exit code, or None if it ran out of time or was stopped."""
+    with ExitStack() as stack:
+        cell = stack.enter_context(command.jail.prepared()) if command.jail else None
+        process = stack.enter_context(_started(command, cell))
+        assert process.stdout
+        output = process.stdout.fileno()
+        os.set_blocking(output, False)
+        handlers: dict[int, Callable[[], None]] = {output: lambda: take(os.read(output, _BLOCK))}
+        if cell:
+            listener, answer = cell.watch(process.pid)
+            handlers[listener] = answer
+        code = _serve(process, handlers, time.monotonic() + command.seconds, stop)
+        kill_session(process.pid)
+        with suppress(BlockingIOError):
+            for _ in range(4):  # a pipe holds no more
+                take(os.read(output, _BLOCK))
+        return code
+
+
+def _serve(
+    process: subprocess.Popen[bytes],
+    handlers: Mapping[int, Callable[[], None]],
+    deadline: float,
+    stop: Event,
+) -> int | None:
+    poller, wait = select.poll(), _FIRST_WAIT_MS
+    for descriptor in handlers:
+        poller.register(descriptor, select.POLLIN)
+    while process.poll() is None and time.monotonic() < deadline and not stop.is_set():
+        ready = poller.poll(wait)
+        wait = _FIRST_WAIT_MS if ready else min(wait * 2, _LONGEST_WAIT_MS)
+        for descriptor, events in ready:
+            if events & select.POLLIN:
+                handlers[descriptor]()
+            else:
+                poller.unregister(descriptor)
+    return process.returncode
+
+
+@contextmanager
+def _started(command: Command, cell: Cell | None) -> Iterator[subprocess.Popen[bytes]]:
+    lifeline, our_end = os.pipe()
+    try:
+        try:
+            process = subprocess.Popen(
+                command.words,
+                cwd=command.folder,
+                env=command.environment,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                pass_fds=[lifeline],
+                start_new_session=True,
+                preexec_fn=cell.enter if cell else None,
+            )
+        except subprocess.SubprocessError:
+            raise UnconfinedError("this system does not let Shepherd use seccomp") from None
+        with process:
+            try:
+                _kill_on_hang_up(lifeline, process.pid)
+                yield process
+            except BaseException:
+                kill_session(process.pid)
+                raise
+    finally:
+        os.close(lifeline)
+        os.close(our_end)
+
+
+def _kill_on_hang_up(lifeline: int, group: int) -> None:
+    """If Shepherd is killed, its end of the pipe closes, and the kernel kills the group."""
+    if sys.platform == "linux":
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -group)
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)

@@ -1,0 +1,1 @@
+"""Confines a command with Landlock and seccomp. It needs no namespace and no privilege."""

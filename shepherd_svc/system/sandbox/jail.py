@@ -1,0 +1,105 @@
+"""Puts one command under Landlock and seccomp, between its fork and its exec."""
+
+import array  # noqa: F401 (socket.send_fds imports it, which a forked child must not)
+import ctypes
+import os
+import re
+import socket
+import struct
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from functools import cache
+from pathlib import Path
+
+from msgspec import Struct
+
+from shepherd_svc.system.sandbox import kernel, landlock
+from shepherd_svc.system.sandbox.bpf import compiled
+from shepherd_svc.system.sandbox.rules import NEW_LISTENER, rules_for
+from shepherd_svc.system.sandbox.warden import Warden
+
+_DEVICES = [Path("/dev", name) for name in ("null", "zero", "full", "random", "urandom")]
+_NO_NEW_PRIVILEGES = 38
+_SET_FILTER = 1
+_CAPABILITIES_V3 = 0x20080522
+# Root in a container often works in another user's folder. Landlock still says where.
+_OVERRIDE_FILE_MODES = 1 << 1
+
+
+class UnconfinedError(Exception):
+    """This system can't confine a command. The message says why."""
+
+
+class Jail(Struct, frozen=True):
+    """All paths are resolved."""
+
+    readable: Sequence[Path]
+    writable: Sequence[Path]
+    # Is given each connection to the proxy, on the command's thread. With none, no network.
+    on_connection: Callable[[socket.socket], None] | None = None
+
+    @contextmanager
+    def prepared(self) -> Iterator["Cell"]:
+        if sys.platform != "linux" or not kernel.NUMBERS:
+            raise UnconfinedError("the sandbox needs Linux on x86-64 or 64-bit Arm")
+        if not (abi := landlock.abi()):
+            raise UnconfinedError("this kernel has no Landlock, or it is not switched on")
+        with closing(Cell(self, abi)) as cell:
+            yield cell
+
+
+class Cell:
+    """A jail that is ready for one command."""
+
+    def __init__(self, jail: Jail, abi: int) -> None:
+        self._jail = jail
+        self._program = _program(abi)
+        self._capabilities = _capabilities()
+        self._ruleset = landlock.Ruleset(abi)
+        self._outside, self._inside = socket.socketpair()
+        self._listener: int | None = None
+        for path in jail.readable:
+            self._ruleset.allow(path, landlock.READ)
+        for path in (*jail.writable, *_DEVICES):
+            self._ruleset.allow(path, landlock.WRITE)
+
+    def enter(self) -> None:
+        """Runs in the forked child, so it imports nothing and takes no lock."""
+        # The rest of /proc stays shut: any process's command line can be read there.
+        self._ruleset.allow(Path(f"/proc/{os.getpid()}"), landlock.READ)
+        if self._capabilities:
+            kept = self._capabilities & _OVERRIDE_FILE_MODES
+            sets = struct.pack("6I", kept, kept, 0, 0, 0, 0)
+            kernel.call("capset", struct.pack("Ii", _CAPABILITIES_V3, 0), sets)
+        kernel.call("prctl", _NO_NEW_PRIVILEGES, 1, 0, 0, 0)
+        self._ruleset.enforce()
+        length, address = len(self._program) // 8, ctypes.addressof(self._program)
+        program = struct.pack("HP", length, address)
+        listener = kernel.call("seccomp", _SET_FILTER, NEW_LISTENER, program)
+        socket.send_fds(self._inside, [b"."], [listener])
+
+    def watch(self, session: int) -> tuple[int, Callable[[], None]]:
+        self._listener = socket.recv_fds(self._outside, 1, 1)[1][0]
+        os.set_inheritable(self._listener, False)
+        warden = Warden(self._listener, session, self._jail.writable, self._jail.on_connection)
+        return self._listener, warden.answer_one
+
+    def close(self) -> None:
+        if self._listener is not None:
+            os.close(self._listener)
+        self._ruleset.close()
+        self._outside.close()
+        self._inside.close()
+
+
+@cache
+def _program(abi: int) -> "ctypes.Array[ctypes.c_char]":
+    program = compiled(rules_for(abi), kernel.MACHINE)
+    return ctypes.create_string_buffer(program, len(program))
+
+
+@cache
+def _capabilities() -> int:
+    """With none to drop, `capset` is not called: a strict systemd unit forbids it."""
+    return int(re.findall(r"CapPrm:\s*(\w+)", Path("/proc/self/status").read_text())[0], 16)

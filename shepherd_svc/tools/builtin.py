@@ -1,0 +1,17 @@
+"""The tools that come with Shepherd."""
+
+from shepherd_svc.config.secrets import SecretStore
+from shepherd_svc.config.settings import AssistantSettings
+from shepherd_svc.tools import data, files, finding, shell, web
+from shepherd_svc.tools.tool import Tool
+
+
+def builtin_tools(settings: AssistantSettings, secrets: SecretStore) -> list[Tool]:
+    return [
+        *(files.read, files.write, files.edit),
+        *(files.list_directory, files.delete_file, files.file_exists),
+        *(finding.glob, finding.grep, shell.shell),
+        *(web.http_get, web.http_post, web.http_put, web.http_delete, web.webfetch),
+        *web.search_tools(settings, secrets),
+        *(data.json_parse, data.json_validate, data.json_extract, data.get_time),
+    ]

@@ -1,0 +1,91 @@
+"""Tools that need nothing from outside: JSON and the clock."""
+
+import re
+from datetime import datetime
+from typing import Annotated
+from zoneinfo import ZoneInfo
+
+import msgspec
+from msgspec import DecodeError, Raw
+from msgspec.json import decode
+
+from shepherd_svc.tools.errors import ToolError
+from shepherd_svc.tools.tool import Output, Use, about, tool
+
+JsonText = Annotated[str, about("The JSON, as text.", max_length=4_000_000)]
+
+_STEP = re.compile(r"""\[["'](.*?)["']\]|([^.\[\]]+)""")
+_KEYS_NAMED = 30
+
+
+@tool()
+async def json_parse(use: Use, json: JsonText) -> Output:
+    """Check JSON, and lay it out readably."""
+    return _laid_out(_raw(json))
+
+
+@tool()
+async def json_validate(use: Use, json: JsonText) -> Output:
+    """Say whether text is valid JSON, and if not, where it goes wrong."""
+    try:
+        _raw(json)
+    except ToolError as error:
+        return str(error)
+    return "Valid JSON."
+
+
+@tool()
+async def json_extract(
+    use: Use,
+    json: JsonText,
+    path: Annotated[str, about("Such as items[0].name or items.0.name.", max_length=500)],
+) -> Output:
+    """Get one value out of JSON."""
+    value = _raw(json)
+    for quoted, bare in _STEP.findall(path.removeprefix("$")):
+        value = _inside(value, quoted or bare)
+    return str(decode(value)) if bytes(value).startswith(b'"') else _laid_out(value)
+
+
+@tool()
+async def get_time(
+    use: Use, timezone: Annotated[str, about("Such as Europe/Oslo. Else this machine's.")] = ""
+) -> Output:
+    """Get today's date and the time."""
+    try:
+        now = datetime.now().astimezone(ZoneInfo(timezone) if timezone else None)
+    except (KeyError, ValueError, OSError):
+        raise ToolError(f"There is no time zone '{timezone}'. Use one like Europe/Oslo.") from None
+    return f"{now.isoformat(timespec='seconds')} ({now:%A}, {now.tzname()})"
+
+
+def _raw(text: str) -> Raw:
+    """Undecoded, so that no number is rounded."""
+    try:
+        return decode(text.removeprefix("\ufeff"), type=Raw)
+    except RecursionError:
+        raise ToolError("The JSON is nested too deeply.") from None
+    except DecodeError as error:
+        raise ToolError(f"Not valid JSON: {error}.") from None
+
+
+def _laid_out(value: Raw) -> str:
+    text = bytes(value).decode()
+    # Indentation grows with the square of the depth.
+    return msgspec.json.format(text, indent=2 if text.count("[") + text.count("{") < 2000 else 0)
+
+
+def _inside(value: Raw, step: str) -> Raw:
+    start = bytes(value)[:1]
+    if start == b"{":
+        members = decode(value, type=dict[str, Raw])
+        if step not in members:
+            raise ToolError(f"There is no '{step}'. Its keys: {list(members)[:_KEYS_NAMED]}")
+        return members[step]
+    if start != b"[":
+        raise ToolError(f"There is no '{step}': the path has reached a plain value.")
+    items = decode(value, type=list[Raw])
+    try:
+        return items[int(step)]
+    except (ValueError, IndexError):
+        raise ToolError(f"There is no '{step}' in an array of {len(items)}, from 0.") from None

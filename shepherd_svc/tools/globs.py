@@ -1,0 +1,64 @@
+"""Matches paths against a glob one name at a time, so that a walk enters no needless folder."""
+
+import re
+from fnmatch import fnmatchcase
+
+from msgspec import Struct
+
+from shepherd_svc.tools.errors import ToolError
+
+_BRACES = re.compile(r"\{([^{}]*,[^{}]*)\}")
+_MOST_CHOICES = 256
+
+
+class Glob(Struct, frozen=True):
+    """The ways in which a path may go on."""
+
+    rests: frozenset[tuple[str, ...]]
+
+    @classmethod
+    def of(cls, pattern: str) -> "Glob":
+        choices = _expanded(pattern)
+        split = (
+            tuple(name for name in each.split("/") if name not in ("", ".")) for each in choices
+        )
+        return cls(_with_stars_skipped(set(split)))
+
+    def after(self, name: str) -> "Glob":
+        rests = {
+            rest if rest[0] == "**" else rest[1:]
+            for rest in self.rests
+            if rest and fnmatchcase(name, rest[0])
+        }
+        return Glob(_with_stars_skipped(rests))
+
+    @property
+    def matched(self) -> bool:
+        return () in self.rests
+
+    @property
+    def goes_on(self) -> bool:
+        return any(self.rests)
+
+
+def _with_stars_skipped(rests: set[tuple[str, ...]]) -> frozenset[tuple[str, ...]]:
+    """`**` may also stand for no folder at all."""
+    for rest in list(rests):
+        while rest[:1] == ("**",):
+            rests.add(rest := rest[1:])
+    return frozenset(rests)
+
+
+def _expanded(pattern: str) -> list[str]:
+    done: list[str] = []
+    waiting = [pattern]
+    while waiting:
+        if len(done) + len(waiting) > _MOST_CHOICES:
+            raise ToolError(f"The pattern has over {_MOST_CHOICES} choices. Use fewer braces.")
+        text = waiting.pop()
+        if braces := _BRACES.search(text):
+            before, after = text[: braces.start()], text[braces.end() :]
+            waiting += [before + choice + after for choice in braces[1].split(",")]
+        else:
+            done.append(text)
+    return done

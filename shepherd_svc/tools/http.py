@@ -1,0 +1,120 @@
+"""One HTTP request for a tool: each hop is checked, and goes to the address that was checked."""
+
+import socket
+from collections.abc import Mapping, Sequence
+
+import aiohttp
+from aiohttp.abc import AbstractResolver, ResolveResult
+from msgspec import Struct
+from yarl import URL
+
+from shepherd_svc import __version__
+from shepherd_svc.config.hosts import Address
+from shepherd_svc.tools.access import Access
+from shepherd_svc.tools.errors import ToolError
+
+_MOST_REDIRECTS = 10
+_PATIENCE = aiohttp.ClientTimeout(total=60, sock_connect=10)
+_AGENT = {"User-Agent": f"shepherd/{__version__}"}
+
+
+class Fetched(Struct):
+    url: URL
+    status: int
+    media_type: str
+    charset: str
+    body: bytes
+    is_cut: bool
+    location: str | None
+
+    def text(self) -> str:
+        try:
+            return self.body.decode(self.charset, errors="replace")
+        except LookupError:
+            raise ToolError(f"The reply is in '{self.charset}', an unknown charset.") from None
+
+
+class _Pinned(AbstractResolver):
+    def __init__(self, addresses: Sequence[Address]) -> None:
+        self._addresses = addresses
+
+    async def resolve(
+        self, host: str, port: int = 0, family: socket.AddressFamily = socket.AF_INET
+    ) -> list[ResolveResult]:
+        return [
+            ResolveResult(
+                hostname=host,
+                host=str(address),
+                port=port,
+                family=socket.AF_INET if address.version == 4 else socket.AF_INET6,
+                proto=0,
+                flags=socket.AI_NUMERICHOST,
+            )
+            for address in self._addresses
+        ]
+
+    async def close(self) -> None:
+        """It holds nothing."""
+
+
+async def fetch(
+    access: Access, method: str, address: str, headers: Mapping[str, str], body: str, most: int
+) -> Fetched:
+    url = _url(URL(), address)
+    for _ in range(_MOST_REDIRECTS + 1):
+        resolver = _Pinned(await access.addresses(url.raw_host or "", url.port or 0))
+        fetched = await request(method, url, headers, body, most, resolver)
+        if fetched.location is None or fetched.status not in (301, 302, 303, 307, 308):
+            return fetched
+        onward = _url(url, fetched.location)
+        if onward.origin() != url.origin():  # any other header may be a credential
+            headers = {k: v for k, v in headers.items() if k.lower() in ("accept", "content-type")}
+        if fetched.status == 303 or (fetched.status < 303 and method == "POST"):
+            method, body = "GET", ""
+        url = onward
+    raise ToolError(f"It redirects more than {_MOST_REDIRECTS} times.")
+
+
+async def request(
+    method: str,
+    url: URL,
+    headers: Mapping[str, str],
+    body: str,
+    most: int,
+    resolver: AbstractResolver | None = None,
+) -> Fetched:
+    """Unchecked, and so only for an address that the owner has configured."""
+    connector = aiohttp.TCPConnector(resolver=resolver)
+    try:
+        async with (
+            aiohttp.ClientSession(connector=connector, timeout=_PATIENCE, headers=_AGENT) as client,
+            client.request(
+                method, url, headers=headers, data=body or None, allow_redirects=False
+            ) as reply,
+        ):
+            content = bytearray()
+            while len(content) <= most and (block := await reply.content.readany()):
+                content += block
+    except TimeoutError:
+        raise ToolError(f"{url.host} did not answer in time.") from None
+    except (aiohttp.ClientError, ValueError) as error:
+        raise ToolError(f"The request to {url.host} failed: {error}") from None
+    return Fetched(
+        url,
+        reply.status,
+        reply.content_type,
+        reply.charset or "utf-8-sig",
+        bytes(content[:most]),
+        len(content) > most,
+        reply.headers.get("Location"),
+    )
+
+
+def _url(base: URL, text: str) -> URL:
+    try:
+        url = base.join(URL(text.strip()))
+        if url.scheme in ("http", "https") and url.host and url.port:
+            return url
+    except ValueError:
+        pass
+    raise ToolError(f"'{text[:200]}' is not an http:// or https:// URL.")

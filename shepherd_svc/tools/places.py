@@ -1,0 +1,139 @@
+"""The folders that tools may always read, and those that they never reach."""
+
+import os
+import pwd
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+import shepherd_svc
+from shepherd_svc.system import paths
+from shepherd_svc.system.errors import SetupError
+from shepherd_svc.system.exact import resolved
+
+SUBFOLDER = "shepherd-workspace"
+
+# Programs, and the settings that they need to start. The rest of /etc can hold passwords.
+_SYSTEM = {
+    "/": "usr bin sbin lib lib32 lib64 opt nix/store snap",
+    "/etc": """
+        alternatives bash.bashrc ca-certificates crypto-policies debian_version fonts gai.conf
+        gitattributes gitconfig group host.conf hostname hosts inputrc java* ld.so.* locale*
+        lsb-release magic* mime.types nsswitch.conf os-release passwd perl pki/ca-trust
+        pki/tls/cert.pem pki/tls/certs pki/tls/openssl.cnf protocols python* services ssl/cert.pem
+        ssl/certs ssl/openssl.cnf terminfo timezone
+    """,
+    "/sys": "devices/system/cpu fs/cgroup kernel/mm",
+}
+_MACHINE_FACTS = [
+    Path("/proc", name)
+    for name in ["cpuinfo", "filesystems", "loadavg", "meminfo", "stat", "uptime", "version"]
+]
+_TOOLCHAINS_IN_HOME = """
+    .asdf .cargo/bin .cargo/registry .local/share/mise .local/share/pipx .local/share/uv/python
+    .local/share/uv/tools .nvm .pyenv .rbenv .rustup .sdkman
+"""
+_BESIDE_PROGRAMS = ("lib", "lib64", "libexec", "include", "pyvenv.cfg")
+
+_SECRET = """
+    /dev /proc /run/credentials /run/secrets /run/user /var/lib/shepherd /var/lib/private
+    /var/lib/waagent /var/lib/cloud /var/opt/azcmagent /var/lib/systemd /var/crash /etc/shepherd
+    /etc/credstore /etc/credstore.encrypted /etc/environment /etc/gshadow /etc/gshadow- /etc/shadow
+    /etc/shadow- /etc/ssh /etc/ssl/private /etc/pki/tls/private /etc/systemd /etc/krb5.keytab
+"""
+# Start-up files and histories are here because keys are exported in them.
+_SECRET_IN_HOME = """
+    .config/shepherd .local/share/shepherd .shepherd_history .ssh .gnupg .aws .azure .kube .docker
+    .config/gcloud .config/gh .config/glab-cli .config/git .config/rclone .config/op .oci
+    .config/systemd .config/environment.d .netrc .git-credentials .npmrc .pypirc .pgpass .my.cnf
+    .vault-token .terraform.d .cargo/credentials .cargo/credentials.toml .password-store .pki
+    .local/share/keyrings .local/share/kwalletd Library/Keychains .mozilla .thunderbird
+    .config/google-chrome .config/chromium .claude .claude.json .codex .gemini .env
+    .cache/huggingface/token .bashrc .bash_profile .bash_history .profile .zshrc .zshenv .zprofile
+    .zsh_history .config/fish .local/share/fish .python_history
+"""
+
+
+class Places:
+    def __init__(self, configured: Iterable[Path]) -> None:
+        """`configured` are the config file, and the files that it names as holding secrets."""
+        own = [*configured, paths.config_dir(), paths.data_dir(), paths.runtime_dir()]
+        own += map(Path, filter(None, [os.environ.get("CREDENTIALS_DIRECTORY")]))
+        in_homes = [home / name for home in _homes() for name in _SECRET_IN_HOME.split()]
+        self.secret = _both_ways([*own, *in_homes, *map(Path, _SECRET.split())])
+        # Shepherd imports some of its code late, so whoever can change it can run as Shepherd.
+        self._installed = _both_ways([Path(shepherd_svc.__file__).parent, Path(sys.prefix)])
+        self._code = self._installed | _both_ways(map(Path, sys.path))
+
+    def forbids(self, path: Path, *, writing: bool) -> bool:
+        if writing:
+            return _is_within(path, self.secret) or _is_within(path, self._code)
+        return _is_within(path, self.secret) and path not in _MACHINE_FACTS
+
+    def carved(self, path: Path, *, writing: bool) -> Iterator[Path]:
+        """All of `path` but what is forbidden. Landlock can only allow whole trees."""
+        if self.forbids(path, writing=writing):
+            return
+        if not _holds(path, self.secret | self._code if writing else self.secret):
+            yield path
+            return
+        with suppress(OSError):
+            for child in list(path.iterdir()):
+                if not child.is_symlink():
+                    yield from self.carved(child, writing=writing)
+
+    def workspace_for(self, folder: Path) -> Path:
+        """The folder itself, unless tools that can write all of it would reach too much."""
+        below = [folder / SUBFOLDER] if folder != folder.parent else []
+        for choice in map(resolved, [folder, *below, Path.home() / SUBFOLDER]):
+            holds = _holds(choice, self.secret | self._code)
+            inside = _is_within(choice, self.secret | self._installed)
+            if not (holds or inside) and (choice.is_dir() or os.access(choice.parent, os.W_OK)):
+                return choice
+        raise SetupError(f"Tools can't safely work in {folder}. Start in a project's folder.")
+
+    @cached_property
+    def system(self) -> list[Path]:
+        found = [
+            resolved(path)
+            for folder, patterns in _SYSTEM.items()
+            for pattern in patterns.split()
+            for path in Path(folder).glob(pattern)
+        ]
+        return self._readable([*found, *_MACHINE_FACTS])
+
+    def toolchains(self, workspace: Path) -> list[Path]:
+        """The owner's programs: those on PATH, with their libraries."""
+        found = [Path.home() / name for name in _TOOLCHAINS_IN_HOME.split()]
+        for folder in map(Path, os.get_exec_path()):
+            # A link in the workspace could have been made by a tool.
+            if folder.is_absolute() and not folder.is_relative_to(workspace):
+                found += [folder, *(folder.parent / name for name in _BESIDE_PROGRAMS)]
+        present = {resolved(path) for path in found if os.path.exists(path)}  # noqa: PTH110
+        return self._readable(path for path in present if not _holds(path, _homes()))
+
+    def _readable(self, roots: Iterable[Path]) -> list[Path]:
+        return [path for root in set(roots) for path in self.carved(root, writing=False)]
+
+
+def _homes() -> set[Path]:
+    homes = {Path.home()}
+    with suppress(KeyError):
+        homes.add(Path(pwd.getpwuid(os.geteuid()).pw_dir))
+    return homes
+
+
+def _both_ways(places: Iterable[Path]) -> set[Path]:
+    """As named and as resolved: replacing a link is as good as replacing its target."""
+    return {way for place in places for way in (place.absolute(), resolved(place))}
+
+
+def _is_within(path: Path, places: set[Path]) -> bool:
+    return path in places or not places.isdisjoint(path.parents)
+
+
+def _holds(path: Path, places: set[Path]) -> bool:
+    parts = path.parts
+    return any(place.parts[: len(parts)] == parts for place in places)

@@ -1,0 +1,62 @@
+"""The tools that an upstream Shepherd publishes, used in place of our own."""
+
+from typing import Any
+
+from msgspec import DecodeError, Raw, Struct, json
+
+from shepherd_svc.backends.http import Request
+from shepherd_svc.backends.link import Link
+from shepherd_svc.chat.errors import ChatError
+from shepherd_svc.system.errors import SetupError
+from shepherd_svc.tools.errors import ToolError
+from shepherd_svc.tools.tool import Effect, Output, Tool, Use
+from shepherd_svc.wire.freeform import NO_PARAMETERS
+from shepherd_svc.wire.openai_family import FAMILY
+
+
+class _Listed(Struct):
+    name: str
+    description: str = ""
+    parameters: Raw = NO_PARAMETERS
+    # The C++ Shepherd does not say, so its tools run one at a time.
+    effect: str = "writes"
+
+
+class _Listing(Struct):
+    tools: list[_Listed]
+
+
+class _Result(Struct):
+    success: bool
+    content: str | None = None
+    error: str | None = None
+
+
+async def remote_tools(link: Link, path: str) -> list[Tool]:
+    try:
+        listing = json.decode(await _exchange(link, b"GET", path), type=_Listing)
+    except (ChatError, DecodeError) as error:
+        raise SetupError(f"--server-tools: the provider lists no tools. {error}") from None
+    return [_tool(listed, link, f"{path}/execute") for listed in listing.tools]
+
+
+def _tool(listed: _Listed, link: Link, path: str) -> Tool:
+    async def run(use: Use, arguments: dict[str, Any]) -> Output:
+        body = json.encode({"name": listed.name, "arguments": arguments})
+        try:
+            result = json.decode(await _exchange(link, b"POST", path, body), type=_Result)
+        except (ChatError, DecodeError) as error:
+            raise ToolError(f"The server that runs this tool failed: {error}") from None
+        if not result.success:
+            raise ToolError(result.error or result.content or "It failed.")
+        return result.content or ""
+
+    effect = Effect.__members__.get(listed.effect.upper(), Effect.WRITES)
+    return Tool(listed.name, listed.description, listed.parameters, run, effect)
+
+
+async def _exchange(link: Link, method: bytes, path: str, body: bytes = b"") -> bytes:
+    response = await link.request(Request(method, path.encode(), link.lines, body), hops=0)
+    if response.status != 200:
+        raise link.error_of(response, FAMILY)
+    return link.redactor.answer(response.body or b"")

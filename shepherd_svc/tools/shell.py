@@ -1,0 +1,123 @@
+"""The shell tool: one command, in the sandbox, with a home and variables of its own."""
+
+import configparser
+import os
+import re
+import shutil
+import signal
+from contextlib import suppress
+from pathlib import Path
+from threading import Event
+from typing import Annotated
+
+from shepherd_svc.system import command as commands
+from shepherd_svc.system.sandbox.jail import Jail, UnconfinedError
+from shepherd_svc.system.sandbox.warden import PROXY_HOST, PROXY_PORT
+from shepherd_svc.system.threads import in_thread
+from shepherd_svc.tools.access import Rights
+from shepherd_svc.tools.errors import ToolError
+from shepherd_svc.tools.output import Ends
+from shepherd_svc.tools.proxy import Proxy
+from shepherd_svc.tools.tool import Effect, Output, Use, about, tool
+
+_SHELL = shutil.which("bash", path=os.defpath) or "/bin/sh"
+_INHERITED = ("LANG", "LC_ALL", "TZ")
+_OWNERS = ("PATH", "VIRTUAL_ENV", "USER", "LOGNAME")
+_PROXY_VARIABLES = ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY")
+_DENIED = re.compile(r"Permission denied|Operation not permitted|resolve host|n't connect|EACCES")
+_LONGEST_COMMAND = 120_000  # the kernel's limit on one argument is 128 KiB
+Paths = Annotated[tuple[str, ...], about("Paths outside the workspace. The user is asked.")]
+
+
+@tool(Effect.RUNS)
+async def shell(
+    use: Use,
+    command: str,
+    timeout: Annotated[float, about("In seconds.", gt=0)] = 120,  # noqa: ASYNC109
+    also_read: Paths = (),
+    also_write: Paths = (),
+) -> Output:
+    """Run a bash command in the workspace, with no input. It can write only there and in $TMPDIR,
+    and reach the network only through $https_proxy. Nothing outlives it. Commands in one reply run
+    at the same time, so join dependent ones with &&."""
+    if "\0" in command or len(command.encode()) > _LONGEST_COMMAND:
+        raise ToolError(
+            "The command is over 120 kB or holds a NUL. Write it to a file and run that."
+        )
+    access, rights = use.access, use.access.rights
+    for paths, writing in ((also_read, False), (also_write, True)):
+        for path in paths:
+            await access.path(path, writing=writing)
+    seconds = min(timeout, use.settings.tool_timeout)
+    output, proxy = Ends(use.settings.max_tool_output), Proxy(access)
+
+    def work(stop: Event, confined: bool = True) -> int | None:
+        on_connection = proxy.take if rights.shell_network else None
+        jail = (
+            Jail(access.trees("read"), access.trees("write"), on_connection) if confined else None
+        )
+        environment = _environment(rights, proxied=confined and rights.shell_network)
+        job = commands.Command(
+            [_SHELL, "-c", command], rights.workspace, environment, seconds, jail
+        )
+        return commands.run(job, output.add, stop)
+
+    try:
+        code = await in_thread(work)
+    except UnconfinedError as reason:
+        await access.no_sandbox(str(reason))
+        code = await in_thread(lambda stop: work(stop, confined=False))
+    finally:
+        await proxy.close()
+    text = output.text() + "".join(f"\n[Network: {problem}]" for problem in proxy.problems)
+    if code == 0:
+        return text
+    hint = f"\n{_sandbox_hint(rights)}" if _DENIED.search(text[-4096:]) else ""
+    raise ToolError(f"{_ending(code, seconds)}\n{text}{hint}".strip())
+
+
+def _environment(rights: Rights, proxied: bool) -> dict[str, str]:
+    inherited = (*_INHERITED, *_OWNERS) if rights.is_owner else _INHERITED
+    variables = {"PATH": "/usr/local/bin:/usr/bin:/bin", "TERM": "dumb", "PAGER": "cat"}
+    variables |= {name: os.environ[name] for name in inherited if name in os.environ}
+    variables |= {"HOME": str(rights.home), "TMPDIR": str(rights.home / "tmp")}
+    with suppress(FileExistsError):
+        (rights.home / "tmp").mkdir()
+    variables["TAR_OPTIONS"] = "--no-same-owner"  # as root, it would try to give files away
+    if rights.is_owner:
+        variables |= _git_identity()
+        if (toolchains := Path.home() / ".rustup").is_dir():
+            variables["RUSTUP_HOME"] = str(toolchains)
+    if proxied:
+        variables |= dict.fromkeys(_PROXY_VARIABLES, f"http://{PROXY_HOST}:{PROXY_PORT}")
+        variables["NODE_USE_ENV_PROXY"] = "1"
+    return variables
+
+
+def _git_identity() -> dict[str, str]:
+    """The user's name and address, without the rest of ~/.gitconfig, which can hold tokens."""
+    config = configparser.RawConfigParser(strict=False, allow_no_value=True)
+    with suppress(configparser.Error, UnicodeDecodeError):
+        config.read([Path.home() / ".config/git/config", Path.home() / ".gitconfig"], "utf-8")
+    return {
+        f"GIT_{role}_{field.upper()}": value.strip('"')
+        for role in ("AUTHOR", "COMMITTER")
+        for field in ("name", "email")
+        if (value := config.get("user", field, fallback=""))
+    }
+
+
+def _ending(code: int | None, seconds: float) -> str:
+    if code is None:
+        return f"Timed out after {seconds:g} s, and was ended."
+    return f"Exit code {code}." if code > 0 else f"Ended by a signal: {signal.strsignal(-code)}."
+
+
+def _sandbox_hint(rights: Rights) -> str:
+    if rights.is_owner:
+        return (
+            "[If the sandbox is the cause: name outside paths in also_read or also_write, and put "
+            "temporary files in $TMPDIR. Ports can't be opened, and only HTTP(S) goes out.]"
+        )
+    network = "" if rights.shell_network else " It has no network without the `network` grant."
+    return f"[If the sandbox is the cause: this key's shell stays in its workspace.{network}]"

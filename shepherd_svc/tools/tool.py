@@ -1,0 +1,109 @@
+"""A tool is a typed function. Its schema comes from its types, and its description from its doc."""
+
+import inspect
+from collections.abc import Awaitable, Callable
+from enum import Enum, auto
+from typing import Any, get_type_hints
+
+import msgspec
+from msgspec import Meta, Raw, Struct, json
+
+from shepherd_svc.chat.messages import Content
+from shepherd_svc.config.settings import AssistantSettings
+from shepherd_svc.tools.access import Access
+from shepherd_svc.tools.errors import ToolError
+
+Output = str | list[Content]
+
+_JSON_TEXT = ("body", "json")
+_PUBLISHED = ("type", "description", "enum", "items", "additionalProperties", "default")
+
+
+class Effect(Enum):
+    """What a tool does to the workspace. It decides which calls of one reply can run together."""
+
+    NONE = auto()
+    READS = auto()
+    WRITES = auto()
+    RUNS = auto()
+    # Has another model do the work. The calls that it leads to are bounded one by one.
+    DELEGATES = auto()
+
+    def must_follow(self, earlier: "Effect") -> bool:
+        if Effect.NONE in (self, earlier):
+            return False
+        return self is not earlier or self is Effect.WRITES
+
+
+class Use(Struct, frozen=True):
+    """What a tool is given besides its arguments."""
+
+    access: Access
+    settings: AssistantSettings
+    # Takes Shepherd's own secrets out.
+    mask: Callable[[bytes], bytes]
+
+
+class Tool(Struct, frozen=True):
+    name: str
+    description: str
+    parameters: Raw
+    run: Callable[[Use, dict[str, Any]], Awaitable[Output]]
+    effect: Effect = Effect.NONE
+
+
+def about(description: str, **limits: Any) -> Meta:
+    return Meta(description=description, **limits)
+
+
+def tool(effect: Effect = Effect.NONE) -> Callable[[Callable[..., Awaitable[Output]]], Tool]:
+    """For a function whose first parameter is a Use."""
+
+    def describe(function: Callable[..., Awaitable[Output]]) -> Tool:
+        types = get_type_hints(function, include_extras=True)
+        fields: list[Any] = [
+            (each.name, types[each.name], *([] if each.default is each.empty else [each.default]))
+            for each in list(inspect.signature(function).parameters.values())[1:]
+        ]
+        shape = msgspec.defstruct("Arguments", fields, kw_only=True, forbid_unknown_fields=True)
+        schema = _published(json.schema(shape)["$defs"]["Arguments"])
+
+        async def run(use: Use, arguments: dict[str, Any]) -> Output:
+            return await function(use, **_checked(arguments, shape, schema))
+
+        description = " ".join((function.__doc__ or "").split())
+        return Tool(function.__name__, description, Raw(json.encode(schema)), run, effect)
+
+    return describe
+
+
+def _published(schema: dict[str, Any]) -> dict[str, Any]:
+    """Without the limits, which cost tokens and which local engines unroll into huge grammars."""
+    properties = {
+        name: {"type": "string"} | {key: each[key] for key in _PUBLISHED if each.get(key)}
+        for name, each in schema["properties"].items()
+    }
+    return {"type": "object", "properties": properties, "required": schema["required"]}
+
+
+def _checked(given: dict[str, Any], shape: type[Struct], schema: dict[str, Any]) -> dict[str, Any]:
+    properties = schema["properties"]
+    arguments = {name: value for name, value in given.items() if value is not None}
+    if "file_path" in arguments and "path" not in arguments:  # the C++ Shepherd's name for it
+        arguments["path"] = arguments.pop("file_path")
+    for name, value in arguments.items():
+        # Asked for JSON as text, models often give the JSON itself.
+        if isinstance(value, dict | list) and name in _JSON_TEXT:
+            arguments[name] = json.encode(value).decode()
+    try:
+        return msgspec.structs.asdict(msgspec.convert(arguments, shape, strict=False))
+    except msgspec.ValidationError as error:
+        listed = [_described(name, schema) for name in properties]
+        raise ToolError(
+            f"Bad arguments: {error}. It takes: {', '.join(listed) or 'none'}."
+        ) from None
+
+
+def _described(name: str, schema: dict[str, Any]) -> str:
+    kinds = schema["properties"][name].get("enum") or [schema["properties"][name]["type"]]
+    return f"{name} ({' or '.join(kinds)}{', required' * (name in schema['required'])})"

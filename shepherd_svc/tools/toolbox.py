@@ -1,0 +1,122 @@
+"""The tools of one caller, and the one way to run any of them."""
+
+import asyncio
+import logging
+import traceback
+from collections.abc import Callable, Iterable, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+from msgspec import DecodeError, Struct, json, structs
+
+from shepherd_svc.chat import prompt
+from shepherd_svc.chat.messages import Content, Text, ToolCall, ToolResult
+from shepherd_svc.config.settings import AssistantSettings
+from shepherd_svc.system.errors import nearest
+from shepherd_svc.tools.access import Access, Rights
+from shepherd_svc.tools.errors import RefusedError, ToolError
+from shepherd_svc.tools.output import Ends
+from shepherd_svc.tools.tool import Effect, Output, Tool, Use
+
+log = logging.getLogger(__name__)
+
+CPP_NAMES = {
+    "list": "list_directory",
+    "execute_command": "shell",
+    "bash": "shell",
+    "parse_json": "json_parse",
+    "query_json": "json_extract",
+    "get_date": "get_time",
+}
+# A tool that keeps to the bound by itself may add a line or two about it.
+_ROOM_FOR_NOTES = 2048
+
+
+def is_enabled(name: str, rules: Sequence[str]) -> bool:
+    """See `disabled_tools`."""
+    matching = (rule for rule in reversed(rules) if matches(name, rule.strip().lstrip("!")))
+    return next(matching, "!").strip().startswith("!")
+
+
+def matches(name: str, pattern: str) -> bool:
+    pattern = pattern.lower()
+    return fnmatchcase(name.lower(), CPP_NAMES.get(pattern, pattern))
+
+
+class Toolbox(Struct, frozen=True):
+    rights: Rights
+    settings: AssistantSettings
+    mask: Callable[[bytes], bytes]
+    # Is told each call's tool and how it ended.
+    audit: Callable[[str, str], None]
+    slots: asyncio.Semaphore
+    tools: dict[str, Tool] = {}
+
+    def adding(self, tools: Iterable[Tool]) -> "Toolbox":
+        rules = self.settings.disabled_tools
+        added = {each.name: each for each in tools if is_enabled(each.name, rules)}
+        return structs.replace(self, tools=self.tools | added)
+
+    def declared(self) -> list[prompt.Tool]:
+        return [prompt.Tool(t.name, t.description, t.parameters) for t in self.tools.values()]
+
+    def find(self, name: str) -> Tool | None:
+        return self.tools.get(name) or self.tools.get(CPP_NAMES.get(name.lower(), name.lower()))
+
+    async def run(self, call: ToolCall) -> ToolResult:
+        """Whatever goes wrong is a result that the model can act on."""
+        tool = self.find(call.name)
+        if tool is None:
+            return ToolResult(call.id, [Text(self._unknown(call.name))], is_error=True)
+        outcome = "cancelled"
+        try:
+            output, outcome = await self._run(tool, call), "ok"
+        except ToolError as error:
+            output, outcome = str(error), "refused" if isinstance(error, RefusedError) else "failed"
+        except OSError as error:
+            output, outcome = f"{error.strerror or error}.", "failed"
+        except Exception as error:
+            trace = "".join(traceback.format_tb(error.__traceback__))
+            fields = {"tool": tool.name, "error": type(error).__name__, "trace": trace}
+            log.error("A tool failed.", extra={"fields": fields})
+            output, outcome = "The tool itself failed. Try another way.", "failed"
+        finally:
+            self.audit(tool.name, outcome)
+        parts: list[Content] = [Text(output)] if isinstance(output, str) else output
+        content = [self._fit(part) if type(part) is Text else part for part in parts]
+        return ToolResult(call.id, content, is_error=outcome != "ok")
+
+    async def _run(self, tool: Tool, call: ToolCall) -> Output:
+        arguments = _decoded(call.arguments)
+        use = Use(Access(self.rights, f"{tool.name} {call.arguments}"), self.settings, self.mask)
+        if tool.effect is Effect.DELEGATES:
+            return await tool.run(use, arguments)
+        seconds = self.settings.tool_timeout
+        try:
+            # A little later than a command's own timeout, which keeps its output.
+            async with self.slots, asyncio.timeout(seconds + 1):
+                return await tool.run(use, arguments)
+        except TimeoutError:
+            raise ToolError(f"It was stopped after {seconds:g} s (tool_timeout).") from None
+
+    def _fit(self, part: Text) -> Text:
+        kept = Ends(self.settings.max_tool_output + _ROOM_FOR_NOTES)
+        kept.add(self.mask(part.text.encode(errors="replace")))
+        return Text(kept.text() or "(no output)")
+
+    def _unknown(self, name: str) -> str:
+        guess = nearest(name, self.tools, 0.75)
+        advice = f"Did you mean {guess}?" if guess else f"There are: {', '.join(self.tools)}."
+        return (
+            f"There is no tool '{name[:80]}'. {advice if self.tools else 'Answer without tools.'}"
+        )
+
+
+def _decoded(arguments: str) -> dict[str, Any]:
+    try:
+        return json.decode(arguments.strip() or "{}", type=dict[str, Any])
+    except (DecodeError, RecursionError) as error:
+        raise ToolError(
+            f"The arguments are not one JSON object ({error}), so nothing was run. If they were "
+            "cut off by the output limit, call it again with less."
+        ) from None

@@ -1,0 +1,155 @@
+"""Tools that call HTTP servers, read pages and search the web."""
+
+import html
+import re
+from collections.abc import Mapping
+from typing import Annotated
+
+from msgspec import DecodeError, Struct, json
+from yarl import URL
+
+from shepherd_svc.config.secrets import SecretStore
+from shepherd_svc.config.settings import AssistantSettings
+from shepherd_svc.system.errors import SetupError
+from shepherd_svc.system.threads import in_thread
+from shepherd_svc.tools.errors import ToolError
+from shepherd_svc.tools.http import Fetched, fetch, request
+from shepherd_svc.tools.tool import Output, Tool, Use, about, tool
+
+_LARGEST_PAGE = 3 * 1024 * 1024
+_NOT_CONTENT = ["script", "style", "noscript", "template", "svg", "nav", "iframe", "head"]
+_BRAVE = "https://api.search.brave.com/res/v1/web/search"
+
+
+@tool()
+async def http_get(use: Use, url: str, headers: Mapping[str, str] = {}) -> Output:
+    """Send an HTTP GET, and get the reply as it is. For a web page, use webfetch."""
+    return await _call(use, "GET", url, headers)
+
+
+@tool()
+async def http_post(use: Use, url: str, body: str = "", headers: Mapping[str, str] = {}) -> Output:
+    """Send an HTTP POST."""
+    return await _call(use, "POST", url, headers, body)
+
+
+@tool()
+async def http_put(use: Use, url: str, body: str = "", headers: Mapping[str, str] = {}) -> Output:
+    """Send an HTTP PUT."""
+    return await _call(use, "PUT", url, headers, body)
+
+
+@tool()
+async def http_delete(use: Use, url: str, headers: Mapping[str, str] = {}) -> Output:
+    """Send an HTTP DELETE."""
+    return await _call(use, "DELETE", url, headers)
+
+
+@tool()
+async def webfetch(
+    use: Use, url: str, offset: Annotated[int, about("The first character.", ge=0)] = 0
+) -> Output:
+    """Read a web page, as Markdown."""
+    accept = {"Accept": "text/markdown, text/html;q=0.9, */*;q=0.5"}
+    page = await fetch(use.access, "GET", url, accept, "", _LARGEST_PAGE)
+    if page.status >= 400:
+        raise ToolError(f"HTTP {page.status} from {page.url}")
+    text = await in_thread(lambda _: _markdown(page)) if "html" in page.media_type else _text(page)
+    shown = text[offset:].encode()[: use.settings.max_tool_output].decode(errors="ignore")
+    if (end := offset + len(shown)) < len(text):
+        return f"{shown}\n[There is more. Continue with offset={end}.]"
+    return f"{shown}\n[Only the page's first 3 MiB were read.]" if page.is_cut else shown
+
+
+class _Hit(Struct):
+    url: str = ""
+    title: str | None = None
+    description: str | None = None  # Brave
+    content: str | None = None  # SearXNG
+
+
+class _Hits(Struct):
+    results: list[_Hit] = []
+    web: "_Hits | None" = None
+
+
+def search_tools(settings: AssistantSettings, secrets: SecretStore) -> list[Tool]:
+    """One tool, if a search service is configured."""
+    service, address = settings.web_search_provider, settings.web_search_instance_url
+    if not (
+        (service == "brave" and settings.web_search_api_key) or (service == "searxng" and address)
+    ):
+        return []
+
+    @tool()
+    async def websearch(
+        use: Use, query: str, count: Annotated[int, about("How many.", ge=1, le=20)] = 8
+    ) -> Output:
+        """Search the web."""
+        try:
+            if service == "brave":
+                url = URL(address or _BRAVE).with_query(q=query, count=count)
+                headers = {"X-Subscription-Token": secrets.resolve(settings.web_search_api_key)}
+            else:
+                root = URL(address.rstrip("/").removesuffix("/search"))
+                url, headers = (root / "search").with_query(q=query, format="json"), {}
+        except (SetupError, ValueError) as error:
+            raise ToolError(f"Web search is not set up right: {error}") from None
+        reply = await request(
+            "GET", url, headers | {"Accept": "application/json"}, "", _LARGEST_PAGE
+        )
+        return _listed(reply, service, count)
+
+    return [websearch]
+
+
+async def _call(use: Use, method: str, url: str, headers: Mapping[str, str], body: str = "") -> str:
+    if "content-type" not in map(str.lower, headers) and body.lstrip().startswith(("{", "[")):
+        headers = {"Content-Type": "application/json", **headers}
+    reply = await fetch(use.access, method, url, headers, body, use.settings.max_tool_output)
+    cut = "\n[The reply is longer than max_tool_output.]" if reply.is_cut else ""
+    text = f"HTTP {reply.status} ({reply.media_type})\n\n{_text(reply)}{cut}"
+    if reply.status >= 400:
+        raise ToolError(text)
+    return text
+
+
+def _text(reply: Fetched) -> str:
+    text = reply.text()
+    return "(not text: download it with the shell)" if "\0" in text[:1024] else text
+
+
+def _markdown(page: Fetched) -> str:
+    from bs4 import BeautifulSoup
+    from markdownify import MarkdownConverter
+
+    named = None if page.charset == "utf-8-sig" else page.charset  # or the page names it itself
+    soup = BeautifulSoup(page.body, "html.parser", from_encoding=named)
+    title = f"Title: {soup.title.get_text().strip()}\n\n" if soup.title else ""
+    for element in soup.select(", ".join([*_NOT_CONTENT, "img[src^='data:']"])):
+        element.extract()
+    for link in soup.select("a[href]"):
+        try:
+            link["href"] = str(page.url.join(URL(str(link["href"]))))
+        except ValueError:
+            del link["href"]
+    try:
+        text = MarkdownConverter(heading_style="ATX", escape_underscores=False).convert_soup(soup)
+    except RecursionError:
+        raise ToolError("The page is nested too deeply to convert. Use http_get.") from None
+    return title + re.sub(r"\n{3,}", "\n\n", text).strip()
+
+
+def _listed(reply: Fetched, service: str, count: int) -> str:
+    if reply.status != 200:
+        cause = "web_search_api_key" if service == "brave" else "that its formats include json"
+        raise ToolError(f"The search service answered {reply.status}. Its owner can check {cause}.")
+    try:
+        hits = json.decode(reply.body, type=_Hits)
+    except DecodeError:
+        raise ToolError("The search service's reply can't be read. Is its address right?") from None
+    entries = [
+        f"{hit.title}\n{hit.url}\n{hit.description or hit.content or ''}"
+        for hit in (hits.web or hits).results[:count]
+    ]
+    return html.unescape(re.sub(r"</?strong>", "", "\n\n".join(entries))) or "Nothing was found."

@@ -1,0 +1,61 @@
+"""How Shepherd's own assistant calls the gateway: a prompt goes in as it is, and events come out.
+
+It is a dialect so that its calls take the same road as any client's. The events travel as JSON
+lines, since bytes are what a provider's key is masked in.
+"""
+
+from dataclasses import replace
+
+from msgspec import json, structs
+
+from shepherd_svc.chat.events import Delta, Event, Finish, Reply, Start
+from shepherd_svc.chat.messages import Text
+from shepherd_svc.chat.prompt import Prompt
+from shepherd_svc.wire.body import Body
+from shepherd_svc.wire.openai_chat import CHAT
+from shepherd_svc.wire.replies import ReplyWriter
+
+read_events = json.Decoder(Event).decode_lines
+read_reply = json.Decoder(Reply).decode
+
+
+def body_of(prompt: Prompt) -> Body:
+    return {"native": prompt, "max_tokens": prompt.sampling.max_tokens}
+
+
+def opening_words(body: Body) -> str:
+    """What tells one conversation from another."""
+    first = next(message for message in body["native"].messages if message.role == "user")
+    return "".join([part.text for part in first.parts if type(part) is Text])
+
+
+def _read_request(body: Body) -> Prompt:
+    """A copy, because each attempt fits the prompt to its own provider."""
+    prompt: Prompt = body["native"]
+    tools = [structs.replace(tool) for tool in prompt.tools]
+    return structs.replace(prompt, tools=tools, dropped=set())
+
+
+class _Writer(ReplyWriter):
+    keepalive = b""
+
+    def start(self, start: Start) -> bytes:
+        return json.encode(start) + b"\n"
+
+    def delta(self, delta: Delta) -> bytes:
+        return json.encode(delta) + b"\n"
+
+    def finish(self, finish: Finish) -> bytes:
+        return json.encode(finish) + b"\n"
+
+    def whole(self, reply: Reply) -> bytes:
+        return json.encode(reply)
+
+
+NATIVE = replace(
+    CHAT,
+    name="native",
+    knobs={"max_tokens": ("max_tokens",)},
+    read_request=_read_request,
+    writer=_Writer,
+)
