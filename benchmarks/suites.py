@@ -13,8 +13,10 @@ from pathlib import Path
 import trustme
 
 from benchmarks import gateways
+from benchmarks.assistant import assistant
 from benchmarks.gateways import running
 from benchmarks.load import WrongReplyError, connect, heads, measure
+from benchmarks.tables import cell, table
 from benchmarks.upstream import GAP_SECONDS, Upstream
 from benchmarks.workloads import AGENT, CLIENTS, MODEL, OTHER, SMALL, STREAM, USUAL, request
 from shepherd_svc.metering.ledger import ledger_at, read_totals
@@ -77,7 +79,7 @@ async def relay(bench):
                 [name, *cpu[name], latency, gateway.resident_mb(), f"{gateway.start_seconds:.2f}"]
             ]
     columns = ["small", "agent", "stream", "round trip µs", "resident MB", "start s"]
-    _table(["Chat in, Chat out: CPU µs", *columns], [*rows, _ratios(cpu, "SMG")])
+    table(["Chat in, Chat out: CPU µs", *columns], [*rows, _ratios(cpu, "SMG")])
 
 
 async def translation(bench):
@@ -97,7 +99,7 @@ async def translation(bench):
     cpu = {name: [*cpu.get(name, ["", ""]), *streams[name]] for name in streams}
     rows = [[name, *figures] for name, figures in cpu.items()]
     rows += [_ratios(cpu, "Portkey"), _ratios(cpu, "SMG, relaying")]
-    _table(["Chat in, Anthropic out: CPU µs", "small", "agent", "stream"], rows)
+    table(["Chat in, Anthropic out: CPU µs", "small", "agent", "stream"], rows)
 
 
 async def pairs(bench):
@@ -110,8 +112,8 @@ async def pairs(bench):
             for backend in DIALECTS:
                 started, model = {"Shepherd": gateway}, f"{backend}/{MODEL}"
                 cpu = await quick.cpu(started, (SMALL, AGENT, STREAM), client, model)
-                rows[-1].append(" / ".join(map(_cell, cpu["Shepherd"])))
-    _table(["CPU µs: small / agent / stream", *DIALECTS], rows)
+                rows[-1].append(" / ".join(map(cell, cpu["Shepherd"])))
+    table(["CPU µs: small / agent / stream", *DIALECTS], rows)
 
 
 async def sizes(bench):
@@ -131,7 +133,7 @@ async def sizes(bench):
         cpu = await Bench(bench.upstream, bench.seconds, rounds=1).cpu(started, OTHER)
     secure.close()
     rows = [[name, *figures] for name, figures in cpu.items()]
-    _table(["Chat in: CPU µs", *(each.name for each in OTHER)], [*rows, _ratios(cpu, "SMG")])
+    table(["Chat in: CPU µs", *(each.name for each in OTHER)], [*rows, _ratios(cpu, "SMG")])
 
 
 async def crowd(bench):
@@ -150,7 +152,7 @@ async def crowd(bench):
             rows.append([workload.name, gateway.resident_mb()])
             await asyncio.gather(*streams)
     Upstream.gap = GAP_SECONDS
-    _table([f"{_CROWD:,} open streams", "resident MB"], rows)
+    table([f"{_CROWD:,} open streams", "resident MB"], rows)
 
 
 async def commands(_):
@@ -162,10 +164,13 @@ async def commands(_):
                 read_totals(db, ["key"], 0, 0, None)  # as a server does while they come in
         lines = ("--help", "usage", "usage --by model", "usage --by day", "usage --since 45d --csv")
         rows = [[f"`shepherd {line}`", f"{_timed(line, home):.2f}"] for line in lines]
-    _table(["Command", "s"], rows)
+    table(["Command", "s"], rows)
 
 
-SUITES = {suite.__name__: suite for suite in (relay, translation, pairs, sizes, crowd, commands)}
+SUITES = {
+    suite.__name__: suite
+    for suite in (relay, translation, pairs, sizes, crowd, commands, assistant)
+}
 
 
 def _timed(line, home):
@@ -189,13 +194,3 @@ def _ratios(cpu, peer):
     both = zip(cpu[peer], cpu["Shepherd"], strict=True)
     ratios = [f"**{theirs / ours:.2f}**" if theirs else "" for theirs, ours in both]
     return [f"**{peer} ÷ Shepherd**", *ratios]
-
-
-def _cell(value):
-    return "fails" if value is None else value if isinstance(value, str) else f"{value:,.0f}"
-
-
-def _table(columns, rows):
-    for row in (columns, ["---"] * len(columns), *rows):
-        print("|", " | ".join(map(_cell, [*row, *[""] * (len(columns) - len(row))])), "|")
-    print(flush=True)

@@ -1,6 +1,9 @@
+import subprocess
+
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support.assistant import Desk
 from tests.support.replies import DIALECTS
 from tests.support.shepherd import Home, provider
 from tests.support.upstream import Mock
@@ -59,3 +62,26 @@ def hub(tmp_path_factory, lasting_mock):
     home.configure(retries=0, providers=[provider(lasting_mock, kind) for kind in kinds])
     yield home.serve()
     home.close()
+
+
+@pytest.fixture
+def desk(home, mock):
+    desk = Desk(home, mock)
+    yield desk
+    desk.close()
+
+
+@pytest.fixture(scope="session")
+def lasting_chat(tmp_path_factory, lasting_mock):
+    desk = Desk(Home(tmp_path_factory.mktemp("chat")), lasting_mock)
+    desk.home.configure(max_tool_output="8K")
+    yield desk.chat()
+    desk.close()
+
+
+@pytest.fixture
+def chat(lasting_chat, mock):
+    """A shared session, with an empty conversation and an empty workspace."""
+    lasting_chat.command("/clear")
+    subprocess.run(["find", lasting_chat.folder, "-mindepth", "1", "-delete"], check=True)
+    return lasting_chat

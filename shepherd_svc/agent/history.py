@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from shepherd_svc.backends.earlier import EarlierTurns
 from shepherd_svc.backends.tokens import message_tokens
 from shepherd_svc.chat.messages import Message, Text, ToolCall, ToolResult
 
@@ -13,6 +14,7 @@ class History:
         self.messages = list(messages)
         # An estimate.
         self.tokens = sum(map(message_tokens, self.messages))
+        self.earlier = EarlierTurns()
 
     async def add(self, message: Message) -> None:
         self._append(message)

@@ -97,7 +97,9 @@ class Agent(Struct, frozen=True):
         async def ask(messages: list[Message]) -> Reply:
             prompt = structs.replace(opening, messages=opening.messages + messages)
             tokens = overhead + history.tokens
-            return await self.model.reply(prompt, tokens, on_words, self.turn.spent.add)
+            return await self.model.reply(
+                prompt, tokens, history.earlier, on_words, self.turn.spent.add
+            )
 
         try:
             try:

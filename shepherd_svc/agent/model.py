@@ -7,6 +7,7 @@ from msgspec import Struct, structs
 
 from shepherd_svc.auth.keys import ClientKey
 from shepherd_svc.backends.backend import BYTES_PER_TOKEN, Call
+from shepherd_svc.backends.earlier import EarlierTurns
 from shepherd_svc.backends.factory import Connected
 from shepherd_svc.backends.gateway import Gateway
 from shepherd_svc.chat.errors import ChatError, bad_request
@@ -43,7 +44,12 @@ class Model(Struct, frozen=True):
         return self.gateway.router.route(self.name, self.caller.key).deployments[0].connected
 
     async def reply(
-        self, prompt: Prompt, tokens: int, on_words: OnWords, on_entry: Callable[[Entry], None]
+        self,
+        prompt: Prompt,
+        tokens: int,
+        earlier: EarlierTurns,
+        on_words: OnWords,
+        on_entry: Callable[[Entry], None],
     ) -> Reply:
         """`tokens` is an estimate of the prompt's, by which budgets are reserved."""
         caller, sink = self.caller, _Collector(on_words)
@@ -53,6 +59,7 @@ class Model(Struct, frozen=True):
         size = tokens * BYTES_PER_TOKEN
         call = Call(NATIVE, "generate", body, size, self.name, self.stream, caller.key, caller.hops)
         call.request_id, call.on_entry = caller.request_id or new_id("turn_"), on_entry
+        call.earlier = earlier
         await self.gateway.serve(call, sink)
         return sink.reply()
 

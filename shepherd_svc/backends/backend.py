@@ -7,6 +7,7 @@ from typing import Literal, Protocol
 from msgspec import Struct
 
 from shepherd_svc.auth.keys import ClientKey
+from shepherd_svc.backends.earlier import EarlierTurns
 from shepherd_svc.chat.errors import ChatError
 from shepherd_svc.chat.events import Usage
 from shepherd_svc.chat.models import ModelCard
@@ -46,6 +47,8 @@ class Call(Struct):
     # The names by which a key may be allowed this call's model. Routing sets them.
     model_names: tuple[str, ...] = ()
     input_estimate: int = 0
+    # For a conversation that Shepherd holds itself.
+    earlier: EarlierTurns | None = None
     # Is told what each attempt used and cost.
     on_entry: Callable[[Entry], None] | None = None
 

@@ -1,12 +1,14 @@
 """Builds the request for one attempt: the client's own on a relay, or else its translation."""
 
+from functools import partial
+
 from msgspec import DecodeError, Struct, json, structs
 
 from shepherd_svc.backends.backend import Call
 from shepherd_svc.backends.habits import Habits, Sent
 from shepherd_svc.backends.signatures import SignatureMemory
 from shepherd_svc.chat.errors import UncarriedError, bad_request, cannot_carry
-from shepherd_svc.chat.messages import Text
+from shepherd_svc.chat.messages import Message, Text
 from shepherd_svc.chat.prompt import Prompt
 from shepherd_svc.chat.repair import repair
 from shepherd_svc.wire.body import Body, set_at, value_at
@@ -88,14 +90,17 @@ class Composer:
 
     def _translate(self, call: Call, habits: Habits) -> Outgoing:
         prompt = call.dialect.read_request(call.body)
+        earlier, used_ids = call.earlier, None
+        if earlier:
+            reader, write = (self, habits), partial(self._write_finished, call, habits)
+            prompt.messages = earlier.take(prompt.messages, reader, self._dialect.history, write)
+            used_ids = earlier.used_ids.copy()
         check_nesting(prompt, self._max_depth)
         _check_tool_choice(prompt)
         for tool in prompt.tools:
             tool.parameters = object_schema(tool.parameters, tool.name)
         freeform = {tool.name for tool in prompt.tools if tool.freeform}
-        real_names = repair(prompt, None if habits.without_reasoning else self.issuer)
-        if not habits.without_reasoning:
-            self._signatures.restore(self.owner(call), prompt.messages)
+        real_names = self._repair(call, habits, prompt, used_ids)
         if not prompt.messages:
             raise bad_request(f"`{call.dialect.history}` holds nothing to answer.")
 
@@ -111,11 +116,31 @@ class Composer:
             sent.may_omit_limit = limit is not None and self._dialect is CHAT
         if prompt.output and not prompt.output.schema:
             _mention_json(prompt)
-        refused = frozenset(name for name, _ in habits.refused)
-        target = structs.replace(self._target, max_output=habits.max_output, refused=refused)
-        body = self._dialect.write_request(prompt, target)
+        body = self._write(prompt, habits)
+        if earlier:
+            body = earlier.before(body, self._dialect.history)
         notes = Notes(real_names, freeform, prompt.dropped, prompt.show_reasoning)
         return Outgoing(self._finish(call, body, habits, sent), sent, notes)
+
+    def _write_finished(
+        self, call: Call, habits: Habits, messages: list[Message], used_ids: set[str]
+    ) -> Body:
+        prompt = Prompt(messages)
+        self._repair(call, habits, prompt, used_ids)
+        return self._write(prompt, habits)
+
+    def _repair(
+        self, call: Call, habits: Habits, prompt: Prompt, used_ids: set[str] | None
+    ) -> dict[str, str]:
+        real_names = repair(prompt, None if habits.without_reasoning else self.issuer, used_ids)
+        if not habits.without_reasoning:
+            self._signatures.restore(self.owner(call), prompt.messages)
+        return real_names
+
+    def _write(self, prompt: Prompt, habits: Habits) -> Body:
+        refused = frozenset(name for name, _ in habits.refused)
+        target = structs.replace(self._target, max_output=habits.max_output, refused=refused)
+        return self._dialect.write_request(prompt, target)
 
     def _finish(self, call: Call, body: Body, habits: Habits, sent: Sent) -> bytes:
         dialect = self._dialect

@@ -32,7 +32,7 @@ def legal_id(call_id: str) -> str:
     return call_id if re.fullmatch(r"[A-Za-z0-9_-]+", call_id) else "call_" + secrets.token_hex(12)
 
 
-def repair(prompt: Prompt, issuer: str | None) -> dict[str, str]:
+def repair(prompt: Prompt, issuer: str | None, used_ids: set[str] | None = None) -> dict[str, str]:
     """Returns each tool's real name by its alias. No issuer, no reasoning.
 
     It changes the prompt and its tools, but none of the messages that it was given.
@@ -44,7 +44,7 @@ def repair(prompt: Prompt, issuer: str | None) -> dict[str, str]:
     if prompt.tool_choice and prompt.tool_choice.name:
         prompt.tool_choice = ToolChoice("required", legal_name(prompt.tool_choice.name))
 
-    history = _History(issuer)
+    history = _History(issuer, set() if used_ids is None else used_ids)
     for message in prompt.messages:
         history.add(message)
     history.close_calls()
@@ -58,10 +58,10 @@ def repair(prompt: Prompt, issuer: str | None) -> dict[str, str]:
 
 
 class _History:
-    def __init__(self, issuer: str | None) -> None:
+    def __init__(self, issuer: str | None, used_ids: set[str]) -> None:
         self.messages: list[Message] = []
         self._issuer = issuer
-        self._used_ids: set[str] = set()
+        self._used_ids = used_ids
         # The last assistant turn's results in call order, and those still owed, by client's id.
         self._results: list[Part] = []
         self._owed: dict[str, list[ToolResult]] = {}

@@ -12,7 +12,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import uvloop
 from msgspec import Struct
 
 from shepherd_svc import __version__
@@ -59,7 +58,8 @@ def chat(home: Home, flags: Mapping[str, Any]) -> int:
         add_first_provider(home)
     try:
         choices.config()  # before any wait for input
-        return uvloop.run(_run(home, choices, flags, mode, _attachments(flags)))
+        # Not uvloop, which would leave the terminal non-blocking, for us and for the user's shell.
+        return asyncio.run(_run(home, choices, flags, mode, _attachments(flags)))
     except KeyboardInterrupt:
         return _INTERRUPTED
 

@@ -24,7 +24,9 @@ def list_tools(as_json: bool) -> None:
     """List the tools."""
     rows = _rows()
     if not as_json:
-        rows = [row | {"description": row["description"].partition(". ")[0]} for row in rows]
+        rows = [
+            row | {"description": row["description"].split(". ")[0].rstrip(".")} for row in rows
+        ]
     show_table(rows, ("name", "enabled", "description"), as_json, "There are no tools.")
 
 

@@ -4,9 +4,9 @@ import asyncio
 import re
 import socket
 from contextlib import AsyncExitStack, closing, suppress
+from urllib.parse import urlsplit, urlunsplit
 
 from msgspec import Struct
-from yarl import URL
 
 from shepherd_svc.tools.access import Access
 from shepherd_svc.tools.errors import ToolError
@@ -32,13 +32,14 @@ def destination_of(head: bytes) -> Destination:
         method, target, version = line.groups()
         with suppress(ValueError):
             tunnel = method == b"CONNECT"
-            url = URL("http://" * tunnel + target.decode(), encoded=True)
-            if url.scheme == "http" and url.raw_host and url.port:
-                opening = b" ".join([method, url.raw_path_qs.encode(), version])
+            url = urlsplit("http://" * tunnel + target.decode())
+            if url.scheme == "http" and url.hostname:
+                path = urlunsplit(("", "", url.path or "/", url.query, ""))
+                opening = b" ".join([method, path.encode(), version])
                 kept = [each for each in headers if not each.lower().startswith(_FOR_THE_PROXY)]
                 # Closed after one request, since the next could be for another host.
                 onward = b"\r\n".join([opening, *kept, b"Connection: close", b"", b""])
-                return Destination(url.raw_host, url.port, b"" if tunnel else onward)
+                return Destination(url.hostname, url.port or 80, b"" if tunnel else onward)
     raise ToolError("This is a proxy. It takes CONNECT, or a whole http:// URL.")
 
 

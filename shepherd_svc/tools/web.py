@@ -131,7 +131,7 @@ def _markdown(page: Fetched) -> str:
     for link in soup.select("a[href]"):
         try:
             link["href"] = str(page.url.join(URL(str(link["href"]))))
-        except ValueError:
+        except (ValueError, IndexError):
             del link["href"]
     try:
         text = MarkdownConverter(heading_style="ATX", escape_underscores=False).convert_soup(soup)

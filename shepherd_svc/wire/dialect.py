@@ -35,6 +35,8 @@ class Dialect:
     name: str
     # Dialects of one family can read each other's errors.
     family: str
+    # The field that holds the conversation.
+    history: str
     knobs: Knobs
     frame_ending: re.Pattern[bytes]
     write_request: Callable[[Prompt, Target], Body]
@@ -53,8 +55,7 @@ class Dialect:
 class ServedDialect(Dialect):
     """An API that clients may call, too."""
 
-    # The field that holds the conversation, and the JSON types of the well-known fields.
-    history: str
+    # The JSON types of the well-known fields.
     shapes: Mapping[str, bytes]
     # The only request headers that a relay passes on.
     relayed_headers: tuple[bytes, ...] = ()

@@ -6,11 +6,9 @@ import pytest
 from tests.support.upstream import KEY
 
 CPP_FLAGS = """
-    --kv --models-file --memory-db --system-prompt --system-prompt-file --prompt -e --continue
-    --reasoning --thinking --tp --pp --raw --nostream --disable-tools --enable-tools --memtools
-    --scheduler --truncate --cliserver --anthropic-server --openapi-server --json --ssl-cert
-    --ssl-key --server-tools --use-tools --show-tool-calls --passthrough --openapi-base-url --tui
-    --stats --warmup --calibration --wait --chroot --run-as --user --template --debug -d
+    --kv --models-file --memory-db --tp --pp --raw --memtools --scheduler --truncate --cliserver
+    --anthropic-server --openapi-server --ssl-cert --ssl-key --passthrough --openapi-base-url --tui
+    --warmup --calibration --wait --chroot --run-as --user --template --debug -d
 """
 
 

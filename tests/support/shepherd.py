@@ -32,9 +32,9 @@ class Home:
         self.config.parent.mkdir(parents=True)
         self.config.write_text("{}")  # or /etc/shepherd/config.json would be used
 
-    def run(self, *arguments, stdin="", **env):
+    def run(self, *arguments, stdin="", cwd=None, **env):
         command = [self.command, *map(str, arguments)]
-        where = {"env": self.env | env, "cwd": self.path}
+        where = {"env": self.env | env, "cwd": cwd or self.path}
         return subprocess.run(command, input=stdin, capture_output=True, text=True, **where)
 
     def ok(self, *arguments, **options):

@@ -7,6 +7,7 @@ from shepherd_svc.wire.ollama import read_reply, write_request
 OLLAMA = Dialect(
     name="ollama",
     family=read_reply.FAMILY,
+    history="messages",
     knobs=write_request.KNOBS,
     frame_ending=LINE_END,
     write_request=write_request.write,

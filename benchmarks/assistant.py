@@ -1,0 +1,148 @@
+"""The assistant, timed from outside: through its command, and at the mock provider."""
+
+import json
+import os
+import pty
+import re
+import select
+import socket
+import statistics
+import subprocess
+import tempfile
+import threading
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import httptools
+
+from benchmarks.gateways import DATA, GATEWAY_CORE, SHEPHERD
+from benchmarks.tables import table
+from shepherd_svc.agent.log import SessionLog
+from shepherd_svc.chat.messages import Message, Text, ToolCall, ToolResult
+from tests.support import replies
+
+_ROUNDS = 40
+_GIGABYTE = 1 << 30
+
+
+class Model(threading.Thread):
+    """Makes the given calls one by one. A gap runs from its reply to the next request's end."""
+
+    def __init__(self):
+        super().__init__(daemon=True)
+        self.listener = socket.create_server(("127.0.0.1", 0))
+        self.calls, self.gaps, self._replied = [], [], None
+        self.start()
+
+    def run(self):
+        while True:
+            self._connection, parser = self.listener.accept()[0], httptools.HttpRequestParser(self)
+            with self._connection:
+                while block := self._connection.recv(1 << 20):
+                    parser.feed_data(block)
+
+    def on_url(self, url):
+        self._dialect = replies.dialect_of(url.decode())
+
+    def on_message_complete(self):
+        if self._replied:
+            self.gaps.append(time.perf_counter() - self._replied)
+        calls = [(f"call_{time.time_ns()}", *self.calls.pop(0))] if self.calls else []
+        body = b"".join(replies.frames(self._dialect, replies.Answer(["Next."], calls)))
+        head = b"HTTP/1.1 200 OK\r\nContent-Type: %b\r\nContent-Length: %d\r\n\r\n"
+        reply = head % (replies.stream_type(self._dialect).encode(), len(body)) + body
+        self._replied = time.perf_counter() if calls else None
+        self._connection.sendall(reply)
+
+
+class Desk:
+    def __init__(self, home, model, dialect):
+        self.home, self.model, self.folder = home, model, home / "project"
+        self.folder.mkdir()
+        url = "http://{}:{}".format(*model.listener.getsockname())
+        self.command = [SHEPHERD, "--backend", dialect, "--api-base", url, "-m", "m"]
+        self.command += ["--api-key", "made-up-upstream-key", "--context-size", "9000000"]
+        self.options = {
+            "env": {"HOME": str(home), "PATH": os.defpath, "TERM": "xterm"},
+            "cwd": self.folder,
+            "preexec_fn": lambda: os.sched_setaffinity(0, {GATEWAY_CORE}),
+        }
+
+    def turn(self, calls, *flags):
+        """Returns the median gap in ms, and the most memory that the process held, in MB."""
+        self.model.calls, self.model.gaps = list(calls), []
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        with subprocess.Popen([*self.command, "--json", *flags], **pipes, **self.options) as chat:
+            print('{"content": "Go"}', file=chat.stdin, flush=True)
+            while (event := json.loads(chat.stdout.readline()))["type"] != "done":
+                assert event.get("success", event["type"] != "error"), event
+            status = Path(f"/proc/{chat.pid}/status").read_text()
+        peak = int(re.search(r"VmHWM:\s*(\d+)", status)[1]) / 1024
+        return statistics.median(self.model.gaps) * 1000, peak
+
+    def seconds_to_prompt(self, *flags):
+        ours, theirs = pty.openpty()
+        began, shown = time.monotonic(), b""
+        streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
+        with subprocess.Popen([*self.command, *flags], **streams, **self.options) as process:
+            while not re.search(rb"commands\..*>", shown, re.DOTALL):
+                assert select.select([ours], [], [], 20)[0], shown
+                shown += os.read(ours, 4096)
+            seconds = time.monotonic() - began
+            process.terminate()
+        os.close(ours)
+        os.close(theirs)
+        return seconds
+
+    async def fill(self, name, messages):
+        """Turns of a prompt, a call, a result of 1 kB and an answer."""
+        log = SessionLog(self.home / DATA / "sessions.db", name, self.folder)
+        for turn in range(messages // 4):
+            call = ToolCall(f"call_{turn}", "read", f'{{"path": "src/file{turn}.py"}}')
+            await log.add(Message("user", [Text("Please look at the next file. " * 5)]))
+            await log.add(Message("assistant", [call]))
+            await log.add(Message("user", [ToolResult(call.id, [Text("some_code(x)\n" * 80)])]))
+            await log.add(Message("assistant", [Text("It calls a function. " * 15)]))
+        await log.close()
+
+
+@contextmanager
+def desk_for(dialect):
+    with tempfile.TemporaryDirectory() as home:
+        yield Desk(Path(home), Model(), dialect)
+
+
+async def assistant(_):
+    """Start-up, a tool round, a sandboxed command, and memory under a gigabyte."""
+    rows = []
+    for dialect in replies.DIALECTS:
+        with desk_for(dialect) as desk:
+            rows.append([dialect])
+            for size in (_ROUNDS, 1000, 10_000):
+                await desk.fill(str(size), size - _ROUNDS)
+                gap, _ = desk.turn([("get_time", {})] * _ROUNDS, "-s", str(size))
+                rows[-1].append(f"{gap:.2f}")
+    table(["ms a tool round", f"{_ROUNDS} messages", "1,000", "10,000"], rows)
+
+    with desk_for("openai") as desk:
+        await desk.fill("long", 1000)
+        rows = [
+            [name, f"{statistics.median(desk.seconds_to_prompt(*flags) for _ in range(7)):.2f}"]
+            for name, flags in (("A new session", ()), ("1,000 messages", ("-s", "long")))
+        ]
+        table(["Prompt ready", "s"], rows)
+        with (desk.folder / "big").open("wb") as big:
+            big.writelines([b"a line of bytes\n" * 65536] * (_GIGABYTE >> 20))
+        jobs = {
+            "`shell`: `true`": [("shell", {"command": "true"})] * _ROUNDS,
+            "`read`: the start of 1 GB": [("read", {"path": "big", "limit": 9})] * 3,
+            "`read`: its end": [("read", {"path": "big", "offset": _GIGABYTE // 16 - 9})] * 3,
+            "`grep`: all of it": [("grep", {"pattern": "needle", "path": "big"})] * 3,
+            "`shell`: printing 1 GB": [("shell", {"command": "cat big"})] * 3,
+        }
+        rows = []
+        for name, calls in jobs.items():
+            gap, peak = desk.turn(calls)
+            rows.append([name, f"{gap:,.1f}", peak])
+        table(["A whole round of", "ms", "peak MB"], rows)

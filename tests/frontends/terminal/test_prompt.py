@@ -1,0 +1,95 @@
+import re
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from shepherd_svc.frontends.terminal.blocks import Blocks
+from tests.support.assistant import calling, results
+from tests.support.replies import Answer
+from tests.support.screen import Screen
+from tests.support.upstream import stalled_stream
+
+READY = "commands.\n\n>"
+CODE = "".join(f"print({number})\n" for number in range(60))
+MARKDOWN = f"# Title\n\n**Bold** List<int> \x1b[2J\n\n```python\n{CODE}```\n\n- one\n- two"
+
+
+def test_markdown_is_drawn_once_and_stays_text(desk, mock):
+    mock.once(Answer(list(MARKDOWN)))
+    with Screen(desk.home, desk.folder) as screen:
+        screen.answer(READY, "Hi")
+        shown = screen.wait_for("11 tokens in, 7 out")
+        assert (
+            f"> Hi\nTitle\n\nBold List<int> \\x1b[2J\n\n{CODE}\n \u2022 one\n \u2022 two\n["
+            in shown
+        )
+        assert re.search(r"\x1b\[3\dm", screen.text("-e"))
+
+
+def test_no_color(desk, mock):
+    mock.once(calling(("get_time", {})), Answer([MARKDOWN]))
+    with Screen(desk.home, desk.folder, NO_COLOR="1") as screen:
+        screen.answer(READY, "Hi")
+        screen.wait_for("tokens in")
+        assert not re.search(r"\x1b\[[39][0-7]m", screen.text("-e"))
+
+
+def test_ctrl_c_stops_the_turn_and_keeps_the_session(desk, mock):
+    mock.once(stalled_stream)
+    with Screen(desk.home, desk.folder) as screen:
+        screen.answer(READY, "One")
+        screen.wait_for("> One\na")  # while the reply is still open
+        screen.press("C-c")
+        screen.answer("s]\n\n>", "Two")
+        screen.wait_for("Hello there\n[")
+        screen.wait_for("s]\n\n>", 2)
+        screen.press("C-d")
+        screen.wait_for("exit code 0")
+    assert [each["content"] for each in mock.last.body["messages"][1:]] == ["One", "a", "Two"]
+
+
+def test_lines_completion_and_a_history_without_secrets(desk, mock):
+    (desk.folder / "notes.txt").touch()
+    with Screen(desk.home, desk.folder) as screen:
+        screen.wait_for(READY)
+        screen.press("one\\", "Enter", "two", "M-Enter", "not", "Tab")
+        screen.answer("notes.txt", "")
+        screen.wait_for("s]\n\n>")
+        screen.press("/prov", "Tab")
+        screen.answer("> /provider", " main set api_key made-up-typed-key")
+        screen.wait_for("Set api_key")
+    with Screen(desk.home, desk.folder) as screen:
+        screen.wait_for(READY)
+        screen.press("Up")
+        screen.answer("notes.txt", "")
+        screen.wait_for("Hello there")
+    assert [each.body["messages"][1]["content"] for each in mock.requests] == [
+        "one\ntwo\nnotes.txt"
+    ] * 2
+
+
+def test_what_was_typed_ahead_approves_nothing(desk, mock):
+    (desk.home.path / "notes").write_text("mine")
+    wait = ("shell", {"command": "until [ -e go ]; do sleep 0.01; done"})
+    mock.once(calling(wait), calling(("read", {"path": "../notes"})), Answer())
+    with Screen(desk.home, desk.folder) as screen:
+        screen.answer(READY, "Go")
+        screen.answer("* shell", "always")
+        (desk.folder / "go").touch()
+        screen.answer("Allow it?", "no")
+        screen.wait_for("Hello there")
+    assert "did not allow" in results(mock.last)[-1]
+
+
+@given(st.lists(st.sampled_from(["a", "\n", "\n\n", "```", "  ", "- ", "~~~"])), st.integers(1, 9))
+def test_blocks_lose_nothing_and_do_not_depend_on_how_the_text_arrives(pieces, size):
+    text, whole, bit_by_bit = "".join(pieces), Blocks(), Blocks()
+    finished = whole.feed(text)
+    assert "\n".join([*finished, whole.unfinished()]) == text
+    parts = (text[start : start + size] for start in range(0, len(text), size))
+    assert [block for part in parts for block in bit_by_bit.feed(part)] == finished
+
+
+def test_a_blank_line_does_not_end_code_or_a_list_item():
+    text = "````\n```\n\na\n````\n\n1. b\n\n   c\n\nd\n"
+    assert Blocks().feed(text) == ["````\n```\n\na\n````\n", "1. b\n\n   c\n"]

@@ -1,0 +1,120 @@
+"""Drives the real assistant, with a scripted model."""
+
+import json
+import subprocess
+from itertools import count
+
+from tests.support.replies import Answer
+from tests.support.shepherd import provider
+
+_serial = count()
+
+
+def calling(*calls):
+    """A reply that calls tools, each given as a name and its arguments."""
+    return Answer([], [(f"call_{next(_serial)}_x", name, arguments) for name, arguments in calls])
+
+
+def results(request):
+    """The tool results in a Chat request."""
+    return [each["content"] for each in request.body["messages"] if each["role"] == "tool"]
+
+
+def roles(request):
+    return [message["role"] for message in request.body["messages"]]
+
+
+def offered(request):
+    return [tool.get("name") or tool["function"]["name"] for tool in request.body.get("tools", [])]
+
+
+class Desk:
+    """A home with one provider, and a project folder to work in."""
+
+    def __init__(self, home, mock):
+        self.home, self.mock = home, mock
+        self.folder = home.path / "project"
+        self.folder.mkdir()
+        self._chats = []
+        self.providers(main="openai")
+
+    def providers(self, **kinds):
+        listed = [
+            provider(self.mock, kind, name, model=f"{name}-1") for name, kind in kinds.items()
+        ]
+        self.home.configure(providers=listed, retries=0)
+
+    def run(self, *arguments, **options):
+        done = self.home.run(*arguments, **{"cwd": self.folder} | options)
+        assert "Traceback" not in done.stderr
+        assert "A tool failed" not in done.stderr
+        return done
+
+    def ok(self, *arguments, **options):
+        done = self.run(*arguments, **options)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    def call(self, name, arguments, *flags, **options):
+        """Has one call made in an unattended run, and returns its result."""
+        self.mock.once(calling((name, arguments)), Answer())
+        self.ok("-e", "Go", *flags, **options)
+        return results(self.mock.last)[-1]
+
+    def chat(self, *arguments, **env):
+        self._chats.append(Chat(self, arguments, env))
+        return self._chats[-1]
+
+    def close(self):
+        for chat in self._chats:
+            chat.close()
+
+
+class Chat:
+    """A `shepherd --json` process."""
+
+    def __init__(self, desk, arguments, env):
+        self.home, self.mock, self.folder = desk.home, desk.mock, desk.folder
+        self.process = subprocess.Popen(
+            [desk.home.command, "--json", *map(str, arguments)],
+            env=desk.home.env | env,
+            cwd=desk.folder,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+
+    def send(self, text):
+        print(json.dumps({"type": "user", "content": text}), file=self.process.stdin, flush=True)
+
+    def until(self, *kinds):
+        events = []
+        while not events or events[-1]["type"] not in kinds:
+            line = self.process.stdout.readline()
+            assert line, self.process.stderr.read()
+            events.append(json.loads(line))
+        return events
+
+    def say(self, text):
+        self.send(text)
+        return self.until("done")
+
+    def command(self, line):
+        self.send(line)
+        last = self.until("system", "error")[-1]
+        return last.get("content", last.get("message"))
+
+    def call(self, name, **arguments):
+        self.mock.once(calling((name, arguments)), Answer())
+        assert self.say("Go")[-1]["outcome"] == "answered"
+        return results(self.mock.last)[-1]
+
+    def shell(self, command, **arguments):
+        return self.call("shell", command=command, **arguments)
+
+    def close(self):
+        self.process.terminate()
+        _, errors = self.process.communicate(timeout=10)
+        assert "Traceback" not in errors
+        assert "A tool failed" not in errors

@@ -1,0 +1,46 @@
+"""Runs `shepherd` in tmux, and reads what a person would see."""
+
+import subprocess
+import tempfile
+
+from tests.support.shepherd import until
+
+
+class Screen:
+    def __init__(self, home, folder, *arguments, **env):
+        self._folder = tempfile.TemporaryDirectory()
+        variables = [
+            f"{name}={value}" for name, value in (home.env | {"TERM": "screen"} | env).items()
+        ]
+        command = ["env", "-i", *variables, home.command, *arguments]
+        wrapped = ["sh", "-c", 'trap : INT; "$@"; echo "exit code $?"; read x', "sh", *command]
+        self._tmux("-f", "/dev/null", "new", "-d", "-x", "100", "-y", "30", "-c", folder, *wrapped)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        shown = self.text()
+        self._tmux("kill-server")
+        self._folder.cleanup()
+        assert "Traceback" not in shown
+
+    def press(self, *keys):
+        self._tmux("send-keys", *keys)
+
+    def answer(self, question, text):
+        self.wait_for(question)
+        self.press(text, "Enter")
+
+    def text(self, *options):
+        return self._tmux("capture-pane", "-p", "-S", "-500", *options)
+
+    def wait_for(self, text, times=1):
+        try:
+            return until(lambda: (shown := self.text()).count(text) >= times and shown, 20)
+        except AssertionError:
+            raise AssertionError(self.text()) from None
+
+    def _tmux(self, *words):
+        command = ["tmux", "-u", "-S", f"{self._folder.name}/socket", *words]
+        return subprocess.run(command, check=True, capture_output=True, text=True).stdout
