@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: run test test-real lint format bench lock
+.PHONY: run test test-real drills lint format bench lock
 
 run: .venv/.run
 	$(BIN)/shepherd quickstart $(ARGS)
@@ -16,6 +16,9 @@ test-real: .venv/.dev
 	$(BIN)/python -m tests.real.parts
 	$(BIN)/pytest -m install --timeout 1200
 	unshare --net --map-root-user sh -c 'ip link set lo up && $(BIN)/pytest -m real --timeout 300'
+
+drills: .venv/.dev
+	$(BIN)/pytest -m drill --timeout 900 -s
 
 lint: .venv/.dev
 	$(BIN)/ruff check

@@ -16,6 +16,7 @@ from benchmarks import gateways
 from benchmarks.assistant import assistant
 from benchmarks.gateways import running
 from benchmarks.load import WrongReplyError, connect, heads, measure
+from benchmarks.memory import million, recall
 from benchmarks.tables import cell, table
 from benchmarks.upstream import GAP_SECONDS, Upstream
 from benchmarks.workloads import AGENT, CLIENTS, MODEL, OTHER, SMALL, STREAM, USUAL, request
@@ -169,7 +170,7 @@ async def commands(_):
 
 SUITES = {
     suite.__name__: suite
-    for suite in (relay, translation, pairs, sizes, crowd, commands, assistant)
+    for suite in (relay, translation, pairs, sizes, crowd, commands, assistant, recall, million)
 }
 
 

@@ -1,6 +1,7 @@
 """What one configuration gives to every turn: its models, its tools, and each caller's rights."""
 
 import asyncio
+import hashlib
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
@@ -12,6 +13,7 @@ from shepherd_svc.backends.gateway import Gateway
 from shepherd_svc.backends.redact import Redactor
 from shepherd_svc.config.secrets import SecretStore
 from shepherd_svc.config.settings import AssistantSettings
+from shepherd_svc.memory.memory import Memory, MemoryFile, owners_for
 from shepherd_svc.system.errors import SetupError
 from shepherd_svc.system.exact import resolved
 from shepherd_svc.system.files import private_dir
@@ -19,7 +21,7 @@ from shepherd_svc.system.paths import data_dir
 from shepherd_svc.tools.access import Approver, Rights
 from shepherd_svc.tools.builtin import builtin_tools
 from shepherd_svc.tools.places import Places
-from shepherd_svc.tools.tool import Tool
+from shepherd_svc.tools.tool import Tool, TurnState
 from shepherd_svc.tools.toolbox import Toolbox, is_enabled
 
 
@@ -30,7 +32,9 @@ class Assistant:
         settings: AssistantSettings,
         secrets: SecretStore,
         secret_files: Iterable[Path],
+        memory: MemoryFile | None,
     ) -> None:
+        self._memory = memory
         self.gateway = gateway
         self.settings = settings
         self.places = Places(secret_files)
@@ -46,9 +50,13 @@ class Assistant:
     def offers_any(self, tools: Iterable[Tool]) -> bool:
         return any(is_enabled(tool.name, self.settings.disabled_tools) for tool in tools)
 
-    def owners_toolbox(self, caller: Caller, workspace: Path, approver: Approver | None) -> Toolbox:
+    def owners_toolbox(
+        self, caller: Caller, workspace: Path, approver: Approver | None, origin: str
+    ) -> Toolbox:
         """Still empty."""
-        home = _own_folder(data_dir() / "shell-home")
+        # One for each workspace, or one project's commands could plant settings for another's.
+        name = hashlib.sha256(bytes(workspace)).hexdigest()[:16]
+        home = _own_folder(data_dir() / "shell-homes" / name)
         rights = Rights(
             self.places,
             self.settings,
@@ -58,7 +66,7 @@ class Assistant:
             shell_network=True,
             approver=approver,
         )
-        return self._toolbox(caller, rights)
+        return self._toolbox(caller, rights, origin)
 
     def keys_toolbox(self, caller: Caller) -> Toolbox:
         # By id, so that a new key with an old one's name starts with nothing.
@@ -68,11 +76,14 @@ class Assistant:
         rights = Rights(
             self.places, self.settings, workspace, home, is_owner=False, shell_network=network
         )
-        return self._toolbox(caller, rights).adding(self.tools)
+        return self._toolbox(caller, rights, "API").adding(self.tools)
 
-    def _toolbox(self, caller: Caller, rights: Rights) -> Toolbox:
+    def _toolbox(self, caller: Caller, rights: Rights, origin: str) -> Toolbox:
         audit = partial(self.gateway.meter.ran_tool, caller.key.name, caller.request_id)
-        return Toolbox(rights, self.settings, self._mask, audit, self._slots[caller.key.id])
+        settings, slots = self.settings, self._slots[caller.key.id]
+        owners = owners_for(caller.key, settings.user_id)
+        memory = Memory(self._memory, owners, settings.max_db_size) if self._memory else None
+        return Toolbox(rights, settings, self._mask, audit, slots, memory, TurnState(origin))
 
     def _mask(self, data: bytes) -> bytes:
         """For a key that the user has also left in the workspace, as in a .env file."""

@@ -5,7 +5,7 @@ from typing import BinaryIO
 
 from msgspec import structs
 
-from shepherd_svc.chat.messages import Content, File, Image, Message, Part, Text, ToolResult
+from shepherd_svc.chat.messages import Content, File, Image, Part, Text, ToolResult
 from shepherd_svc.system.errors import SetupError
 from shepherd_svc.system.paths import user_path
 from shepherd_svc.wire.media import attachment, sniffed_type
@@ -37,15 +37,7 @@ def as_text(name: str, content: bytes) -> str:
     raise SetupError(f"{name} is not UTF-8 text. If it is text, save it as UTF-8.")
 
 
-def without_media(messages: list[Message]) -> list[Message] | None:
-    """None if that changes nothing. The question being asked keeps its own attachments."""
-    plain = [Message(message.role, list(map(_plain, message.parts))) for message in messages]
-    if not any(type(part) is ToolResult for part in messages[-1].parts):
-        plain[-1] = messages[-1]
-    return None if plain == messages else plain
-
-
-def _plain(part: Part) -> Part:
+def without_media(part: Part) -> Part:
     if type(part) is ToolResult:
         content = [each if type(each) is Text else _NOT_SHOWN for each in part.parts()]
         return structs.replace(part, content=content)

@@ -1,7 +1,10 @@
 """`ask_<provider>`: a tool that puts a question to another provider's model."""
 
 from collections.abc import Awaitable, Callable
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Annotated
+
+from msgspec import structs
 
 from shepherd_svc.agent.events import LimitError
 from shepherd_svc.backends.factory import Connected
@@ -10,6 +13,7 @@ from shepherd_svc.chat.events import Reason, Reply
 from shepherd_svc.chat.messages import Message, Text
 from shepherd_svc.chat.prompt import Prompt
 from shepherd_svc.chat.repair import legal_name
+from shepherd_svc.config.providers import Provider
 from shepherd_svc.tools.errors import ToolError
 from shepherd_svc.tools.tool import Effect, Output, Tool, Use, about, tool
 
@@ -17,28 +21,29 @@ _ROLE = "Another model is consulting you. It gets your last message, and nothing
 CONSULTED = Prompt([Message("system", [Text(_ROLE)])])
 
 
-@tool()
-async def _question(
-    use: Use, prompt: Annotated[str, about("The whole task.", min_length=1)]
-) -> Output:
-    return prompt
+def tool_name(provider: str) -> str:
+    return legal_name(f"ask_{provider}")
 
 
 def consultant(connected: Connected, ask: Callable[[Connected, str], Awaitable[Reply]]) -> Tool:
     provider = connected.provider
 
-    async def run(use: Use, arguments: dict[str, Any]) -> Output:
-        question = str(await _question.run(use, arguments))
+    @tool(Effect.DELEGATES)
+    async def run(
+        use: Use, prompt: Annotated[str, about("The whole task.", pattern=r"\S")]
+    ) -> Output:
         try:
-            reply = await ask(connected, question)
+            reply = await ask(connected, prompt)
         except (ChatError, LimitError) as error:
             raise ToolError(f"{provider.name} gave no answer. {error}") from None
         cut = "" if reply.finish.reason is Reason.STOP else "\n[It was cut short.]"
         return "".join([part.text for part in reply.parts if type(part) is Text]) + cut
 
-    description = (
-        f"Ask {provider.name} ({connected.model or provider.type}), another model. It has the same "
-        "tools as you, and sees nothing of this conversation."
+    return structs.replace(run, name=tool_name(provider.name), description=description_of(provider))
+
+
+def description_of(provider: Provider) -> str:
+    return (
+        f"Ask {provider.name} ({Path(provider.model).name or provider.type}), another model. It "
+        "has the same tools as you, and sees nothing of this conversation."
     )
-    name = legal_name(f"ask_{provider.name}")
-    return Tool(name, description, _question.parameters, run, Effect.DELEGATES)

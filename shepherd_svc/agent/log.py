@@ -12,6 +12,8 @@ import apsw
 from msgspec import Struct, json
 
 from shepherd_svc.agent.claims import Claim
+from shepherd_svc.agent.eviction import Kept
+from shepherd_svc.agent.gauge import Gauge
 from shepherd_svc.agent.history import History
 from shepherd_svc.chat.messages import (
     Content,
@@ -32,7 +34,8 @@ _MIGRATIONS = [
         id INTEGER PRIMARY KEY AUTOINCREMENT, name TEXT NOT NULL UNIQUE COLLATE NOCASE,
         folder BLOB NOT NULL, model TEXT NOT NULL DEFAULT '',
         -- The model is shown the messages after this one.
-        context_after INTEGER NOT NULL DEFAULT 0
+        context_after INTEGER NOT NULL DEFAULT 0, has_evicted INTEGER NOT NULL DEFAULT 0,
+        archived_to INTEGER NOT NULL DEFAULT 0, gauge BLOB NOT NULL DEFAULT '{}'
     );
     CREATE TABLE messages (
         id INTEGER PRIMARY KEY AUTOINCREMENT, session INTEGER NOT NULL, time REAL NOT NULL,
@@ -70,71 +73,78 @@ class SessionLog(History):
     """One open session. No other process can open it meanwhile."""
 
     def __init__(self, path: Path, name: str | None, folder: Path) -> None:
-        name = (
-            _checked(name)
-            if name is not None
-            else f"{time.strftime('%m%d')}-{secrets.token_hex(3)}"
-        )
+        unnamed = f"{time.strftime('%m%d')}-{secrets.token_hex(3)}"
         db = connect(path, _MIGRATIONS, wal=True)
         with explained(path), transaction(db):
-            self._id, self.name, self.model, after = db.execute(
+            self._id, name, self.model, after, *state = db.execute(
                 "INSERT INTO sessions (name, folder) VALUES (?, ?) ON CONFLICT DO UPDATE"
-                " SET folder = excluded.folder RETURNING id, name, model, context_after",
-                (name, bytes(folder)),
+                " SET folder = excluded.folder"
+                " RETURNING id, name, model, context_after, has_evicted, archived_to, gauge",
+                (unnamed if name is None else _checked(name), bytes(folder)),
             ).get
+            super().__init__("session", str(name))
             self._claim = Claim(path, self._id, self.name)
-            query = "SELECT body FROM messages WHERE session = ? AND id > ? ORDER BY id"
-            super().__init__(decoded(body) for (body,) in db.execute(query, (self._id, after)))
+            self.has_evicted, self._archived_to, gauge = state
+            self.gauge = json.decode(gauge, type=Gauge)
+            query = "SELECT id, time, body FROM messages WHERE session = ? AND id > ? ORDER BY id"
+            rows = db.execute(query, (self._id, after))
+            self.kept = [Kept.whole(number, when, decoded(body)) for number, when, body in rows]
         self._worker = Worker(db)
 
     async def add(self, message: Message) -> None:
-        row = (self._id, time.time(), json.encode(message))
-        statement = "INSERT INTO messages VALUES (NULL, ?, ?, ?)"
-        await self._write(statement, row, lambda: self._append(message))
+        now = time.time()
+        await self._write(
+            "INSERT INTO messages VALUES (NULL, ?1, ?2, ?3) RETURNING id",
+            (now, json.encode(message)),
+            lambda number: self.kept.append(Kept.whole(number, now, message)),
+        )
 
     async def retract(self) -> None:
-        newest = "SELECT max(id) FROM messages WHERE session = ?"
-        await self._write(f"DELETE FROM messages WHERE id = ({newest})", (self._id,), self._pop)
+        """Takes the last message back."""
+        statement = "DELETE FROM messages WHERE session = ? AND id = ?"
+        await self._write(statement, (self.kept[-1].number,), lambda _: self.kept.pop())
 
     async def clear(self) -> None:
-        newest = "SELECT ifnull(max(id), 0) FROM messages WHERE session = ?1"
-        statement = f"UPDATE sessions SET context_after = ({newest}) WHERE id = ?1"
-        await self._write(statement, (self._id,), lambda: History.__init__(self))
+        self.kept, self.has_evicted = [], False
+        await self.settle()
 
-    async def note_model(self, model: str) -> None:
-        if model != self.model:
-            statement = "UPDATE sessions SET model = ? WHERE id = ?"
-            await self._write(statement, (model, self._id), lambda: setattr(self, "model", model))
+    async def settle(self) -> None:
+        newest = "SELECT ifnull(max(id), 0) FROM messages WHERE session = ?1"
+        after = self.kept[0].number - 1 if self.kept else None
+        await self._write(
+            f"UPDATE sessions SET context_after = ifnull(?2, ({newest})), has_evicted = ?3,"
+            " archived_to = ?4, gauge = ?5, model = ?6 WHERE id = ?1",
+            (after, self.has_evicted, self._archived_to, json.encode(self.gauge), self.model),
+        )
 
     async def close(self) -> None:
         unused = "NOT EXISTS (SELECT * FROM messages WHERE session = ?1)"
         try:
-            await self._write(f"DELETE FROM sessions WHERE id = ?1 AND {unused}", (self._id,), bool)
+            await self._write(f"DELETE FROM sessions WHERE id = ?1 AND {unused}", ())
         finally:
             await self._worker.close()
             self._claim.close()
 
     async def _write(
-        self, statement: str, values: tuple[Any, ...], then: Callable[[], object]
+        self, statement: str, values: tuple[Any, ...], then: Callable[[Any], object] | None = None
     ) -> None:
-        """What is in memory follows what is on disk, even if the turn is cancelled meanwhile."""
-        writing = self._worker.run(lambda db: db.execute(statement, values).fetchall())
+        """`then` keeps this object as the disk is, even if the turn is cancelled meanwhile."""
+        writing = self._worker.run(lambda db: db.execute(statement, (self._id, *values)).get)
         try:
             await asyncio.shield(writing)
-        except asyncio.CancelledError:
-            await writing
-            then()
-            raise
-        then()
+        finally:
+            result = await writing
+            if then:
+                then(result)
 
 
 def sessions_at(path: Path) -> AbstractContextManager[apsw.Connection]:
     return opened(path, _MIGRATIONS, wal=True)
 
 
-def id_of(db: apsw.Connection, name: str) -> int | None:
-    session: int | None = db.execute("SELECT id FROM sessions WHERE name = ?", (name,)).get
-    return session
+def find(db: apsw.Connection, name: str) -> tuple[int, str] | None:
+    """Its id, and its name as it is spelt."""
+    return next(iter(db.execute("SELECT id, name FROM sessions WHERE name = ?", (name,))), None)
 
 
 class Listed(Struct):

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from msgspec import Struct, field, json, structs
 
-from shepherd_svc.agent.attachments import without_media
-from shepherd_svc.agent.consult import CONSULTED, consultant
+from shepherd_svc.agent.consult import CONSULTED, consultant, tool_name
+from shepherd_svc.agent.context import Context
 from shepherd_svc.agent.events import (
     Emit,
     LimitError,
@@ -18,12 +18,13 @@ from shepherd_svc.agent.events import (
 )
 from shepherd_svc.agent.history import History
 from shepherd_svc.agent.model import Model, name_for
+from shepherd_svc.agent.recall import recalled
+from shepherd_svc.backends.backend import BYTES_PER_TOKEN
 from shepherd_svc.backends.factory import Connected
-from shepherd_svc.backends.tokens import estimate_tokens
-from shepherd_svc.chat.errors import ChatError, Fault
 from shepherd_svc.chat.events import ReasoningDelta, Reply, TextDelta
 from shepherd_svc.chat.messages import Message, Part, Text, ToolCall
 from shepherd_svc.chat.prompt import Prompt
+from shepherd_svc.system.errors import SetupError
 from shepherd_svc.tools.tool import Effect, Tool
 from shepherd_svc.tools.toolbox import Toolbox
 from shepherd_svc.wire.freeform import arguments_object
@@ -45,11 +46,12 @@ class Agent(Struct, frozen=True):
     turn: Turn
     via: tuple[str, ...] = ()
 
-    async def take_turn(self, history: History) -> Reply:
+    async def take_turn(self, history: History, question: str = "") -> Reply:
+        """What bears on `question` is recalled first."""
         seconds = self.toolbox.settings.turn_timeout
         try:
             async with asyncio.timeout(seconds):
-                return await self._answer(history)
+                return await self._answer(history, question)
         except TimeoutError:
             raise LimitError(f"The turn was stopped after {seconds:g} s (turn_timeout).") from None
 
@@ -66,26 +68,38 @@ class Agent(Struct, frozen=True):
             if each is not but and (not each.model or router.allows(each, key))
         ]
 
-    async def _answer(self, history: History) -> Reply:
+    async def _answer(self, history: History, question: str) -> Reply:
         toolbox, most = self.all_tools(), self.toolbox.settings.max_tool_rounds
-        opening = structs.replace(self.opening, tools=toolbox.declared())
-        overhead = estimate_tokens(opening)
+        context = Context(self.model, self.opening, toolbox, history, self._notify)
+        if question:
+            await self._recall(question, history, context.result_tokens())
         while self.turn.rounds < most:
-            reply = await self._reply(opening, overhead, history)
+            self.turn.rounds += 1  # first, so that consulted models can't all take the last one
+            reply = await self._reply(context, history)
             calls = [part for part in reply.parts if type(part) is ToolCall]
             if not calls:
                 return reply
             try:
+                toolbox.turn.room = context.result_tokens() * BYTES_PER_TOKEN
                 await self._run_together(calls, toolbox, history)
             except BaseException:
                 await history.close_calls()
                 raise
-            self.turn.rounds += 1
-            if opening.tool_choice:  # a demand for a call has been met
-                opening = structs.replace(opening, tool_choice=None)
         raise LimitError(f"The turn was stopped after {most} rounds (max_tool_rounds).")
 
-    async def _reply(self, opening: Prompt, overhead: int, history: History) -> Reply:
+    async def _recall(self, question: str, history: History, tokens: int) -> None:
+        in_view = [*self.opening.messages, *(each.shown for each in history.kept)]
+        try:
+            text = await recalled(question, in_view, self.toolbox, tokens)
+        except (SetupError, OSError) as error:
+            return self._notify(f"Nothing could be recalled. {error}")
+        if text and not history.kept:  # the prompt is a client's, and is part of the opening
+            await history.add(Message("user", []))
+        if text:
+            history.kept[-1] = history.kept[-1].showing(history.kept[-1].message.parts, text)
+        return None
+
+    async def _reply(self, context: Context, history: History) -> Reply:
         said: list[str] = []
 
         def on_words(delta: TextDelta | ReasoningDelta) -> None:
@@ -94,23 +108,8 @@ class Agent(Struct, frozen=True):
             if not self.via:
                 self.turn.emit(delta)
 
-        async def ask(messages: list[Message]) -> Reply:
-            prompt = structs.replace(opening, messages=opening.messages + messages)
-            tokens = overhead + history.tokens
-            return await self.model.reply(
-                prompt, tokens, history.earlier, on_words, self.turn.spent.add
-            )
-
         try:
-            try:
-                reply = await ask(history.messages)
-            except ChatError as error:
-                # One picture must not end a conversation with a model that can't see.
-                plain = error.fault is Fault.BAD_REQUEST and without_media(history.messages)
-                if said or not plain:
-                    raise
-                reply = await ask(plain)
-                self.turn.emit(Notice("This model was not shown the earlier images and files."))
+            reply = await context.reply(on_words, self.turn.spent.add)
         except BaseException:
             if said:  # the user has seen it
                 await history.add(Message("assistant", [Text("".join(said))]))
@@ -119,6 +118,9 @@ class Agent(Struct, frozen=True):
         if not self.via:
             self.turn.emit(ReplyEnded(reply.finish.reason, self.turn.spent))
         return reply
+
+    def _notify(self, text: str) -> None:
+        self.turn.emit(Notice(text))
 
     async def _run_together(
         self, calls: Sequence[ToolCall], toolbox: Toolbox, history: History
@@ -148,7 +150,9 @@ class Agent(Struct, frozen=True):
         model = structs.replace(self.model, name=await name_for(connected))
         via = (*self.via, connected.provider.name)
         other = structs.replace(self, model=model, opening=CONSULTED, via=via)
-        return await other.take_turn(History([Message("user", [Text(question)])]))
+        history = History(tool_name(connected.provider.name))
+        await history.add(Message("user", [Text(question)]))
+        return await other.take_turn(history)
 
 
 def _storable(part: Part) -> Part:

@@ -10,6 +10,7 @@ from shepherd_svc.backends.backend import BYTES_PER_TOKEN, Call
 from shepherd_svc.backends.earlier import EarlierTurns
 from shepherd_svc.backends.factory import Connected
 from shepherd_svc.backends.gateway import Gateway
+from shepherd_svc.backends.routing import Deployment
 from shepherd_svc.chat.errors import ChatError, bad_request
 from shepherd_svc.chat.events import Delta, Finish, ReasoningDelta, Reply, Start, TextDelta, fold
 from shepherd_svc.chat.messages import Message, Reasoning, Text
@@ -41,7 +42,20 @@ class Model(Struct, frozen=True):
 
     @property
     def provider(self) -> Connected:
-        return self.gateway.router.route(self.name, self.caller.key).deployments[0].connected
+        return self._deployments()[0].connected
+
+    def known_window(self) -> int | None:
+        """The smallest of those that might answer, as far as is known without asking."""
+        sizes = (each.connected.backend.known_window(each.model) for each in self._deployments())
+        return min(filter(None, sizes), default=None)
+
+    async def window(self) -> int | None:
+        asked = [
+            each.connected.backend.learn_window(each.model, self.caller.hops)
+            for each in self._deployments()
+        ]
+        await asyncio.gather(*asked)
+        return self.known_window()
 
     async def reply(
         self,
@@ -60,8 +74,15 @@ class Model(Struct, frozen=True):
         call = Call(NATIVE, "generate", body, size, self.name, self.stream, caller.key, caller.hops)
         call.request_id, call.on_entry = caller.request_id or new_id("turn_"), on_entry
         call.earlier = earlier
-        await self.gateway.serve(call, sink)
+        try:
+            await self.gateway.serve(call, sink)
+        except ChatError as error:
+            error.after_output = sink.started
+            raise
         return sink.reply()
+
+    def _deployments(self) -> list[Deployment]:
+        return self.gateway.router.route(self.name, self.caller.key).deployments
 
 
 async def name_for(connected: Connected) -> str:
@@ -85,9 +106,10 @@ def _with_cache_marks(messages: list[Message]) -> list[Message]:
 
 
 def _cached(message: Message) -> Message:
-    if not message.parts or isinstance(last := message.parts[-1], Reasoning):
-        return message
-    return Message(message.role, [*message.parts[:-1], structs.replace(last, cache="5m")])
+    """Two parts, since the last may be what was recalled, which a resumed session lacks."""
+    ending = message.parts[-2:] if message.role == "user" else message.parts[-1:]
+    marked = [p if isinstance(p, Reasoning) else structs.replace(p, cache="5m") for p in ending]
+    return Message(message.role, [*message.parts[: -len(ending)], *marked])
 
 
 class _Collector:

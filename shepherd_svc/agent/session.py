@@ -75,6 +75,7 @@ class Session:
 
     async def clear(self) -> None:
         self.attachments = []
+        await self._archive(self.agent())
         await self.log.clear()
 
     async def use(self, name: str) -> None:
@@ -90,12 +91,15 @@ class Session:
             if error.param == "model":
                 raise unknown("provider", name, [*self.provider_names(), *left_out]) from None
             raise SetupError(_for_the_owner(error, name)) from None
-        self.model = name
+        self.model = self.log.model = name
+        await self.log.settle()
 
     def agent(self) -> Agent:
         setup, caller = self.setup, Caller(OWNER)
         assistant, settings = setup.assistant, setup.assistant.settings
-        toolbox = assistant.owners_toolbox(caller, setup.workspace, self._approver)
+        toolbox = assistant.owners_toolbox(
+            caller, setup.workspace, self._approver, f"session {self.log.name}"
+        )
         toolbox = toolbox.adding(setup.tools)
         usual = _USUAL_SYSTEM
         if toolbox.tools and not settings.server_tools:
@@ -112,10 +116,10 @@ class Session:
     async def ask(self, text: str) -> Outcome:
         """Cancelling it stops the turn, and leaves the session whole."""
         began, agent = time.monotonic(), self.agent()
-        parts, self.attachments = [*self.attachments, Text(text)], []
+        attachments, self.attachments = self.attachments, []
         outcome, problem = Outcome.STOPPED, ""
         try:
-            await self._take_turn(agent, Message("user", [*parts]))
+            await self._take_turn(agent, attachments, text)
             outcome = Outcome.ANSWERED
         except LimitError as error:
             outcome, problem = Outcome.LIMITED, str(error)
@@ -135,19 +139,34 @@ class Session:
             why = self.setup.left_out.get(self.model, "Choose another with `/provider use NAME`.")
             raise SetupError(f"'{self.model}' can no longer be used. {why}") from None
 
-    async def _take_turn(self, agent: Agent, prompt: Message) -> None:
+    async def _take_turn(self, agent: Agent, attachments: list[Content], text: str) -> None:
         self._deployment()
-        await self.log.close_calls()
-        await self.log.note_model(self.model)
-        await self.log.add(prompt)
+        log, prompt = self.log, Message("user", [*attachments, Text(text)])
+        await log.close_calls()
+        await log.add(prompt)
+        if attachments:
+            agent.toolbox.turn.sources["an attachment"] = None
         try:
-            reply = await agent.take_turn(self.log)
+            reply = await agent.take_turn(log, text)
         except ChatError as error:
-            if error.fault in _FAULTS_OF_THE_PROMPT and self.log.messages[-1] is prompt:
-                await self.log.retract()
+            if error.fault in _FAULTS_OF_THE_PROMPT and log.kept[-1].message is prompt:
+                await log.retract()
+                if attachments:
+                    self._emit(Notice("That prompt was taken back, with its attachments."))
             raise
+        finally:
+            await self._archive(agent)
+            await log.settle()
         if notice := _ENDED_EARLY.get(reply.finish.reason):
             self._emit(Notice(notice))
+
+    async def _archive(self, agent: Agent) -> None:
+        """What fails here is tried again, at the latest before it is evicted."""
+        try:
+            if agent.toolbox.memory:
+                await self.log.archive(agent.toolbox.memory)
+        except (SetupError, OSError) as error:
+            self._emit(Notice(f"This turn is not in memory yet. {error}"))
 
 
 def _for_the_owner(error: ChatError, model: str) -> str:
@@ -157,5 +176,10 @@ def _for_the_owner(error: ChatError, model: str) -> str:
         return (
             f"Provider '{provider}' refused its key, or has none. Give one with --api-key, or "
             f"save it with `shepherd provider {provider} set api_key`."
+        )
+    if error.fault is Fault.OVERFLOW:
+        return (
+            f"{error.message}\nEven the least of the conversation does not fit beside the system "
+            "prompt, the tools and the reply. Try --notools, or a lower --max-tokens."
         )
     return error.message

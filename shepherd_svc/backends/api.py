@@ -1,6 +1,8 @@
 """A backend that is a provider's HTTP API."""
 
+import asyncio
 import time
+from contextlib import suppress
 
 from msgspec import DecodeError, json
 
@@ -31,6 +33,7 @@ _ANTHROPIC_VERSION = b"anthropic-version: 2023-06-01\r\n"
 _MOST_MODELS = 1024
 _MOST_ADJUSTMENTS = 5
 _LISTING_SECONDS = 60
+_WINDOW_PATIENCE = 3
 # The model behind a name can change.
 _LESSON_SECONDS = 3600
 
@@ -49,6 +52,8 @@ class ApiBackend:
         self._lines = self._lines_with(b"")
         self._models: dict[str, ServedModel] = {}
         self._listing: tuple[float, list[ModelCard]] = (0, [])
+        # By model: until when it is not asked for again, and its window.
+        self._windows: dict[str, tuple[float, int | None]] = {}
 
     async def start(self) -> None:
         """Connections are made as calls need them."""
@@ -96,17 +101,39 @@ class ApiBackend:
         fresh_until, cards = self._listing
         if time.monotonic() < fresh_until:
             return cards
-        path = self._endpoints.models.encode()
-        response = await self._link.request(Request(b"GET", path, self._lines), hops)
+        cards = await self._cards_at(self._endpoints.models, hops)
+        self._listing = (time.monotonic() + _LISTING_SECONDS, cards)
+        return cards
+
+    def known_window(self, model: str) -> int | None:
+        provider = self._provider
+        return provider.num_ctx or provider.context_size or self._windows.get(model, (0, None))[1]
+
+    async def learn_window(self, model: str, hops: int) -> None:
+        if self.known_window(model) or time.monotonic() < self._windows.get(model, (0,))[0]:
+            return
+        cards: list[ModelCard] = []
+        with suppress(ChatError, TimeoutError):
+            async with asyncio.timeout(_WINDOW_PATIENCE):
+                cards = await self._cards_at(self._endpoints.loaded or self._endpoints.models, hops)
+        names = (model, f"{model}:latest", model.removeprefix("models/"))
+        named = [card for card in cards if card.id in names]
+        # A server with one model answers to any name.
+        fitting = named or (cards if len(cards) == 1 and not self._endpoints.loaded else [])
+        if len(self._windows) >= _MOST_MODELS:
+            self._windows.clear()
+        window = fitting[0].context_size if fitting else None
+        self._windows[model] = (time.monotonic() + _LISTING_SECONDS, window)
+
+    async def _cards_at(self, path: str, hops: int) -> list[ModelCard]:
+        response = await self._link.request(Request(b"GET", path.encode(), self._lines), hops)
         if response.status != 200:
             raise self._link.error_of(response, self._dialect.family)
         try:
-            cards = self._dialect.read_models(self._link.redactor.answer(response.body or b""))
+            return self._dialect.read_models(self._link.redactor.answer(response.body or b""))
         except (DecodeError, UnicodeDecodeError, RecursionError):
             message = "The provider's model list can't be read. Check its type and address."
             raise ChatError(Fault.OUTAGE, message) from None
-        self._listing = (time.monotonic() + _LISTING_SECONDS, cards)
-        return cards
 
     def _lines_with(self, relayed: bytes) -> bytes:
         lines = self._link.lines + relayed

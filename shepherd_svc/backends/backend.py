@@ -103,4 +103,10 @@ class Backend(Protocol):
 
     async def models(self, hops: int) -> list[ModelCard]: ...
 
+    def known_window(self, model: str) -> int | None:
+        """In tokens: as it is configured, or as the provider has reported it."""
+
+    async def learn_window(self, model: str, hops: int) -> None:
+        """Asks the provider, unless it has lately been asked. It never fails."""
+
     async def close(self) -> None: ...

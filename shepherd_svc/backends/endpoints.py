@@ -37,6 +37,8 @@ class Endpoints(Struct, frozen=True):
     stream: str | None = None
     count: str | None = None
     stored: str | None = None
+    # Where the windows are listed, if not with the models.
+    loaded: str | None = None
     strict: bool = False
     azure: bool = False
     # The Azure deployment that the address or the settings name.
@@ -91,7 +93,13 @@ def endpoints_of(provider: Provider) -> Endpoints:
             count=f"{root}/v1beta/models/{{model}}:countTokens",
         )
     if preset.dialect == "ollama":
-        return Endpoints(url, f"{root}/api/chat", f"{root}/v1/embeddings", f"{root}/api/tags")
+        return Endpoints(
+            url,
+            f"{root}/api/chat",
+            f"{root}/v1/embeddings",
+            f"{root}/api/tags",
+            loaded=f"{root}/api/ps",
+        )
     responses = preset.dialect == "openai-responses"
     azure_settings = provider.type == "azure" or provider.deployment_name or provider.api_version
     azure_address = _AZURE_HOST.fullmatch(url.host or "") or "/openai/deployments/" in root

@@ -64,6 +64,8 @@ class ChatError(Exception):
         self.final = False
         # The message is the provider's. It may quote a prompt, so it is kept out of the log.
         self.quoted = False
+        # Part of the reply had been given, so asking again would repeat it.
+        self.after_output = False
 
 
 def bad_request(message: str, param: str | None = None) -> ChatError:

@@ -5,12 +5,15 @@ import click
 from shepherd_svc.cli.cpp_flags import explain_command
 from shepherd_svc.system.errors import SetupError, nearest, unknown
 
+_WITHOUT_NAMES = ("engine", "memory")
 _LISTED_WHEN_BARE = ("alias", "apikey", "session", "tools")
 
 
 def rewritten(arguments: list[str], root: click.Group) -> list[str]:
-    """`-c FILE` may stand anywhere, and a name may come before its action."""
-    config, words = _without_config(arguments)
+    """`-c` and `--memory-db` may stand anywhere, and a name may come before its action."""
+    config, words = _without(arguments, "-c", "--config")
+    memory, words = _without(words, "--memory-db")
+    config += memory
     if words and (advice := explain_command(words[0])):
         raise SetupError(advice)
     if words[:1] == ["help"]:
@@ -22,11 +25,11 @@ def rewritten(arguments: list[str], root: click.Group) -> list[str]:
     return [*config, words[0], *_action_first(words[0], actions, words[1:])]
 
 
-def _without_config(arguments: list[str]) -> tuple[list[str], list[str]]:
+def _without(arguments: list[str], *flags: str) -> tuple[list[str], list[str]]:
     for position, word in enumerate(arguments):
         if word == "--":
             break
-        if word in ("-c", "--config") or word.startswith("--config="):
+        if word == flags[0] or word.partition("=")[0] == flags[-1]:
             end = position + (1 if "=" in word else 2)
             if end <= len(arguments):
                 return arguments[position:end], arguments[:position] + arguments[end:]
@@ -34,12 +37,12 @@ def _without_config(arguments: list[str]) -> tuple[list[str], list[str]]:
 
 
 def _action_first(group: str, actions: list[str], words: list[str]) -> list[str]:
-    if words[:1] == ["help"] or words[1:] == ["help"] or (not words and group == "engine"):
+    if words[:1] == ["help"] or words[1:] == ["help"] or (not words and group in _WITHOUT_NAMES):
         return ["--help"]
     if not words or words == ["--json"]:
         return ["list" if group in _LISTED_WHEN_BARE else "show", *words]
     name, *rest = words
-    if name in actions or name.startswith("-") or group == "engine":
+    if name in actions or name.startswith("-") or group in _WITHOUT_NAMES:
         return words
     if group == "config":
         if nearest(name, actions, 0.75):

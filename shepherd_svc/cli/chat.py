@@ -6,7 +6,7 @@ import select
 import signal
 import stat
 import sys
-from collections.abc import AsyncIterable, AsyncIterator, Mapping
+from collections.abc import AsyncIterable, Mapping
 from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
@@ -22,6 +22,7 @@ from shepherd_svc.agent.log import SessionLog, latest_in, sessions_at
 from shepherd_svc.agent.session import Session
 from shepherd_svc.chat.messages import Content
 from shepherd_svc.cli.choices import Choices
+from shepherd_svc.cli.common import FILE_FLAGS
 from shepherd_svc.cli.setups import Setups
 from shepherd_svc.cli.slash import Live
 from shepherd_svc.commands.home import Home
@@ -35,6 +36,7 @@ from shepherd_svc.system.errors import SetupError, nearest
 from shepherd_svc.tools.access import Approver, Need
 from shepherd_svc.tools.toolbox import matches
 
+_PIPE_PATIENCE = 2
 _INTERRUPTED = 128 + signal.SIGINT
 
 
@@ -62,6 +64,10 @@ def chat(home: Home, flags: Mapping[str, Any]) -> int:
         return asyncio.run(_run(home, choices, flags, mode, _attachments(flags)))
     except KeyboardInterrupt:
         return _INTERRUPTED
+    except SetupError as error:
+        if flags.get("json_lines"):
+            jsonl.JsonView().complain(str(error))
+        raise
 
 
 async def _run(
@@ -72,22 +78,23 @@ async def _run(
     view, approver = _view(home, flags, mode, lines)
     try:
         async with AsyncExitStack() as stack:
-            setups = Setups(home, choices, view.show, stack)
-            setup = await setups.first()
             log = await _open_log(home, flags, view)
             stack.push_async_callback(log.close)
-            session = Session(log, setup, view.show, approver)
+            earlier = choices.go_on_with(log.model)
+            setups = Setups(home, choices, view.show, stack)
+            session = Session(log, await setups.first(earlier), view.show, approver)
             session.attachments = attachments
-            earlier = None if choices.names_a_model else log.model
             await _choose(session, earlier, setups.first_provider.name)
             _check_tool_names(choices, session, view)
             if isinstance(view, TerminalView):
                 view.shows_reasoning = lambda: session.setup.assistant.settings.thinking
-            files = {name: flags[name] for name in ("config", "apikey_store") if name in flags}
+            files = {name: flags[name] for name in FILE_FLAGS if name in flags}
             live = Live(session, choices, files)
             if mode.attended:
                 view.tell(_banner(session))
             conversation = Conversation(session, view, partial(setups.refresh, session), live.run)
+            if "prompt" in flags:
+                return await conversation.ask_once(flags["prompt"])
             inputs = _inputs(home, flags, mode, lines, live)
             return await conversation.hold(inputs, attended=mode.attended)
     except asyncio.CancelledError:
@@ -131,11 +138,6 @@ def _remember(home: Home, need: Need) -> None:
 def _inputs(
     home: Home, flags: Mapping[str, Any], mode: _Mode, lines: Lines, live: Live
 ) -> AsyncIterable[str | SetupError]:
-    async def once() -> AsyncIterator[str]:
-        yield flags["prompt"]
-
-    if "prompt" in flags:
-        return once()
     if flags.get("json_lines"):
         return jsonl.prompts()
     if not mode.has_keyboard:
@@ -149,17 +151,25 @@ def _attachments(flags: Mapping[str, Any]) -> list[Content]:
     parts = list(map(attached, flags.get("attach", ())))
     if "prompt" not in flags:
         return parts
-    kind = os.fstat(0).st_mode
-    if (stat.S_ISFIFO(kind) or stat.S_ISREG(kind)) and os.environ.get(
-        "SHEPHERD_INTERACTIVE"
-    ) != "1":
-        if not select.select([0], [], [], 2)[0]:
-            print("Waiting for piped input. If there is none, add </dev/null", file=sys.stderr)
+    if _has_piped_input():
         with os.fdopen(0, "rb", closefd=False) as piped:
             parts += [read_attachment("standard input", piped)] if piped.peek(1) else []
     if not (parts or flags["prompt"].strip()):
         raise SetupError("The prompt after -e is empty. Is the variable that you gave it set?")
     return parts
+
+
+def _has_piped_input() -> bool:
+    kind = os.fstat(0).st_mode
+    if stat.S_ISCHR(kind) or os.environ.get("SHEPHERD_INTERACTIVE") == "1":
+        return False
+    if select.select([0], [], [], _PIPE_PATIENCE)[0]:
+        return True
+    # Programs leave a socket open for a child whether or not they have anything for it.
+    waits = not stat.S_ISSOCK(kind)
+    doing = "Waiting for piped input" if waits else "Going on without piped input, as none came"
+    print(f"{doing}. If there is none, add </dev/null", file=sys.stderr)
+    return waits
 
 
 async def _open_log(home: Home, flags: Mapping[str, Any], view: View) -> SessionLog:
@@ -185,7 +195,8 @@ async def _choose(session: Session, earlier: str | None, default: str) -> None:
         if not earlier:
             raise
         raise SetupError(
-            f"This session used '{earlier}', which can't be used now. Name a provider with -p."
+            f"This session used '{earlier}', which can't be used now. Give the flags that it "
+            "had, or name a provider with -p."
         ) from None
 
 
@@ -205,7 +216,7 @@ def _banner(session: Session) -> str:
         if session.setup.assistant.settings.server_tools
         else f"in {session.setup.workspace}"
     )
-    earlier = f", after {len(session.log.messages)} messages" if session.log.messages else ""
+    earlier = f", after {len(session.log.kept)} messages" if session.log.kept else ""
     lines = [
         f"Shepherd v{__version__}",
         f"Provider: {provider.name} ({provider.type})",

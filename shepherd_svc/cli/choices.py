@@ -16,7 +16,8 @@ from shepherd_svc.config.settings import AssistantSettings, Config, Settings
 from shepherd_svc.config.values import fields_of, read_value
 from shepherd_svc.system.errors import SetupError, unknown
 
-_NAMING_A_MODEL = ("provider", "type", "model", "base_url", "api_key")
+_NAMING_A_PROVIDER = {"provider", "type", "base_url"}
+_TURNING_OFF = {"nostream": "streaming", "nomemory": "recall", "norag": "memory"}
 
 
 class Choices:
@@ -30,17 +31,28 @@ class Choices:
         self._last_resort = last_resort and cache(last_resort)
         self._given = provider_fields(flags)
         self.keyless = _keyless(self._given)
-        self.names_a_model = not self._given.keys().isdisjoint(_NAMING_A_MODEL)
         # Laid over `disabled_tools`.
         self.tool_rules = ["*"] if flags.get("notools") else []
         for flag, mark in (("disable_tools", ""), ("enable_tools", "!")):
             self.tool_rules += [mark + name for name in listed(flags.get(flag, ()))]
-        if self._given.pop("nostream", False):
-            self._given["streaming"] = False
+        self._given |= {setting: False for flag, setting in _TURNING_OFF.items() if flag in flags}
         if file := self._given.get("system_prompt_file"):
             from shepherd_svc.agent.attachments import as_text
 
             self._given["system"] = as_text(file, Path(file).read_bytes())
+
+    def go_on_with(self, earlier: str) -> str | None:
+        """The model that a session had, unless the flags name another. Its provider stays."""
+        given, (provider, _, _) = self._given, earlier.partition("/")
+        if (
+            not earlier
+            or _NAMING_A_PROVIDER & given.keys()
+            or given.get("model", "").endswith(".gguf")
+        ):
+            return None
+        if "model" in given or "api_key" in given:
+            given["provider"] = provider
+        return None if "model" in given else earlier
 
     def has_provider(self) -> bool:
         return bool(_providers(self._home.config.load().providers, self._given))
@@ -55,7 +67,9 @@ class Choices:
         quiet = structs.replace(
             config.settings, **{"log_level": "warning"} | _fields(Settings, self._given)
         )
-        return structs.replace(config, providers=providers, settings=quiet)
+        # The setting is the server's, where it means that tools are published.
+        assistant = structs.replace(config.assistant, server_tools="server_tools" in self._given)
+        return structs.replace(config, providers=providers, settings=quiet, assistant=assistant)
 
     def sampling(self) -> Sampling:
         """The flags', which hold whichever provider answers."""

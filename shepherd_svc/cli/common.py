@@ -21,6 +21,9 @@ Decorator = Callable[[Command], Command]
 
 json_option = option("--json", "as_json", is_flag=True, help="Print JSON.")
 
+# Flags of `shepherd` itself that hold for its subcommands too.
+FILE_FLAGS = ("config", "apikey_store", "memory_database")
+
 # Lets a value begin with a dash, as -1 does.
 TAKES_ANY_VALUE = {"ignore_unknown_options": True}
 

@@ -16,16 +16,16 @@ _REPLACEMENTS = {
     "--warmup --calibration": "token counts come from the provider's own replies",
     "--tui --cliserver": "run `shepherd` for a prompt, or `shepherd --server` for the API",
     "--openapi-server --openapi-base-url": "--server --server-tools publishes /v1/tools",
-    "--truncate": "use `shepherd config max_tool_output SIZE`",
-    "--memtools --memory-db --memory --scheduler": "this version has no memory and no schedule",
+    "--memory": "memory is on for every provider, unless you give --nomemory or --norag",
+    "--scheduler": "this version has no schedule",
 }
 _COMMANDS = {
     "mcp smcp sched": "this version has no MCP client and no schedule",
     "ctl": "GET /status gives a server's state, and SIGTERM stops it cleanly",
 }
 
-# Each turns off something that this version does not do, so its wish is already met.
-ALREADY_SO = ("--nomcp", "--nosched", "--nomemory", "--norag", "--no-tui", "--colors")
+# Each asks for what is so without it.
+ALREADY_SO = ("--nomcp", "--nosched", "--memtools", "--no-tui", "--colors")
 
 
 def explain_flag(flag: str) -> str | None:

@@ -7,7 +7,14 @@ import click
 from click import option
 
 from shepherd_svc import __version__
-from shepherd_svc.cli.common import FILE, PROVIDER_OPTIONS, Decorator, home, with_options
+from shepherd_svc.cli.common import (
+    FILE,
+    FILE_FLAGS,
+    PROVIDER_OPTIONS,
+    Decorator,
+    home,
+    with_options,
+)
 from shepherd_svc.cli.cpp_flags import ALREADY_SO
 from shepherd_svc.system.errors import SetupError
 
@@ -42,6 +49,10 @@ _TOOLS = (
     option("--disable-tools", multiple=True, metavar="NAMES", help="Such as 'shell,http_*'."),
     option("--enable-tools", multiple=True, metavar="NAMES", help="Applied after the above."),
     option("--server-tools", is_flag=True, help="Use the provider's tools; or publish ours."),
+    option("--memory-db", "memory_database", metavar="FILE", help="Keep memory in this file."),
+    option("--nomemory", is_flag=True, help="Recall nothing unasked."),
+    option("--norag", is_flag=True, help="Never open the memory database."),
+    option("--truncate", "truncate_limit", metavar="N", help="Tokens shown of one tool result."),
 )
 
 
@@ -73,7 +84,7 @@ def shepherd(context: click.Context, /, **flags: Any) -> None:
     """
     given = {name: value for name, value in flags.items() if value not in (None, False, ())}
     if context.invoked_subcommand:
-        if given.keys() - {"config", "apikey_store"}:
+        if given.keys() - set(FILE_FLAGS):
             raise SetupError(f"Put flags after `{context.invoked_subcommand}` and its action.")
     elif flags["server"] or flags["list_models"]:
         _refuse(_SESSION, given.keys() - {"no_colors"}, "is for a session. Leave it out.")

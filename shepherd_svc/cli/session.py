@@ -3,7 +3,7 @@
 import click
 from click import argument
 
-from shepherd_svc.cli.common import home, json_option, show_table
+from shepherd_svc.cli.common import home, json_option, root_flag, show_table
 from shepherd_svc.system.terminal import printable_lines
 
 group = click.Group("session", help="Stored conversations. `shepherd -s NAME` goes on with one.")
@@ -41,8 +41,8 @@ def show(name: str, as_json: bool) -> None:
 @group.command()
 @argument("name")
 def remove(name: str) -> None:
-    """Delete a session."""
+    """Delete a session, and its messages in memory."""
     from shepherd_svc.commands import sessions
 
-    sessions.remove(home(), name)
+    sessions.remove(home(), name, root_flag("memory_database"))
     print(f"Removed session '{name}'.")

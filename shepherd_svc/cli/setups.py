@@ -13,6 +13,7 @@ from shepherd_svc.cli.choices import Choices
 from shepherd_svc.cli.wiring import Wiring
 from shepherd_svc.commands.home import Home
 from shepherd_svc.system.errors import SetupError
+from shepherd_svc.tools.memory import MEMORY_TOOLS
 from shepherd_svc.tools.remote import remote_tools
 from shepherd_svc.tools.tool import Tool
 
@@ -33,8 +34,11 @@ class Setups:
         for chatty in ("gateway", "link"):
             logging.getLogger(f"shepherd_svc.backends.{chatty}").setLevel(logging.CRITICAL)
 
-    async def first(self) -> Setup:
+    async def first(self, model: str | None) -> Setup:
+        """`model` is the one that a resumed session had."""
         await self._wiring.start()
+        if resumed := self._wiring.gateway.router.providers.get((model or "").partition("/")[0]):
+            self.first_provider = resumed.provider
         if self._wiring.config.assistant.server_tools:
             self._upstream_tools = await self._fetch_tools()
         return self._setup()
@@ -50,14 +54,17 @@ class Setups:
 
     def _setup(self) -> Setup:
         assistant = self._wiring.assistant()
-        tools = assistant.tools if self._upstream_tools is None else self._upstream_tools
+        tools = assistant.tools
+        if self._upstream_tools is not None:
+            # What this session evicts is in this machine's memory.
+            tools = self._upstream_tools + [each for each in tools if each in MEMORY_TOOLS]
         before, workspace = self._workspace, assistant.places.workspace_for(self._folder)
         if self._upstream_tools is None and assistant.offers_any(tools):
             self._workspace = workspace
             workspace.mkdir(exist_ok=True)
             if workspace != before:
-                why = f"{self._folder} is too close to secrets or to Shepherd's own files"
-                self._emit(Notice(f"Tools work in {workspace}, because {why}."))
+                obstacle = assistant.places.obstacle_in(self._folder)
+                self._emit(Notice(f"Tools work in {workspace}, to keep them from {obstacle}."))
         return Setup(assistant, tools, workspace, self._choices.sampling(), self._wiring.left_out)
 
     async def _fetch_tools(self) -> list[Tool]:

@@ -3,8 +3,9 @@
 import inspect
 import io
 import shlex
-from collections.abc import Iterable, Sequence
-from contextlib import redirect_stdout
+import signal
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
 
 import click
 from click import argument, option
@@ -42,7 +43,8 @@ class Live(Struct):
         if not first.startswith("/") or "\n" in line.strip():
             return None
         if (name := first[1:].lower()) not in slash.commands:
-            guess = nearest(name, slash.commands, 0.8)
+            begun = (each for each in slash.commands if len(name) > 2 and each.startswith(name))
+            guess = next(begun, None) or nearest(name, slash.commands, 0.8)
             if guess and not user_path(first).exists():
                 raise SetupError(f"There is no command {first}. Did you mean /{guess}?")
             return None
@@ -52,8 +54,8 @@ class Live(Struct):
             raise SetupError("A quote is not closed. Close it, or put a \\ before it.") from None
         files = [f"--{flag.replace('_', '-')}={value}" for flag, value in self.files.items()]
         try:
-            with redirect_stdout(io.StringIO()) as printed:
-                arguments = [*files, *(words if name == "help" else rewritten(words, slash))]
+            with redirect_stdout(io.StringIO()) as printed, _interruptible():
+                arguments = [*files, *(["help"] if name == "help" else rewritten(words, slash))]
                 waited_for = slash(arguments, "/", standalone_mode=False, obj=self)
             return await waited_for if inspect.isawaitable(waited_for) else printed.getvalue()
         except (click.ClickException, click.Abort, OSError, ChatError) as error:
@@ -75,9 +77,20 @@ class Live(Struct):
         return names if set(before) & set(actions) else [*actions, *names]
 
 
+@contextmanager
+def _interruptible() -> Iterator[None]:
+    """A command may ask for a key, and while it does the event loop can't see a Ctrl-C."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
 @click.group(commands=SUBCOMMANDS, context_settings={"help_option_names": ["-h", "--help"]})
 @option("-c", "--config", hidden=True)
 @option("--apikey-store", hidden=True)
+@option("--memory-database", hidden=True)
 def slash(**_: str | None) -> None:
     pass
 
@@ -100,8 +113,10 @@ async def use(live: Live, name: str) -> str:
 @click.pass_obj
 async def use_next(live: Live) -> str:
     """Go on with the next provider."""
-    names, now = live.session.provider_names(), live.session.provider.provider.name
-    await live.session.use(name := names[(names.index(now) + 1) % len(names)])
+    names, now = live.session.provider_names(), live.session.model.partition("/")[0]
+    await live.session.use(
+        name := names[(names.index(now) + 1) % len(names) if now in names else 0]
+    )
     return f"Switched to provider: {name}"
 
 

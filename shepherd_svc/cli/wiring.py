@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from shepherd_svc.auth.keyring import Keyring
@@ -23,6 +24,7 @@ from shepherd_svc.system.files import fingerprint
 
 if TYPE_CHECKING:
     from shepherd_svc.agent.assistant import Assistant
+    from shepherd_svc.memory.memory import MemoryFile
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +52,7 @@ class Wiring:
         self._meter = Meter(self._ledger, config.settings, lambda: keyring.stored)
         # The last is the one in use. The others still have calls open.
         self._gateways: list[Gateway] = []
+        self._memories: dict[Path, MemoryFile] = {}
         self._reload_asked = False
 
     @property
@@ -63,9 +66,15 @@ class Wiring:
 
     def assistant(self) -> "Assistant":
         from shepherd_svc.agent.assistant import Assistant
+        from shepherd_svc.memory.memory import MemoryFile
 
-        home, config = self._home, self.config
-        return Assistant(self.gateway, config.assistant, home.secrets, home.secret_files(config))
+        home, settings, memory = self._home, self.config.assistant, None
+        if settings.memory:
+            path = home.memory_file(settings.memory_database)
+            memory = self._memories.setdefault(path, MemoryFile(path))
+        return Assistant(
+            self.gateway, settings, home.secrets, home.secret_files(self.config), memory
+        )
 
     async def reload_if_edited(self, choose: Callable[[], Config]) -> bool:
         """For a terminal, between two turns."""
@@ -111,6 +120,8 @@ class Wiring:
     async def close(self) -> None:
         while self._gateways:
             await self._retire(self._gateways[0])
+        for memory in self._memories.values():
+            await memory.close()
         await self._owners.close()
         await self._ledger.close()
 
@@ -118,6 +129,11 @@ class Wiring:
         """Changes nothing unless it succeeds."""
         settings = config.settings
         key_file = self._home.key_file(settings.apikey_store)
+        assistant = config.assistant
+        if assistant.memory and (
+            self._in_terminal or assistant.server_tools or assistant.use_tools
+        ):
+            self._home.memory_file(assistant.memory_database)
         shared = Shared(settings, self._owners, self._signatures)
         alone = len(config.providers) == 1 and not self._in_terminal
         self.left_out = {}

@@ -12,6 +12,7 @@ from shepherd_svc.agent import log
 from shepherd_svc.agent.claims import Claim
 from shepherd_svc.chat.messages import Message
 from shepherd_svc.commands.home import Home
+from shepherd_svc.commands.memory import shelves_at
 from shepherd_svc.system.errors import unknown
 
 _WORDS_SHOWN = 50
@@ -34,18 +35,24 @@ def sessions(home: Home) -> list[dict[str, Any]]:
 
 def transcript(home: Home, name: str) -> Iterator[Message]:
     with log.sessions_at(home.sessions) as db:
-        yield from log.transcript(db, _find(db, name))
+        yield from log.transcript(db, _find(db, name)[0])
 
 
-def remove(home: Home, name: str) -> None:
+def remove(home: Home, name: str, memory_file: str | None) -> None:
+    """From memory too."""
     with log.sessions_at(home.sessions) as db:
-        session = _find(db, name)
+        session, name = _find(db, name)
         with closing(Claim(home.sessions, session, name)):
+            if (settings := home.config.load().assistant).memory and home.memory_file(
+                memory_file or settings.memory_database
+            ).exists():
+                with shelves_at(home, memory_file, None) as shelves:
+                    shelves.forget(shelves.in_conversation(name, imported_too=False))
             log.remove(db, session)
 
 
-def _find(db: apsw.Connection, name: str) -> int:
-    if (session := log.id_of(db, name.strip())) is None:
+def _find(db: apsw.Connection, name: str) -> tuple[int, str]:
+    if (session := log.find(db, name.strip())) is None:
         names = [each.name for each in log.listed(db)]
         raise unknown("session", name, names, otherwise="`shepherd session list` names them.")
     return session

@@ -37,6 +37,9 @@ def change_setting(home: Home, key: str, text: str | None) -> Any:
     value = None if text is None else storable(read_value(owner, key, text))
     if key == "apikey_store":
         home.key_file(value or "")
+    if key == "memory_database" and value and "$" not in value:
+        file = home.memory_file(value)
+        value = value if value.startswith(("~", "sqlite:")) else str(file)  # whatever the folder
     if key == "default_provider" and value:
         find_provider(home.config.load().providers, value)
     with home.config.editing() as document:

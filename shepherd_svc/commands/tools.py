@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from shepherd_svc.chat.repair import legal_name
+from shepherd_svc.agent.consult import description_of, tool_name
 from shepherd_svc.commands.home import Home
 from shepherd_svc.config.file import put
 from shepherd_svc.config.hosts import HostRule
@@ -20,7 +20,7 @@ def descriptions(home: Home, config: Config) -> dict[str, str]:
     """Of every tool that there is under this configuration, by name."""
     found = {tool.name: tool.description for tool in builtin_tools(config.assistant, home.secrets)}
     for provider in config.providers if len(config.providers) > 1 else ():
-        found[legal_name(f"ask_{provider.name}")] = f"Ask {provider.name}, from another provider."
+        found[tool_name(provider.name)] = description_of(provider)
     return found
 
 
@@ -68,7 +68,9 @@ def allow(home: Home, kind: str, target: str, *, for_keys: bool = False, undo: b
             if not undo and Places(home.secret_files(config)).forbids(
                 path, writing=kind == "write"
             ):
-                raise SetupError(f"{path} can't be allowed: secrets or Shepherd itself are there.")
+                raise SetupError(
+                    f"{path} can't be allowed: it can hold secrets, or code of Shepherd's."
+                )
             target = str(path)
         if undo and target not in entries:
             raise unknown("entry", target, entries, otherwise=f"See `shepherd config {setting}`.")

@@ -17,8 +17,7 @@ MIB = 1024 * 1024
 # The C++ Shepherd's keys that this version keeps in the file and does not read.
 KEPT_KEYS = (
     *("auto_provider", "calibration", "warmup", "mcp_servers", "smcp_servers", "schedulers"),
-    *("models_file", "user_id", "truncate_limit"),
-    *("rag_context_injection", "rag_relevance_threshold", "rag_max_results"),
+    *("models_file", "rag_context_injection"),
 )
 
 
@@ -72,15 +71,28 @@ class AssistantSettings(Struct, frozen=True, kw_only=True):
     max_tool_rounds: Positive = 100
     max_ask_depth: Count = 3
     max_parallel_tools: Positive = 16
-    max_tool_output: Size = Size(48 * 1024)
+    max_tool_output: Size = Size(MIB)
     tool_timeout: Seconds = 600
     turn_timeout: Seconds = 3600
+
+    memory: bool = True
+    memory_database: str = ""
+    max_db_size: Size = Size(10 * 1024 * MIB)
+    # The local user's name in the C++ Shepherd's tables.
+    user_id: str = ""
+    recall: bool = True
+    rag_max_results: Count = 3
+    rag_relevance_threshold: Annotated[float, Meta(ge=0, le=1)] = 0.3
+    # In tokens. 0 goes by the window.
+    truncate_limit: Count = 0
 
     web_search_provider: Literal["", "brave", "searxng", "duckduckgo"] = ""
     web_search_api_key: str = ""
     web_search_instance_url: str = ""
 
     def __post_init__(self) -> None:
+        if self.max_db_size < MIB:
+            raise SetupError("'max_db_size' must be at least 1M.")
         for entry in (*self.allow_net, *self.keys_allow_net):
             HostRule.read(entry)
         for entry in (*self.allow_read, *self.allow_write):
@@ -92,8 +104,6 @@ class SharedSettings(Struct, frozen=True, kw_only=True):
     """The C++ Shepherd's settings, which can be edited here. This version has no use for them."""
 
     tui: bool = False
-    max_db_size: Size = Size(10 * 1024 * MIB)
-    memory_database: str = ""
     auth_mode: Literal["", "none", "json", "msi"] = ""
 
 

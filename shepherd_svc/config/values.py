@@ -112,7 +112,7 @@ def _tidied(wanted: inspect.Type, key: str, value: Any) -> Any:
         return _WORDS[text.lower()]
     if isinstance(wanted, inspect.LiteralType):
         if text.lower() not in wanted.values:
-            raise unknown(f"{key} value", text, map(str, wanted.values))
+            raise unknown(f"{key} value", text, filter(None, map(str, wanted.values)))
         return text.lower()
     if isinstance(wanted, inspect.DictType | inspect.StructType) or text.startswith('["'):
         return json.loads(text)

@@ -2,7 +2,7 @@
 
 import asyncio
 import signal
-from collections.abc import AsyncIterable, Awaitable, Callable
+from collections.abc import AsyncIterable, Awaitable, Callable, Coroutine
 from typing import Protocol
 
 from msgspec import Struct
@@ -38,14 +38,22 @@ class Conversation(Struct):
         async for given in inputs:
             if isinstance(given, str) and given.strip() in _FAREWELLS:
                 break
-            code = await self._stoppable(given)
+            code = await self._stoppable(self._take(given))
             first_failure = first_failure or code
             if code == EXIT_CODES[Outcome.STOPPED] and not attended:
                 return code
         return 0 if attended else first_failure
 
-    async def _stoppable(self, given: str | SetupError) -> int:
-        loop, work = asyncio.get_running_loop(), asyncio.create_task(self._take(given))
+    async def ask_once(self, prompt: str) -> int:
+        """It is never a command, since a script may have it from anywhere."""
+
+        async def ask() -> int:
+            return EXIT_CODES[await self.session.ask(prompt)]
+
+        return await self._stoppable(ask())
+
+    async def _stoppable(self, job: Coroutine[None, None, int]) -> int:
+        loop, work = asyncio.get_running_loop(), asyncio.create_task(job)
         loop.add_signal_handler(signal.SIGINT, lambda: work.cancelling() or work.cancel())
         try:
             return await work
@@ -60,7 +68,7 @@ class Conversation(Struct):
         try:
             if isinstance(given, SetupError):
                 raise given
-            if not (given.strip() or self.session.attachments):
+            if not given.strip():
                 return 0
             await self.refresh()
             if (printed := await self.command(given)) is None:

@@ -14,7 +14,9 @@ from shepherd_svc.system.files import locked
 _BUSY_TIMEOUT_MS = 10_000
 
 
-def connect(path: Path, migrations: Sequence[str], *, wal: bool) -> apsw.Connection:
+def connect(
+    path: Path, migrations: Sequence[str], *, wal: bool, shrinking: bool = False
+) -> apsw.Connection:
     """`migrations` is append-only: a database's format version is how many it has had."""
     with locked(path), explained(path):
         if not path.exists():
@@ -25,6 +27,8 @@ def connect(path: Path, migrations: Sequence[str], *, wal: bool) -> apsw.Connect
         if version > len(migrations):
             db.close()
             raise SetupError(f"{path} was written by a newer Shepherd. Upgrade this one.")
+        if shrinking and not db.pragma("page_count"):
+            db.pragma("auto_vacuum", "incremental")  # which only a new file can be given
         if wal:
             db.pragma("journal_mode", "wal")
             db.pragma(
@@ -51,6 +55,17 @@ def transaction(db: apsw.Connection) -> Iterator[None]:
     try:
         yield
         db.execute("COMMIT")
+    finally:
+        if db.in_transaction:
+            db.execute("ROLLBACK")
+
+
+@contextmanager
+def snapshot(db: apsw.Connection) -> Iterator[None]:
+    """All that is read in it is of one moment. It keeps no writer waiting."""
+    db.execute("BEGIN")
+    try:
+        yield
     finally:
         if db.in_transaction:
             db.execute("ROLLBACK")

@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from shepherd_svc.system.errors import SetupError
 
@@ -32,15 +32,22 @@ def locked(path: Path) -> Iterator[None]:
 
 
 def write_private(path: Path, content: bytes) -> None:
+    private_dir(path.resolve().parent)
+    with replacing(path) as file:
+        file.write(content)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
     """Replaces the file whole, with mode 0600. A symlink keeps pointing at it."""
     path = path.resolve()
-    descriptor, draft = tempfile.mkstemp(dir=private_dir(path.parent), prefix=f".{path.name}.")
+    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
     try:
         with os.fdopen(descriptor, "wb") as file:
             # An edit under sudo must not lock the file's owner out.
             if os.geteuid() == 0 and path.exists():
                 os.fchown(descriptor, path.stat().st_uid, path.stat().st_gid)
-            file.write(content)
+            yield file
             file.flush()
             os.fsync(descriptor)
         Path(draft).replace(path)

@@ -78,7 +78,8 @@ class Rights:
             self.allowed |= {Need("write", _real(path)) for path in settings.allow_write}
         hosts = settings.allow_net if is_owner else settings.keys_allow_net
         self.allowed |= {Need("net", host) for host in hosts}
-        self.unconfined = is_owner and settings.allow_unconfined
+        if is_owner and settings.allow_unconfined:
+            self.allowed.add(Need("unconfined", ""))
 
     @cached_property
     def always_readable(self) -> list[Path]:
@@ -96,7 +97,9 @@ class Access:
         self._once: set[Need] = set()
         self._declined: set[Need] = set()
 
-    async def path(self, text: str, *, writing: bool = False, follow: bool = True) -> Path:
+    async def path(
+        self, text: str, *, writing: bool = False, follow: bool = True, must_exist: bool = False
+    ) -> Path:
         """The resolved path, once it may be used. Open it with `open_exact`."""
         if "\0" in text or not text:
             raise ToolError("`path` must name a file or folder.")
@@ -107,19 +110,22 @@ class Access:
             return path
         if rights.places.forbids(path, writing=writing):
             raise RefusedError(
-                f"{text} is off limits to tools: secrets or Shepherd itself are there."
+                f"{text} is off limits to tools: it can hold secrets, or code of Shepherd's."
             )
+        if must_exist and rights.is_owner and not path.exists():
+            raise ToolError(f"{text} does not exist. To make it, name the folder above it.")
 
         def is_allowed() -> bool:
             granted = self._granted("write") + ([] if writing else self._granted("read"))
-            return _is_under(path, granted if writing else granted + rights.always_readable)
+            is_granted = any(rights.places.covers(root, path) for root in granted)
+            return is_granted or (not writing and _is_under(path, rights.always_readable))
 
         await self._obtain(Need("write" if writing else "read", str(path)), is_allowed)
         return path
 
     def hides(self, path: Path) -> bool:
         """For a walk from an allowed folder."""
-        return path in self.rights.places.secret
+        return path in self.rights.places.secret or self.rights.places.is_private(path)
 
     async def addresses(self, host: str, port: int) -> list[Address]:
         """Where a name may be reached. Connect to these, and never look it up again."""
@@ -148,7 +154,7 @@ class Access:
         return usable()
 
     async def no_sandbox(self, reason: str) -> None:
-        await self._obtain(Need("unconfined", reason), lambda: self.rights.unconfined)
+        await self._obtain(Need("unconfined", reason), lambda: bool(self._needs("unconfined")))
 
     def trees(self, kind: Literal["read", "write"]) -> list[Path]:
         """All that a command may read, or write, as whole trees."""
@@ -172,7 +178,6 @@ class Access:
                 self._declined.add(need)
                 raise RefusedError(f"The user did not allow it to {need}. Do not try another way.")
             (rights.allowed if answer is Answer.ALWAYS else self._once).add(need)
-            rights.unconfined |= answer is Answer.ALWAYS and need.kind == "unconfined"
 
     def _needs(self, kind: str) -> list[Need]:
         return [need for need in self.rights.allowed | self._once if need.kind == kind]

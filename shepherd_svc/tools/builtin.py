@@ -3,6 +3,7 @@
 from shepherd_svc.config.secrets import SecretStore
 from shepherd_svc.config.settings import AssistantSettings
 from shepherd_svc.tools import data, files, finding, shell, web
+from shepherd_svc.tools.memory import MEMORY_TOOLS
 from shepherd_svc.tools.tool import Tool
 
 
@@ -14,4 +15,5 @@ def builtin_tools(settings: AssistantSettings, secrets: SecretStore) -> list[Too
         *(web.http_get, web.http_post, web.http_put, web.http_delete, web.webfetch),
         *web.search_tools(settings, secrets),
         *(data.json_parse, data.json_validate, data.json_extract, data.get_time),
+        *(MEMORY_TOOLS if settings.memory else ()),
     ]

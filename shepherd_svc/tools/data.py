@@ -12,19 +12,19 @@ from msgspec.json import decode
 from shepherd_svc.tools.errors import ToolError
 from shepherd_svc.tools.tool import Output, Use, about, tool
 
-JsonText = Annotated[str, about("The JSON, as text.", max_length=4_000_000)]
+JsonText = Annotated[str, msgspec.Meta(max_length=4_000_000)]
 
 _STEP = re.compile(r"""\[["'](.*?)["']\]|([^.\[\]]+)""")
 _KEYS_NAMED = 30
 
 
-@tool()
+@tool(reads_outside=False)
 async def json_parse(use: Use, json: JsonText) -> Output:
     """Check JSON, and lay it out readably."""
     return _laid_out(_raw(json))
 
 
-@tool()
+@tool(reads_outside=False)
 async def json_validate(use: Use, json: JsonText) -> Output:
     """Say whether text is valid JSON, and if not, where it goes wrong."""
     try:
@@ -34,7 +34,7 @@ async def json_validate(use: Use, json: JsonText) -> Output:
     return "Valid JSON."
 
 
-@tool()
+@tool(reads_outside=False)
 async def json_extract(
     use: Use,
     json: JsonText,
@@ -47,7 +47,7 @@ async def json_extract(
     return str(decode(value)) if bytes(value).startswith(b'"') else _laid_out(value)
 
 
-@tool()
+@tool(reads_outside=False)
 async def get_time(
     use: Use, timezone: Annotated[str, about("Such as Europe/Oslo. Else this machine's.")] = ""
 ) -> Output:

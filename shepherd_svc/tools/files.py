@@ -19,8 +19,6 @@ from shepherd_svc.tools.errors import ToolError
 from shepherd_svc.tools.tool import Effect, Output, Use, about, tool
 from shepherd_svc.wire.media import sniffed_type
 
-PathText = Annotated[str, about("Relative to the workspace, or absolute.")]
-
 _NEWLINE = b"\n"
 _BLOCK = 1024 * 1024
 _LARGEST_IMAGE = 3_750_000  # 5 MB as base64, the lowest of the providers' limits
@@ -30,13 +28,13 @@ _LARGEST_EDIT = 32 * 1024 * 1024
 @tool(Effect.READS)
 async def read(
     use: Use,
-    path: PathText,
+    path: str,
     offset: Annotated[int, about("The first line, from 1.", ge=0)] = 1,
     limit: Annotated[int, about("How many lines.", ge=-1)] = 2000,
     byte_offset: Annotated[int, about("Count lines from this byte.", ge=0, le=2**62)] = 0,
 ) -> Output:
     """Read a text file, or part of it, or look at an image."""
-    file, most = await use.access.path(path), use.settings.max_tool_output
+    file, most = await use.access.path(path), use.room
 
     def work(stop: Event) -> Output:
         with opened(file) as source:
@@ -47,14 +45,18 @@ async def read(
                 raise ToolError(f"{path} is not UTF-8 text. Convert it with the shell first.")
             source.seek(byte_offset)
             _skip_lines(source, offset - 1, stop)
-            return _lines(source, max(offset, 1), limit if limit > 0 else most, most)
+            return _lines(
+                source, None if byte_offset else max(offset, 1), limit if limit > 0 else most, most
+            )
 
     return await in_thread(work)
 
 
-@tool(Effect.WRITES)
-async def write(use: Use, path: PathText, content: str) -> Output:
+@tool(Effect.WRITES, reads_outside=False)
+async def write(use: Use, path: str, content: str) -> Output:
     """Create a file, or replace it whole. Missing folders are made."""
+    if path.endswith("/"):
+        raise ToolError("`path` must name a file. Its folders are made with it.")
     file, data = await use.access.path(path, writing=True), content.encode()
 
     def work(_: Event) -> None:
@@ -62,16 +64,16 @@ async def write(use: Use, path: PathText, content: str) -> Output:
             with suppress(FileNotFoundError), opened(file) as source:
                 if use.mask(before := source.read(_LARGEST_EDIT)) != before:
                     raise ToolError("That would put its mask in place of a secret. Use `edit`.")
-        _replace(file, data)
+        replace_file(file, data)
 
     await in_thread(work)
     return f"Wrote {len(data):,} bytes to {path}."
 
 
-@tool(Effect.WRITES)
+@tool(Effect.WRITES, reads_outside=False)
 async def edit(
     use: Use,
-    path: PathText,
+    path: str,
     old_string: Annotated[str, about("Exactly as it is in the file.", min_length=1)],
     new_string: str,
     replace_all: bool = False,
@@ -92,7 +94,7 @@ async def edit(
             raise ToolError(f"old_string is not in {path}. Read it, and copy the text exactly.")
         if times > 1 and not replace_all:
             raise ToolError(f"old_string occurs {times} times. Give more of it, or replace_all.")
-        _replace(file, before.replace(old, new))
+        replace_file(file, before.replace(old, new))
         return times
 
     times = await in_thread(work)
@@ -100,7 +102,7 @@ async def edit(
 
 
 @tool(Effect.READS)
-async def list_directory(use: Use, path: PathText = ".") -> Output:
+async def list_directory(use: Use, path: str = ".") -> Output:
     """List a folder: sub-folders end in /, links in @, and files have their size in bytes."""
     folder, most = await use.access.path(path), use.settings.max_tool_output
 
@@ -118,8 +120,8 @@ async def list_directory(use: Use, path: PathText = ".") -> Output:
     return await in_thread(work)
 
 
-@tool(Effect.WRITES)
-async def delete_file(use: Use, path: PathText) -> Output:
+@tool(Effect.WRITES, reads_outside=False)
+async def delete_file(use: Use, path: str) -> Output:
     """Delete one file, link or empty folder."""
     file = await use.access.path(path, writing=True, follow=False)
     if file in (use.access.rights.workspace, use.access.rights.home):
@@ -134,8 +136,8 @@ async def delete_file(use: Use, path: PathText) -> Output:
     return f"Deleted {path}."
 
 
-@tool(Effect.READS)
-async def file_exists(use: Use, path: PathText) -> Output:
+@tool(Effect.READS, reads_outside=False)
+async def file_exists(use: Use, path: str) -> Output:
     """Say whether a file or folder exists."""
     file = await use.access.path(path)
 
@@ -186,7 +188,7 @@ def _skip_lines(source: BinaryIO, count: int, stop: Event) -> None:
         count -= found
 
 
-def _lines(source: BinaryIO, first: int, limit: int, most: int) -> str:
+def _lines(source: BinaryIO, first: int | None, limit: int, most: int) -> str:
     began, block = source.tell(), source.read(most + 1)
     if not block:
         return "(nothing there: the file ends before that)" if began else "(empty file)"
@@ -197,26 +199,29 @@ def _lines(source: BinaryIO, first: int, limit: int, most: int) -> str:
     text = shown.decode("utf-8-sig", errors="replace")
     if len(shown) == len(block):
         return text
-    if not shown.endswith(b"\n"):
-        return f"{text}\n[The line goes on. Continue with byte_offset={began + len(shown)}.]"
+    if first is None or not shown.endswith(b"\n"):
+        return f"{text}\n[There is more. Continue with byte_offset={began + len(shown)}.]"
     return f"{text}[There is more. Continue with offset={first + shown.count(_NEWLINE)}.]"
 
 
-def _replace(file: Path, content: bytes) -> None:
+def replace_file(file: Path, content: bytes) -> None:
     """Whole or not at all, and never through a hard link to a file elsewhere."""
     with folder_of(file, create=True) as folder:
-        draft, mode = f".shepherd-{secrets.token_hex(8)}", None
+        draft, old = f".shepherd-{secrets.token_hex(8)}", None
         with suppress(FileNotFoundError):
-            mode = os.lstat(file.name or ".", dir_fd=folder).st_mode
-        if mode is not None and not stat.S_ISREG(mode):
+            old = os.lstat(file.name or ".", dir_fd=folder)
+        if old and not stat.S_ISREG(old.st_mode):
             raise ToolError(f"{file.name} is a folder, or some other thing that is not a file.")
-        if mode is not None and not os.access(file.name, os.W_OK, dir_fd=folder):
+        if old and not os.access(file.name, os.W_OK, dir_fd=folder):
             raise OSError(errno.EACCES, "The file is read-only")
         descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=folder)
         try:
             with os.fdopen(descriptor, "wb") as target:
-                if mode is not None:
-                    os.fchmod(descriptor, mode & 0o777)
+                if old:
+                    os.fchmod(descriptor, old.st_mode & 0o777)
+                if old and (old.st_uid, old.st_gid) != (os.geteuid(), os.getegid()):
+                    with suppress(PermissionError):
+                        os.fchown(descriptor, old.st_uid, old.st_gid)
                 target.write(content)
             os.replace(draft, file.name, src_dir_fd=folder, dst_dir_fd=folder)
         finally:

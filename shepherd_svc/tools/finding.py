@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, BinaryIO, Literal
 from shepherd_svc.system.threads import in_thread
 from shepherd_svc.tools.access import Access
 from shepherd_svc.tools.errors import ToolError
-from shepherd_svc.tools.files import PathText, opened, opened_folder
+from shepherd_svc.tools.files import opened, opened_folder
 from shepherd_svc.tools.globs import Glob
 from shepherd_svc.tools.tool import Effect, Output, Use, about, tool
 
@@ -33,7 +33,7 @@ _GlobText = Annotated[
 
 
 @tool(Effect.READS)
-async def glob(use: Use, pattern: _GlobText, path: PathText = ".") -> Output:
+async def glob(use: Use, pattern: _GlobText, path: str = ".") -> Output:
     """Find files by name. It skips .git, node_modules and .venv unless `path` is inside one."""
     start = _PLAIN_START.findall(pattern)[0]
     root = await use.access.path(str(Path(path, start)))
@@ -49,7 +49,7 @@ async def glob(use: Use, pattern: _GlobText, path: PathText = ".") -> Output:
 async def grep(
     use: Use,
     pattern: Annotated[str, about("A regular expression.", max_length=2000)],
-    path: PathText = ".",
+    path: str = ".",
     glob: Annotated[str, about("Only these files, such as *.py.", max_length=1000)] = "*",
     case_insensitive: bool = False,
     context: Annotated[int, about("Lines to show around each.", ge=0, le=50)] = 0,
@@ -69,7 +69,9 @@ async def grep(
                 name = _shown(file, use.access)
                 if output_mode == "content":
                     lines = _matching(source, expression, context, stop)
-                    yield from (f"{name}{line}" for line in lines)
+                    yield from (
+                        f"{name}{mark}{_part_of(line, expression, use)}" for mark, line in lines
+                    )
                 elif output_mode == "files_with_matches":
                     yield from [name] if any(_matching(source, expression, 0, stop)) else []
                 elif count := sum(1 for _ in _matching(source, expression, 0, stop)):
@@ -100,8 +102,8 @@ def _compiled(pattern: str, case_insensitive: bool) -> "Pattern[str]":
 
 def _matching(
     source: BinaryIO, pattern: "Pattern[str]", context: int, stop: Event
-) -> Iterator[str]:
-    """`:N:text` for a line that matches, and `-N-text` for one around it."""
+) -> Iterator[tuple[str, str]]:
+    """Each line with its mark: `:N:` if it matches, and `-N-` if it is near one that does."""
 
     def has_match(text: str) -> bool:
         try:
@@ -119,16 +121,26 @@ def _matching(
         if may_match or context:
             for number, line in enumerate(text.removesuffix("\n").split("\n"), first):
                 if may_match and has_match(line):
-                    yield from (f"-{n}-{each[:_LONGEST_LINE_SHOWN]}" for n, each in before)
-                    yield f":{number}:{line[:_LONGEST_LINE_SHOWN]}"
+                    yield from ((f"-{n}-", each) for n, each in before)
+                    yield f":{number}:", line
                     before.clear()
                     still_after = context
                 elif still_after:
                     still_after -= 1
-                    yield f"-{number}-{line[:_LONGEST_LINE_SHOWN]}"
+                    yield f"-{number}-", line
                 else:
                     before.append((number, line))
         first += text.count("\n")
+
+
+def _part_of(line: str, pattern: "Pattern[str]", use: Use) -> str:
+    if len(line) <= _LONGEST_LINE_SHOWN:
+        return line
+    line = use.mask(line.encode()).decode()  # before a cut can split a secret
+    found = pattern.search(line, concurrent=True, timeout=_MATCH_SECONDS)
+    start = max(found.start() - _LONGEST_LINE_SHOWN // 2, 0) if found else 0
+    end = start + _LONGEST_LINE_SHOWN
+    return f"{'...' * (start > 0)}{line[start:end]}{'...' * (end < len(line))}"
 
 
 def _walk(root: Path, wanted: Glob, access: Access, stop: Event) -> Iterator[Path]:

@@ -15,6 +15,7 @@ from shepherd_svc.tools.errors import ToolError
 
 _MOST_REDIRECTS = 10
 _PATIENCE = aiohttp.ClientTimeout(total=60, sock_connect=10)
+_TELLING = ("Location", "Link", "Retry-After", "WWW-Authenticate", "ETag", "Allow")
 _AGENT = {"User-Agent": f"shepherd/{__version__}"}
 
 
@@ -25,7 +26,7 @@ class Fetched(Struct):
     charset: str
     body: bytes
     is_cut: bool
-    location: str | None
+    headers: dict[str, str]
 
     def text(self) -> str:
         try:
@@ -64,9 +65,9 @@ async def fetch(
     for _ in range(_MOST_REDIRECTS + 1):
         resolver = _Pinned(await access.addresses(url.raw_host or "", url.port or 0))
         fetched = await request(method, url, headers, body, most, resolver)
-        if fetched.location is None or fetched.status not in (301, 302, 303, 307, 308):
+        if "Location" not in fetched.headers or fetched.status not in (301, 302, 303, 307, 308):
             return fetched
-        onward = _url(url, fetched.location)
+        onward = _url(url, fetched.headers["Location"])
         if onward.origin() != url.origin():  # any other header may be a credential
             headers = {k: v for k, v in headers.items() if k.lower() in ("accept", "content-type")}
         if fetched.status == 303 or (fetched.status < 303 and method == "POST"):
@@ -106,7 +107,7 @@ async def request(
         reply.charset or "utf-8-sig",
         bytes(content[:most]),
         len(content) > most,
-        reply.headers.get("Location"),
+        {name: reply.headers[name] for name in _TELLING if name in reply.headers},
     )
 
 

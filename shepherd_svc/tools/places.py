@@ -17,7 +17,9 @@ SUBFOLDER = "shepherd-workspace"
 
 # Programs, and the settings that they need to start. The rest of /etc can hold passwords.
 _SYSTEM = {
-    "/": "usr bin sbin lib lib32 lib64 opt nix/store snap",
+    "/": "bin sbin lib lib32 lib64 nix/store snap",
+    "/usr": "bin sbin lib* include share games *-linux-gnu",
+    "/usr/local": "bin sbin lib* include share",
     "/etc": """
         alternatives bash.bashrc ca-certificates crypto-policies debian_version fonts gai.conf
         gitattributes gitconfig group host.conf hostname hosts inputrc java* ld.so.* locale*
@@ -31,11 +33,14 @@ _MACHINE_FACTS = [
     Path("/proc", name)
     for name in ["cpuinfo", "filesystems", "loadavg", "meminfo", "stat", "uptime", "version"]
 ]
+_SHARED_MEMORY = Path("/dev/shm")
 _TOOLCHAINS_IN_HOME = """
     .asdf .cargo/bin .cargo/registry .local/share/mise .local/share/pipx .local/share/uv/python
     .local/share/uv/tools .nvm .pyenv .rbenv .rustup .sdkman
 """
 _BESIDE_PROGRAMS = ("lib", "lib64", "libexec", "include", "pyvenv.cfg")
+# Each folder in these is one product. All of it is needed if its programs are on PATH.
+_PRODUCTS = (Path("/opt"), Path("/usr/local"))
 
 _SECRET = """
     /dev /proc /run/credentials /run/secrets /run/user /var/lib/shepherd /var/lib/private
@@ -46,13 +51,15 @@ _SECRET = """
 # Start-up files and histories are here because keys are exported in them.
 _SECRET_IN_HOME = """
     .config/shepherd .local/share/shepherd .shepherd_history .ssh .gnupg .aws .azure .kube .docker
-    .config/gcloud .config/gh .config/glab-cli .config/git .config/rclone .config/op .oci
+    .config/gcloud .config/gh .config/glab-cli .config/hub .config/rclone .config/op .oci
     .config/systemd .config/environment.d .netrc .git-credentials .npmrc .pypirc .pgpass .my.cnf
     .vault-token .terraform.d .cargo/credentials .cargo/credentials.toml .password-store .pki
     .local/share/keyrings .local/share/kwalletd Library/Keychains .mozilla .thunderbird
     .config/google-chrome .config/chromium .claude .claude.json .codex .gemini .env
     .cache/huggingface/token .bashrc .bash_profile .bash_history .profile .zshrc .zshenv .zprofile
-    .zsh_history .config/fish .local/share/fish .python_history
+    .zsh_history .config/fish .local/share/fish .python_history .config/git/config
+    .config/git/credentials .gitconfig .bash_aliases .bash_login .zlogin .psql_history .s3cfg .boto
+    .mysql_history .node_repl_history .m2/settings.xml .cache/huggingface/stored_tokens
 """
 
 
@@ -61,16 +68,27 @@ class Places:
         """`configured` are the config file, and the files that it names as holding secrets."""
         own = [*configured, paths.config_dir(), paths.data_dir(), paths.runtime_dir()]
         own += map(Path, filter(None, [os.environ.get("CREDENTIALS_DIRECTORY")]))
-        in_homes = [home / name for home in _homes() for name in _SECRET_IN_HOME.split()]
+        self._homes = _both_ways(_homes())
+        in_homes = [home / name for home in self._homes for name in _SECRET_IN_HOME.split()]
         self.secret = _both_ways([*own, *in_homes, *map(Path, _SECRET.split())])
         # Shepherd imports some of its code late, so whoever can change it can run as Shepherd.
         self._installed = _both_ways([Path(shepherd_svc.__file__).parent, Path(sys.prefix)])
         self._code = self._installed | _both_ways(map(Path, sys.path))
 
     def forbids(self, path: Path, *, writing: bool) -> bool:
+        if path == _SHARED_MEMORY:  # which can be allowed, for Python's multiprocessing
+            return False
         if writing:
             return _is_within(path, self.secret) or _is_within(path, self._code)
         return _is_within(path, self.secret) and path not in _MACHINE_FACTS
+
+    def is_private(self, path: Path) -> bool:
+        """No list has every program's secrets, so a home's dot-entries are allowed only by name."""
+        return path.name.startswith(".") and path.parent in self._homes
+
+    def covers(self, allowed: Path, path: Path) -> bool:
+        between = (path, *path.parents)[: max(len(path.parts) - len(allowed.parts), 0)]
+        return path.is_relative_to(allowed) and not any(map(self.is_private, between))
 
     def carved(self, path: Path, *, writing: bool) -> Iterator[Path]:
         """All of `path` but what is forbidden. Landlock can only allow whole trees."""
@@ -81,7 +99,7 @@ class Places:
             return
         with suppress(OSError):
             for child in list(path.iterdir()):
-                if not child.is_symlink():
+                if not (child.is_symlink() or self.is_private(child)):
                     yield from self.carved(child, writing=writing)
 
     def workspace_for(self, folder: Path) -> Path:
@@ -93,6 +111,13 @@ class Places:
             if not (holds or inside) and (choice.is_dir() or os.access(choice.parent, os.W_OK)):
                 return choice
         raise SetupError(f"Tools can't safely work in {folder}. Start in a project's folder.")
+
+    def obstacle_in(self, folder: Path) -> Path:
+        """What keeps a folder from being the workspace."""
+        places = sorted(self.secret | self._code, key=lambda place: (not place.exists(), place))
+        return next(
+            (p for p in places if p.is_relative_to(folder) or folder.is_relative_to(p)), folder
+        )
 
     @cached_property
     def system(self) -> list[Path]:
@@ -111,8 +136,9 @@ class Places:
             # A link in the workspace could have been made by a tool.
             if folder.is_absolute() and not folder.is_relative_to(workspace):
                 found += [folder, *(folder.parent / name for name in _BESIDE_PROGRAMS)]
+                found += [above for above in folder.parents if above.parent in _PRODUCTS]
         present = {resolved(path) for path in found if os.path.exists(path)}  # noqa: PTH110
-        return self._readable(path for path in present if not _holds(path, _homes()))
+        return self._readable(path for path in present if not _holds(path, self._homes))
 
     def _readable(self, roots: Iterable[Path]) -> list[Path]:
         return [path for root in set(roots) for path in self.carved(root, writing=False)]

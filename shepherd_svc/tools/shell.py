@@ -1,30 +1,26 @@
 """The shell tool: one command, in the sandbox, with a home and variables of its own."""
 
-import configparser
 import os
 import re
 import shutil
 import signal
-from contextlib import suppress
-from pathlib import Path
 from threading import Event
 from typing import Annotated
 
 from shepherd_svc.system import command as commands
 from shepherd_svc.system.sandbox.jail import Jail, UnconfinedError
-from shepherd_svc.system.sandbox.warden import PROXY_HOST, PROXY_PORT
 from shepherd_svc.system.threads import in_thread
 from shepherd_svc.tools.access import Rights
+from shepherd_svc.tools.environment import git_excludes, variables
 from shepherd_svc.tools.errors import ToolError
 from shepherd_svc.tools.output import Ends
 from shepherd_svc.tools.proxy import Proxy
 from shepherd_svc.tools.tool import Effect, Output, Use, about, tool
 
 _SHELL = shutil.which("bash", path=os.defpath) or "/bin/sh"
-_INHERITED = ("LANG", "LC_ALL", "TZ")
-_OWNERS = ("PATH", "VIRTUAL_ENV", "USER", "LOGNAME")
-_PROXY_VARIABLES = ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY")
-_DENIED = re.compile(r"Permission denied|Operation not permitted|resolve host|n't connect|EACCES")
+_DENIED = re.compile(
+    r"Permission denied|not permitted|resolve host|n't connect|EACCES|not a git repo"
+)
 _LONGEST_COMMAND = 120_000  # the kernel's limit on one argument is 128 KiB
 Paths = Annotated[tuple[str, ...], about("Paths outside the workspace. The user is asked.")]
 
@@ -38,8 +34,8 @@ async def shell(
     also_write: Paths = (),
 ) -> Output:
     """Run a bash command in the workspace, with no input. It can write only there and in $TMPDIR,
-    and reach the network only through $https_proxy. Nothing outlives it. Commands in one reply run
-    at the same time, so join dependent ones with &&."""
+    and reach the network only through $https_proxy. Its ~ is not the user's. Nothing outlives it.
+    Commands in one reply run at the same time, so join dependent ones with &&."""
     if "\0" in command or len(command.encode()) > _LONGEST_COMMAND:
         raise ToolError(
             "The command is over 120 kB or holds a NUL. Write it to a file and run that."
@@ -47,16 +43,18 @@ async def shell(
     access, rights = use.access, use.access.rights
     for paths, writing in ((also_read, False), (also_write, True)):
         for path in paths:
-            await access.path(path, writing=writing)
+            await access.path(path, writing=writing, must_exist=True)
     seconds = min(timeout, use.settings.tool_timeout)
     output, proxy = Ends(use.settings.max_tool_output), Proxy(access)
 
     def work(stop: Event, confined: bool = True) -> int | None:
         on_connection = proxy.take if rights.shell_network else None
         jail = (
-            Jail(access.trees("read"), access.trees("write"), on_connection) if confined else None
+            Jail(access.trees("read") + git_excludes(rights), access.trees("write"), on_connection)
+            if confined
+            else None
         )
-        environment = _environment(rights, proxied=confined and rights.shell_network)
+        environment = variables(rights, proxied=confined and rights.shell_network)
         job = commands.Command(
             [_SHELL, "-c", command], rights.workspace, environment, seconds, jail
         )
@@ -70,41 +68,10 @@ async def shell(
     finally:
         await proxy.close()
     text = output.text() + "".join(f"\n[Network: {problem}]" for problem in proxy.problems)
+    hint = f"\n{_sandbox_hint(rights)}" if _DENIED.search(text[-1024:]) else ""
     if code == 0:
-        return text
-    hint = f"\n{_sandbox_hint(rights)}" if _DENIED.search(text[-4096:]) else ""
+        return text + hint
     raise ToolError(f"{_ending(code, seconds)}\n{text}{hint}".strip())
-
-
-def _environment(rights: Rights, proxied: bool) -> dict[str, str]:
-    inherited = (*_INHERITED, *_OWNERS) if rights.is_owner else _INHERITED
-    variables = {"PATH": "/usr/local/bin:/usr/bin:/bin", "TERM": "dumb", "PAGER": "cat"}
-    variables |= {name: os.environ[name] for name in inherited if name in os.environ}
-    variables |= {"HOME": str(rights.home), "TMPDIR": str(rights.home / "tmp")}
-    with suppress(FileExistsError):
-        (rights.home / "tmp").mkdir()
-    variables["TAR_OPTIONS"] = "--no-same-owner"  # as root, it would try to give files away
-    if rights.is_owner:
-        variables |= _git_identity()
-        if (toolchains := Path.home() / ".rustup").is_dir():
-            variables["RUSTUP_HOME"] = str(toolchains)
-    if proxied:
-        variables |= dict.fromkeys(_PROXY_VARIABLES, f"http://{PROXY_HOST}:{PROXY_PORT}")
-        variables["NODE_USE_ENV_PROXY"] = "1"
-    return variables
-
-
-def _git_identity() -> dict[str, str]:
-    """The user's name and address, without the rest of ~/.gitconfig, which can hold tokens."""
-    config = configparser.RawConfigParser(strict=False, allow_no_value=True)
-    with suppress(configparser.Error, UnicodeDecodeError):
-        config.read([Path.home() / ".config/git/config", Path.home() / ".gitconfig"], "utf-8")
-    return {
-        f"GIT_{role}_{field.upper()}": value.strip('"')
-        for role in ("AUTHOR", "COMMITTER")
-        for field in ("name", "email")
-        if (value := config.get("user", field, fallback=""))
-    }
 
 
 def _ending(code: int | None, seconds: float) -> str:
@@ -116,8 +83,9 @@ def _ending(code: int | None, seconds: float) -> str:
 def _sandbox_hint(rights: Rights) -> str:
     if rights.is_owner:
         return (
-            "[If the sandbox is the cause: name outside paths in also_read or also_write, and put "
-            "temporary files in $TMPDIR. Ports can't be opened, and only HTTP(S) goes out.]"
+            "[If the sandbox is the cause: name outside paths, such as a repository's root, in "
+            "also_read or also_write, and put temporary files in $TMPDIR. Ports can't be opened, "
+            "and only HTTP(S) goes out.]"
         )
     network = "" if rights.shell_network else " It has no network without the `network` grant."
     return f"[If the sandbox is the cause: this key's shell stays in its workspace.{network}]"

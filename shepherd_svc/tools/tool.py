@@ -8,14 +8,17 @@ from typing import Any, get_type_hints
 import msgspec
 from msgspec import Meta, Raw, Struct, json
 
+from shepherd_svc.backends.backend import BYTES_PER_TOKEN
 from shepherd_svc.chat.messages import Content
 from shepherd_svc.config.settings import AssistantSettings
+from shepherd_svc.memory.memory import Memory
 from shepherd_svc.tools.access import Access
 from shepherd_svc.tools.errors import ToolError
 
 Output = str | list[Content]
 
-_JSON_TEXT = ("body", "json")
+USUAL_RESULT_TOKENS = 12_000
+_JSON_TEXT = ("body", "json", "value", "id")
 _PUBLISHED = ("type", "description", "enum", "items", "additionalProperties", "default")
 
 
@@ -35,6 +38,17 @@ class Effect(Enum):
         return self is not earlier or self is Effect.WRITES
 
 
+class TurnState(Struct):
+    """What the calls of one turn have in common."""
+
+    # Who is speaking, for what is written to memory.
+    origin: str
+    # The outside text that has been read so far, in order.
+    sources: dict[str, None] = {}
+    # How many bytes of one result the model is shown. A tool that can page keeps within it.
+    room: int = USUAL_RESULT_TOKENS * BYTES_PER_TOKEN
+
+
 class Use(Struct, frozen=True):
     """What a tool is given besides its arguments."""
 
@@ -42,6 +56,12 @@ class Use(Struct, frozen=True):
     settings: AssistantSettings
     # Takes Shepherd's own secrets out.
     mask: Callable[[bytes], bytes]
+    memory: Memory | None
+    turn: TurnState
+
+    @property
+    def room(self) -> int:
+        return min(self.turn.room, self.settings.max_tool_output)
 
 
 class Tool(Struct, frozen=True):
@@ -50,13 +70,17 @@ class Tool(Struct, frozen=True):
     parameters: Raw
     run: Callable[[Use, dict[str, Any]], Awaitable[Output]]
     effect: Effect = Effect.NONE
+    # Its result is text that neither the user nor Shepherd wrote.
+    reads_outside: bool = True
 
 
 def about(description: str, **limits: Any) -> Meta:
     return Meta(description=description, **limits)
 
 
-def tool(effect: Effect = Effect.NONE) -> Callable[[Callable[..., Awaitable[Output]]], Tool]:
+def tool(
+    effect: Effect = Effect.NONE, *, reads_outside: bool = True
+) -> Callable[[Callable[..., Awaitable[Output]]], Tool]:
     """For a function whose first parameter is a Use."""
 
     def describe(function: Callable[..., Awaitable[Output]]) -> Tool:
@@ -72,7 +96,9 @@ def tool(effect: Effect = Effect.NONE) -> Callable[[Callable[..., Awaitable[Outp
             return await function(use, **_checked(arguments, shape, schema))
 
         description = " ".join((function.__doc__ or "").split())
-        return Tool(function.__name__, description, Raw(json.encode(schema)), run, effect)
+        return Tool(
+            function.__name__, description, Raw(json.encode(schema)), run, effect, reads_outside
+        )
 
     return describe
 
@@ -83,7 +109,8 @@ def _published(schema: dict[str, Any]) -> dict[str, Any]:
         name: {"type": "string"} | {key: each[key] for key in _PUBLISHED if each.get(key)}
         for name, each in schema["properties"].items()
     }
-    return {"type": "object", "properties": properties, "required": schema["required"]}
+    required = {"required": schema["required"]} if schema["required"] else {}
+    return {"type": "object", "properties": properties, **required}
 
 
 def _checked(given: dict[str, Any], shape: type[Struct], schema: dict[str, Any]) -> dict[str, Any]:
@@ -92,8 +119,8 @@ def _checked(given: dict[str, Any], shape: type[Struct], schema: dict[str, Any])
     if "file_path" in arguments and "path" not in arguments:  # the C++ Shepherd's name for it
         arguments["path"] = arguments.pop("file_path")
     for name, value in arguments.items():
-        # Asked for JSON as text, models often give the JSON itself.
-        if isinstance(value, dict | list) and name in _JSON_TEXT:
+        # Asked for JSON or a number as text, models often give the thing itself.
+        if name in _JSON_TEXT and not isinstance(value, str):
             arguments[name] = json.encode(value).decode()
     try:
         return msgspec.structs.asdict(msgspec.convert(arguments, shape, strict=False))
@@ -106,4 +133,4 @@ def _checked(given: dict[str, Any], shape: type[Struct], schema: dict[str, Any])
 
 def _described(name: str, schema: dict[str, Any]) -> str:
     kinds = schema["properties"][name].get("enum") or [schema["properties"][name]["type"]]
-    return f"{name} ({' or '.join(kinds)}{', required' * (name in schema['required'])})"
+    return f"{name} ({' or '.join(kinds)}{', required' * (name in schema.get('required', ()))})"

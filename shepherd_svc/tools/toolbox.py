@@ -4,6 +4,7 @@ import asyncio
 import logging
 import traceback
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -12,11 +13,12 @@ from msgspec import DecodeError, Struct, json, structs
 from shepherd_svc.chat import prompt
 from shepherd_svc.chat.messages import Content, Text, ToolCall, ToolResult
 from shepherd_svc.config.settings import AssistantSettings
-from shepherd_svc.system.errors import nearest
+from shepherd_svc.memory.memory import Memory
+from shepherd_svc.system.errors import SetupError, nearest
 from shepherd_svc.tools.access import Access, Rights
 from shepherd_svc.tools.errors import RefusedError, ToolError
 from shepherd_svc.tools.output import Ends
-from shepherd_svc.tools.tool import Effect, Output, Tool, Use
+from shepherd_svc.tools.tool import Effect, Output, Tool, TurnState, Use
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +30,7 @@ CPP_NAMES = {
     "query_json": "json_extract",
     "get_date": "get_time",
 }
+_NAMING_THE_SOURCE = ("url", "path", "file_path", "query", "command")
 # A tool that keeps to the bound by itself may add a line or two about it.
 _ROOM_FOR_NOTES = 2048
 
@@ -50,6 +53,8 @@ class Toolbox(Struct, frozen=True):
     # Is told each call's tool and how it ended.
     audit: Callable[[str, str], None]
     slots: asyncio.Semaphore
+    memory: Memory | None
+    turn: TurnState
     tools: dict[str, Tool] = {}
 
     def adding(self, tools: Iterable[Tool]) -> "Toolbox":
@@ -71,10 +76,11 @@ class Toolbox(Struct, frozen=True):
         outcome = "cancelled"
         try:
             output, outcome = await self._run(tool, call), "ok"
-        except ToolError as error:
+        except (ToolError, SetupError) as error:
             output, outcome = str(error), "refused" if isinstance(error, RefusedError) else "failed"
         except OSError as error:
-            output, outcome = f"{error.strerror or error}.", "failed"
+            named = f": {error.filename}" if isinstance(error.filename, str) else ""
+            output, outcome = f"{error.strerror or error}{named}", "failed"
         except Exception as error:
             trace = "".join(traceback.format_tb(error.__traceback__))
             fields = {"tool": tool.name, "error": type(error).__name__, "trace": trace}
@@ -82,13 +88,16 @@ class Toolbox(Struct, frozen=True):
             output, outcome = "The tool itself failed. Try another way.", "failed"
         finally:
             self.audit(tool.name, outcome)
+        if tool.reads_outside and outcome != "refused":
+            self.turn.sources[_source(tool, call)] = None
         parts: list[Content] = [Text(output)] if isinstance(output, str) else output
         content = [self._fit(part) if type(part) is Text else part for part in parts]
         return ToolResult(call.id, content, is_error=outcome != "ok")
 
     async def _run(self, tool: Tool, call: ToolCall) -> Output:
         arguments = _decoded(call.arguments)
-        use = Use(Access(self.rights, f"{tool.name} {call.arguments}"), self.settings, self.mask)
+        access = Access(self.rights, f"{tool.name} {call.arguments}")
+        use = Use(access, self.settings, self.mask, self.memory, self.turn)
         if tool.effect is Effect.DELEGATES:
             return await tool.run(use, arguments)
         seconds = self.settings.tool_timeout
@@ -110,6 +119,14 @@ class Toolbox(Struct, frozen=True):
         return (
             f"There is no tool '{name[:80]}'. {advice if self.tools else 'Answer without tools.'}"
         )
+
+
+def _source(tool: Tool, call: ToolCall) -> str:
+    with suppress(ToolError):
+        given = _decoded(call.arguments)
+        if what := next(filter(None, map(given.get, _NAMING_THE_SOURCE)), None):
+            return f"{tool.name} {str(what)[:150]}"
+    return tool.name
 
 
 def _decoded(arguments: str) -> dict[str, Any]:

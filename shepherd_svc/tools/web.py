@@ -17,7 +17,7 @@ from shepherd_svc.tools.http import Fetched, fetch, request
 from shepherd_svc.tools.tool import Output, Tool, Use, about, tool
 
 _LARGEST_PAGE = 3 * 1024 * 1024
-_NOT_CONTENT = ["script", "style", "noscript", "template", "svg", "nav", "iframe", "head"]
+_NOT_CONTENT = ["script", "style", "noscript", "template", "svg", "nav", "iframe", "title"]
 _BRAVE = "https://api.search.brave.com/res/v1/web/search"
 
 
@@ -55,7 +55,7 @@ async def webfetch(
     if page.status >= 400:
         raise ToolError(f"HTTP {page.status} from {page.url}")
     text = await in_thread(lambda _: _markdown(page)) if "html" in page.media_type else _text(page)
-    shown = text[offset:].encode()[: use.settings.max_tool_output].decode(errors="ignore")
+    shown = text[offset:].encode()[: use.room].decode(errors="ignore")
     if (end := offset + len(shown)) < len(text):
         return f"{shown}\n[There is more. Continue with offset={end}.]"
     return f"{shown}\n[Only the page's first 3 MiB were read.]" if page.is_cut else shown
@@ -108,7 +108,8 @@ async def _call(use: Use, method: str, url: str, headers: Mapping[str, str], bod
         headers = {"Content-Type": "application/json", **headers}
     reply = await fetch(use.access, method, url, headers, body, use.settings.max_tool_output)
     cut = "\n[The reply is longer than max_tool_output.]" if reply.is_cut else ""
-    text = f"HTTP {reply.status} ({reply.media_type})\n\n{_text(reply)}{cut}"
+    told = "".join(f"{name}: {value}\n" for name, value in reply.headers.items())
+    text = f"HTTP {reply.status} ({reply.media_type})\n{told}\n{_text(reply)}{cut}"
     if reply.status >= 400:
         raise ToolError(text)
     return text

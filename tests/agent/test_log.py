@@ -42,9 +42,11 @@ def test_a_session_keeps_its_provider_and_never_moves_to_another_unasked(desk, m
     desk.ok("-p", "private", "-e", "One")
     desk.ok("--continue", "-e", "Two")
     assert mock.last.body["model"] == "private-1"
+    desk.ok("--continue", "-m", "other", "-e", "Two")
+    assert {row["provider"] for row in desk.home.json("usage", "--by", "provider")} == {"private"}
     desk.providers(main="openai")
-    assert "Name a provider with -p" in desk.run("--continue", "-e", "Three").stderr
-    assert len(mock.requests) == 2
+    assert "name a provider with -p" in desk.run("--continue", "-e", "Three").stderr
+    assert len(mock.requests) == 3
 
 
 def test_a_session_is_open_in_one_place_at_a_time(desk):

@@ -151,3 +151,10 @@ def test_consultants_follow_a_switch_and_their_failure_is_a_result(desk, mock):
     chat.say("Go")
     assert ("ask_main" in offered(mock.last), "ask_second" in offered(mock.last)) == (True, False)
     assert results(mock.last) == ["Error: main gave no answer. Down"]
+
+
+def test_consultants_share_the_turns_rounds(desk, mock):
+    desk.providers(main="openai", second="openai")
+    desk.home.configure(max_tool_rounds=4)
+    mock.always(calling(*[(name, {"prompt": "Go"}) for name in ("ask_main", "ask_second") * 3]))
+    assert (desk.run("-e", "Go").returncode, len(mock.requests)) == (3, 4)

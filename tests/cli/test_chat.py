@@ -1,9 +1,12 @@
 import json
+import socket
+import subprocess
 
 import pytest
 
 from tests.support.assistant import calling, offered, results
 from tests.support.replies import Answer
+from tests.support.screen import Screen
 from tests.support.upstream import KEY, refusal
 
 
@@ -69,9 +72,6 @@ def test_files_and_images_are_attached(desk, mock):
         (["-e", "Hi", "--port", "1"], "Add --server"),
         (["--server", "-e", "Hi"], "--prompt is for a session"),
         (["-e", "Hi", "-p", "mian"], "Did you mean 'main'?"),
-        (["-e", "/provider use none"], "Unknown provider 'none'"),
-        (["-e", "/config strming"], "Did you mean 'streaming'?"),
-        (["-e", "/provder"], "Did you mean /provider?"),
         (["tools", "disable", "shel"], "Did you mean 'shell'?"),
         (["tools", "allow", "net", "a.lan/path"], "HOST:PORT"),
     ],
@@ -94,8 +94,6 @@ def test_with_no_provider_a_script_is_told_what_to_do(home):
 
 
 def test_with_no_provider_a_person_is_walked_through_adding_one(home, mock):
-    from tests.support.screen import Screen
-
     with Screen(home, home.path) as screen:
         for question, answer in (("Number", "6"), ("address", "oops"), ("must look", mock.url)):
             screen.answer(question, answer)
@@ -122,7 +120,7 @@ def test_tools_are_switched_by_saved_rules_then_flags_then_slash_commands(desk, 
 
 def test_slash_commands_are_the_subcommands(desk, mock):
     for words in ("provider list", "config show", "provider main show", "alias", "tools list"):
-        assert desk.ok("-e", f"/{words}") == desk.ok(*words.split())
+        assert desk.ok(stdin=f"/{words}") == desk.ok(*words.split())
     desk.ok(stdin='/config system_prompt "Be odd"\n/etc/hosts is what?\n')
     assert [each["content"] for each in mock.last.body["messages"]] == [
         "Be odd",
@@ -153,7 +151,7 @@ def test_json_lines(desk, mock):
     mock.once(reply, Answer(["Hi"]))
     done = desk.run("--json", stdin='oops\n{"type": "user", "content": "Go"}\n')
     first, *events = map(json.loads, done.stdout.splitlines())
-    call, error = {"name": "read", "id": reply.calls[0][0]}, "No such file or directory."
+    call, error = {"name": "read", "id": reply.calls[0][0]}, "No such file or directory: none"
     assert (done.returncode, first["type"], "line 1" in first["message"]) == (1, "error", True)
     assert events == [
         {"type": "end_turn", "turns": 1, "total_tokens": 18, "cost_usd": 0.000025},
@@ -179,3 +177,37 @@ def test_approvals_once_no_and_always(desk, mock):
     assert desk.call(*read) == "mine"
     desk.ok("tools", "revoke", "read", "../notes")
     assert "needs approval" in desk.call(*read)
+
+
+@pytest.mark.parametrize(
+    ("line", "advice"),
+    [
+        ("/provider use none", "Unknown provider 'none'"),
+        ("/config strming", "Did you mean 'streaming'?"),
+        ("/prov main set api_key made-up", "Did you mean /provider?"),
+    ],
+)
+def test_a_mistaken_command_goes_to_no_model(desk, mock, line, advice):
+    assert advice in desk.home.error(stdin=line)
+    assert not mock.requests
+
+
+@pytest.mark.parametrize("text", ["/tools allow write /srv", "exit"])
+def test_the_text_after_e_is_never_a_command(desk, mock, text):
+    desk.ok("-e", text)
+    assert mock.last.body["messages"][-1]["content"] == text
+
+
+def test_input_from_a_socket_is_attached_too(desk, mock):
+    ours, theirs = socket.socketpair()
+    with ours:
+        ours.sendall(b"the diff")
+    with theirs:
+        command = [desk.home.command, "-e", "Review"]
+        subprocess.run(command, stdin=theirs, env=desk.home.env, cwd=desk.folder, check=True)
+    assert "the diff" in mock.last.body["messages"][-1]["content"]
+
+
+def test_the_servers_setting_does_not_change_the_terminal(desk):
+    desk.home.configure(server_tools=True)
+    assert desk.call("shell", {"command": "pwd"}) == f"{desk.folder}\n"

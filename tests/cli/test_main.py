@@ -6,7 +6,7 @@ import pytest
 from tests.support.upstream import KEY
 
 CPP_FLAGS = """
-    --kv --models-file --memory-db --tp --pp --raw --memtools --scheduler --truncate --cliserver
+    --kv --models-file --tp --pp --raw --scheduler --cliserver
     --anthropic-server --openapi-server --ssl-cert --ssl-key --passthrough --openapi-base-url --tui
     --warmup --calibration --wait --chroot --run-as --user --template --debug -d
 """

@@ -2,6 +2,8 @@
 
 import json
 import os
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -31,3 +33,22 @@ def test_the_model_completes_a_tool_call(desk, mock):
     )
     assert [each["params"]["path"] for each in events if each["type"] == "tool_use"] == ["c.txt"]
     assert "banana" in "".join(each["content"] for each in events if each["type"] == "text")
+
+
+def test_a_conversation_outlives_the_window(desk):
+    towns = ["Oslo", "Rome", "Lima", "Cairo", "Tokyo", "Paris", "Delhi", "Quito", "Accra", "Riga"]
+    towns += ["Hanoi", "Sofia"]
+    aside = "I like to read about far places, their rivers, their food and their weather. " * 4
+    prompts = ["My cat is named Quibble.", *(f"{aside} Where is {town}?" for town in towns)]
+    lines = [json.dumps({"content": text}) for text in (*prompts, "What is my cat named?")]
+    flags = ("--json", "--max-tokens", 24, "-s", "long")
+    events = list(
+        map(json.loads, desk.ok(*LOCAL, *flags, stdin="\n".join(lines), PATH=PATH).splitlines())
+    )
+    assert [each["outcome"] for each in events if each["type"] == "done"] == ["answered"] * 14
+    calls = desk.home.json("usage")[0]
+    assert (calls["calls"], calls["failed_calls"]) == (14, 0)  # so it never had to overflow
+    last = [n for n, each in enumerate(events) if each["type"] == "done"][-2]
+    assert "Quibble" in "".join(each["content"] for each in events[last:] if each["type"] == "text")
+    with closing(sqlite3.connect(desk.home.data / "sessions.db")) as db:
+        assert db.execute("SELECT context_after > 2 FROM sessions").fetchone() == (1,)

@@ -66,8 +66,8 @@ class Desk:
         return self._chats[-1]
 
     def close(self):
-        for chat in self._chats:
-            chat.close()
+        while self._chats:
+            self._chats.pop().close()
 
 
 class Chat:

@@ -69,6 +69,7 @@ def test_ordinary_work_is_possible(scene):
         cp -a a c; mv c/b/run c; tar cf t.tar c; rm -r c; tar xf t.tar; c/run; date -r c/run +%Y
         : > t.tar; git init -q r; mktemp >/dev/null; cat <(echo piped)
         timeout 0.05 sleep 9 || echo $?; sleep 9 & kill $!
+        /usr/bin/python3 -c 'import os; os.truncate("t.tar", 3)'
     """
     assert scene.chat.shell(work).split() == ["ran", "2020", "piped", "124"]
 
@@ -247,13 +248,16 @@ def test_allowing_a_folder_leaves_the_secrets_in_it_shut(desk):
     (desk.home.path / ".ssh").mkdir()
     (desk.home.path / ".ssh/key").write_text(SECRET)
     (desk.home.path / "notes.txt").write_text("made-up notes")
+    (desk.home.path / ".unlisted-token").write_text(SECRET)
     desk.ok("tools", "allow", "write", desk.home.path)
     chat, home = desk.chat(), desk.home.path
     assert (
         chat.shell(f"echo ' too' >> {home}/notes.txt; cat {home}/notes.txt")
         == "made-up notes too\n"
     )
-    assert chat.shell(f"cat {home}/.ssh/key").startswith("Error")
+    for name in (".ssh/key", ".unlisted-token"):
+        assert chat.shell(f"cat {home}/{name}").startswith("Error")
+        assert chat.call("write", path=f"{home}/{name}", content="").startswith("Error")
     assert chat.shell(f"mv {home}/.ssh {home}/project/").startswith("Error")
     assert (
         chat.call("grep", pattern="made-up", path=str(home))
@@ -267,3 +271,12 @@ def test_a_key_left_in_the_workspace_is_masked_and_not_written_over(desk):
     chat = desk.chat("-p", "main", "--api-key", PROVIDER_KEY)
     assert chat.shell("cat .env") == chat.call("read", path=".env") == "KEY=[redacted]\n"
     assert "Use `edit`" in chat.call("write", path=".env", content="KEY=[redacted]\nA=1\n")
+
+
+def test_git_keeps_the_owners_ignore_list_and_projects_share_no_home(desk, tmp_path_factory):
+    (desk.home.path / ".gitconfig").write_text("[core]\nexcludesfile = ~/.ignored\n")
+    (desk.home.path / ".ignored").write_text(".env\n")
+    work = "touch .env a ~/mark; git init -q; git add -A; git ls-files"
+    assert desk.call("shell", {"command": work}) == "a\n"
+    other = tmp_path_factory.mktemp("other")
+    assert desk.call("shell", {"command": "ls ~"}, cwd=other) == "tmp\n"

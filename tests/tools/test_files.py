@@ -3,6 +3,7 @@ import os
 
 import pytest
 
+from shepherd_svc.system.exact import open_exact
 from tests.support.assistant import calling
 from tests.support.replies import Answer
 
@@ -18,7 +19,7 @@ def test_a_file_is_written_listed_read_and_deleted(chat):
     assert "not empty" in chat.call("delete_file", path="a")
     chat.call("delete_file", path="a/b.txt")
     assert chat.call("file_exists", path="a/b.txt") == "false"
-    assert chat.call("read", path="a/b.txt") == "Error: No such file or directory."
+    assert chat.call("read", path="a/b.txt") == "Error: No such file or directory: b.txt"
 
 
 def test_a_long_file_is_read_in_parts_that_add_up(chat):
@@ -90,8 +91,6 @@ def test_a_link_is_deleted_and_not_its_target_and_a_hard_link_is_not_written_thr
 
 
 def test_a_link_swapped_in_after_the_check_is_not_followed(tmp_path):
-    from shepherd_svc.system.exact import open_exact
-
     (tmp_path / "real").mkdir()
     (tmp_path / "real/file").touch()
     (tmp_path / "checked").symlink_to("real")

@@ -42,6 +42,8 @@ def test_grep(tree):
 def test_line_numbers_hold_across_blocks_and_output_is_bounded(chat):
     (chat.folder / "long").write_text("filler\n" * 100_000 + "needle\n")
     assert chat.call("grep", pattern="needle") == "long:100001:needle"
+    (chat.folder / "wide").write_text("x" * 1000 + "pin" + "x" * 1000)
+    assert chat.call("grep", pattern="pin") == f"wide:1:...{'x' * 200}pin{'x' * 197}..."
     assert chat.call("grep", pattern="filler").endswith("[There are more. Narrow the search.]")
 
 

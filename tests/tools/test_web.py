@@ -13,7 +13,7 @@ import trustme
 
 from tests.support.upstream import Mock
 
-PAGE = """<html><head><title>T</title><meta charset="iso-8859-1"><script>hidden()</script></head>
+PAGE = """<html><head><title>T</title><meta charset="iso-8859-1"><script>hidden()</script>
 <body><nav>menu</nav>
 <h1>Caf\u00e9</h1><p>See <a href="/more">this</a>.</p><ul><li>one</ul></body>"""
 

@@ -66,6 +66,7 @@ class LlamaCpp:
         # Set once a load has ended, well or with the failure below.
         self._settled = asyncio.Event()
         self._failure: str | None = None
+        self._window: int | None = None
 
     def configure(self, provider: Provider, shared: Shared) -> None:
         """Takes the settings that need no new engine."""
@@ -95,6 +96,15 @@ class LlamaCpp:
 
     async def models(self, hops: int) -> list[ModelCard]:
         return await self._api.models(hops) if self._is_loaded else [ModelCard(self._name)]
+
+    def known_window(self, model: str) -> int | None:
+        return self._window
+
+    async def learn_window(self, model: str, hops: int) -> None:
+        """From the engine, whose slots share the configured size."""
+        with suppress(ChatError):
+            await self.start()
+            self._window = next((card.context_size for card in await self.models(hops)), None)
 
     async def close(self) -> None:
         if self._supervisor:

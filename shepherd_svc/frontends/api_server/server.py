@@ -21,6 +21,7 @@ from shepherd_svc.frontends.api_server.routes import Endpoint
 from shepherd_svc.wire.body import value_at
 from shepherd_svc.wire.dialect import ServedDialect
 from shepherd_svc.wire.gemini import GEMINI
+from shepherd_svc.wire.overflow import with_numbers
 
 if TYPE_CHECKING:
     from shepherd_svc.frontends.api_server.tools import ServerTools
@@ -84,6 +85,8 @@ class ApiServer:
                 self._gateway.meter.refused(
                     error, exchange.key_name, connection.peer, reply.request_id
                 )
+            if error.fault is Fault.OVERFLOW and (call := exchange.call):
+                error = with_numbers(error, dialect.family, call.input_estimate)
             reply.fail(error, dialect)
         except asyncio.CancelledError:
             task = asyncio.current_task()

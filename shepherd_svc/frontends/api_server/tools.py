@@ -1,22 +1,24 @@
 """Tools for API keys: published at /v1/tools, or run inside a chat request."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from msgspec import Struct, ValidationError, convert, json, structs
+from msgspec import Struct, ValidationError, convert, json
 
 from shepherd_svc.agent.assistant import Assistant
 from shepherd_svc.agent.events import Event, LimitError, ToolEnded, text_of
 from shepherd_svc.agent.history import History
 from shepherd_svc.agent.loop import Agent, Turn
 from shepherd_svc.agent.model import Caller, Model
+from shepherd_svc.agent.transcript import spoken
 from shepherd_svc.auth.keys import ClientKey
 from shepherd_svc.backends.backend import Call
 from shepherd_svc.backends.outgoing import wants_stream_usage
-from shepherd_svc.chat.errors import bad_request
+from shepherd_svc.chat.errors import ChatError, Fault, UncarriedError, bad_request
 from shepherd_svc.chat.events import (
     Delta,
     Finish,
@@ -27,15 +29,18 @@ from shepherd_svc.chat.events import (
     Usage,
     fold,
 )
-from shepherd_svc.chat.messages import ToolCall
+from shepherd_svc.chat.messages import Image, Text, ToolCall, ToolResult
 from shepherd_svc.chat.prompt import Prompt
 from shepherd_svc.frontends.api_server.connection import Exchange
 from shepherd_svc.frontends.api_server.reply import Reply
 from shepherd_svc.frontends.api_server.routes import Endpoint
 from shepherd_svc.frontends.wording import call_line
+from shepherd_svc.system.errors import SetupError
 from shepherd_svc.tools.toolbox import Toolbox
 from shepherd_svc.wire.body import decode_body, value_at
 from shepherd_svc.wire.replies import Progress, Wishes, new_id
+
+log = logging.getLogger(__name__)
 
 _KEEPALIVE_SECONDS = 10
 
@@ -43,7 +48,7 @@ _KEEPALIVE_SECONDS = 10
 class _Execution(Struct):
     name: str
     arguments: dict[str, Any] | str | None = None
-    tool_call_id: str = ""
+    tool_call_id: str | None = ""
 
 
 class ServerTools:
@@ -78,32 +83,25 @@ class ServerTools:
 
     async def chat(self, exchange: Exchange, call: Call) -> None:
         with self._at_work(exchange, call.key):
-            wish = value_at(call.body, "show_tool_calls")
+            prompt, wish = _prompt_of(call), value_at(call.body, "show_tool_calls")
             echo = self._assistant.settings.show_tool_calls if wish is None else wish is True
-            ours = ("use_tools", "show_tool_calls", "memory")
-            prompt = call.dialect.read_request(
-                {k: v for k, v in call.body.items() if k not in ours}
-            )
-            if not any(message.role == "user" for message in prompt.messages):
-                raise bad_request(f"`{call.dialect.history}` holds nothing to answer.")
-            history = History(prompt.messages)
             answer = _Answer(call, exchange.reply, prompt, echo and not prompt.output)
-            caller = Caller(call.key, call.hops, call.request_id)
-            model = Model(
-                self._assistant.gateway,
-                caller,
-                call.model,
-                call.stream,
-                not prompt.has_cache_marks(),
-            )
-            opening = structs.replace(prompt, messages=[])
-            agent = Agent(model, self._assistant.keys_toolbox(caller), opening, answer.turn)
+            caller, marks = Caller(call.key, call.hops, call.request_id), prompt.has_cache_marks()
+            model = Model(self._assistant.gateway, caller, call.model, call.stream, not marks)
+            # The client's history is part of the opening, which is never evicted.
+            agent = Agent(model, self._assistant.keys_toolbox(caller), prompt, answer.turn)
+            speaker, question = spoken(prompt.messages[-1])
+            recalls = speaker == "user" and value_at(call.body, "memory") is not False
             beating = asyncio.create_task(answer.keep_alive())
             try:
-                reason = (await agent.take_turn(history)).finish.reason
+                reply = await agent.take_turn(History("API"), question if recalls else "")
+                reason = reply.finish.reason
             except LimitError as error:
                 answer.say(TextDelta(f"\n{error}"))
                 reason = Reason.LENGTH
+            except SetupError as error:
+                log.error("%s", error)
+                raise ChatError(Fault.OUTAGE, "The server's memory failed.", status=500) from None
             finally:
                 beating.cancel()
             answer.finish(reason)
@@ -140,9 +138,13 @@ class ServerTools:
         meter, began = self._assistant.gateway.meter, time.monotonic()
         account = meter.enter(key, 0, began)
         try:
-            result = await toolbox.run(ToolCall(asked.tool_call_id, asked.name, text))
+            result = await toolbox.run(ToolCall(asked.tool_call_id or "", asked.name, text))
         finally:
             meter.leave(account, 0, began)
+        if any(type(part) is Image for part in result.parts()):
+            result = ToolResult(
+                "", [Text("It is an image, and this path carries only text.")], True
+            )
         answer = {"tool_call_id": asked.tool_call_id, "success": not result.is_error}
         answer |= (
             {"content": "", "error": text_of(result)}
@@ -150,6 +152,21 @@ class ServerTools:
             else {"content": text_of(result)}
         )
         reply.send_json(answer, 200 if toolbox.find(asked.name) else 404)
+
+
+def _prompt_of(call: Call) -> Prompt:
+    ours = ("use_tools", "show_tool_calls", "memory")
+    try:
+        prompt = call.dialect.read_request({k: v for k, v in call.body.items() if k not in ours})
+    except UncarriedError as error:
+        raise bad_request(
+            f"`{error.param}` can't be used while this server runs the tools. Leave it out, or "
+            'send "use_tools": false.',
+            error.param,
+        ) from None
+    if not any(message.role == "user" for message in prompt.messages):
+        raise bad_request(f"`{call.dialect.history}` holds nothing to answer.")
+    return prompt
 
 
 class _Answer:

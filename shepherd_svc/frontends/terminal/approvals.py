@@ -1,5 +1,6 @@
 """Asks the person at the terminal whether a tool may go beyond its rights."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 
 from shepherd_svc.frontends.terminal.view import YELLOW, TerminalView
@@ -32,6 +33,9 @@ async def approve(
             pass
         if _ANSWERS[typed] is Answer.ALWAYS:
             remember(need)
+    except asyncio.CancelledError:
+        view.note("\nThat question has lapsed.", YELLOW)
+        raise
     except (SetupError, OSError) as error:
         view.complain(str(error))
         return Answer.NO

@@ -1,12 +1,16 @@
 """Draws a reply as it streams. A finished block is printed once, and only the last is redrawn."""
 
 import asyncio
+from contextlib import suppress
 from typing import ClassVar
 
 from markdown_it import MarkdownIt
+from pygments.lexer import Lexer
+from pygments.lexers import TextLexer, get_lexer_by_name
+from pygments.util import ClassNotFound
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.live import Live
-from rich.markdown import CodeBlock, Heading, Markdown, MarkdownElement
+from rich.markdown import CodeBlock, Heading, Markdown, MarkdownElement, TableElement
 from rich.segment import Segment, Segments
 from rich.syntax import Syntax
 
@@ -15,16 +19,31 @@ from shepherd_svc.frontends.terminal.blocks import Blocks
 _REDRAW_SECONDS = 0.05
 # Without HTML, which rich would leave out: `List<int>` and `<think>` are text.
 _PARSER = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "table"])
+_PARSER.disable("reference")  # a block is drawn before the definitions after it have come
 
 
 class _Code(CodeBlock):
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        """With no margin and no padding, so that it can be copied."""
+        """With no margin, its tabs, and long lines left to the terminal: as it would be copied."""
         code = str(self.text).rstrip()
-        syntax = Syntax(code, self.lexer_name, theme="ansi_dark", background_color="default")
-        highlighted = syntax.highlight(code)
-        highlighted.rstrip()
-        yield from console.render(highlighted, options.update(justify="default"))
+        lexer: Lexer = TextLexer(stripnl=False)
+        with suppress(ClassNotFound):
+            lexer = get_lexer_by_name(self.lexer_name, stripnl=False)
+        text = Syntax(code, lexer, theme="ansi_dark", background_color="default").highlight(code)
+        text.rstrip()
+        if options.max_width == console.width:
+            yield from text.render(console, end="\n")
+        else:  # in a list or a quote, which would cut it off
+            text.no_wrap, text.overflow, text.justify = False, "fold", "default"
+            yield text
+
+
+class _Table(TableElement):
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        for table in super().__rich_console__(console, options):
+            for column in getattr(table, "columns", ()):
+                column.overflow = "fold"
+            yield table
 
 
 class _Heading(Heading):
@@ -37,6 +56,7 @@ class _Markdown(Markdown):
         "fence": _Code,
         "code_block": _Code,
         "heading_open": _Heading,
+        "table_open": _Table,
     }
 
     def __init__(self, text: str) -> None:
@@ -82,10 +102,11 @@ class MarkdownStream:
     def _print(self, text: str, gap: bool) -> None:
         if lines := self._lines(text):
             segments = [each for line in lines for each in line] + [Segment.line()] * gap
-            self._console.print(Segments(segments), end="")
+            self._console.print(Segments(segments), end="", crop=False)
 
     def _lines(self, text: str) -> list[list[Segment]]:
         """Without the blank lines that rich puts around a block."""
-        lines = self._console.render_lines(_Markdown(text), pad=False, new_lines=True)
+        rendered = Segment.split_lines(self._console.render(_Markdown(text)))
+        lines = [[*line, Segment.line()] for line in rendered]
         filled = [n for n, line in enumerate(lines) if any(each.text.strip() for each in line)]
         return lines[filled[0] : filled[-1] + 1] if filled else []

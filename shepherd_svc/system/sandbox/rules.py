@@ -63,7 +63,7 @@ def _files(abi: int) -> Iterator[Rule]:
         if abi < GUARDS_TRUNCATION:
             yield Rule(name, _DENY, (Argument(flags, os.O_TRUNC, os.O_TRUNC | _ACCESS_MODE),))
     if abi < GUARDS_TRUNCATION:
-        yield Rule("truncate", _DENY)
+        yield Rule("truncate", ASK_WARDEN)
 
 
 def _processes(abi: int) -> Iterator[Rule]:

@@ -81,6 +81,10 @@ class Warden:
                 self._change_mode(request, request.integer(0), 0, request.arguments[1])
             case "fchmodat":
                 self._change_mode(request, request.integer(0), *request.arguments[1:3])
+            case "truncate":
+                name_at, length, *_ = request.arguments
+                with self._writable_file(request, _AT_CURRENT_FOLDER, name_at, True) as file:
+                    os.truncate(file, length)
             case "utimensat":
                 self._change_times(request)
             case "chown" | "fchown" | "lchown" | "fchownat":

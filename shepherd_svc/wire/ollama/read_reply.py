@@ -85,6 +85,7 @@ class Reader(ReplyReader):
 
 class _Model(Struct):
     name: str
+    context_length: int | None = None
 
 
 class _Models(Struct):
@@ -92,4 +93,7 @@ class _Models(Struct):
 
 
 def read_models(body: bytes) -> list[ModelCard]:
-    return [ModelCard(model.name) for model in json.decode(body, type=_Models).models]
+    return [
+        ModelCard(model.name, model.context_length)
+        for model in json.decode(body, type=_Models).models
+    ]

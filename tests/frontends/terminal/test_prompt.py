@@ -7,7 +7,7 @@ from shepherd_svc.frontends.terminal.blocks import Blocks
 from tests.support.assistant import calling, results
 from tests.support.replies import Answer
 from tests.support.screen import Screen
-from tests.support.upstream import stalled_stream
+from tests.support.upstream import KEY, stalled_stream
 
 READY = "commands.\n\n>"
 CODE = "".join(f"print({number})\n" for number in range(60))
@@ -93,3 +93,27 @@ def test_blocks_lose_nothing_and_do_not_depend_on_how_the_text_arrives(pieces, s
 def test_a_blank_line_does_not_end_code_or_a_list_item():
     text = "````\n```\n\na\n````\n\n1. b\n\n   c\n\nd\n"
     assert Blocks().feed(text) == ["````\n```\n\na\n````\n", "1. b\n\n   c\n"]
+
+
+def test_nothing_wide_is_cut_off(desk, mock):
+    wide = "x" * 120
+    mock.once(
+        Answer(
+            [f"```sh\n{wide}ONE\n```\n\n- a\n  ```\n  {wide}TWO\n  ```\n\n|a|\n|-|\n|{wide}THREE|"]
+        )
+    )
+    with Screen(desk.home, desk.folder) as screen:
+        screen.answer(READY, "Hi")
+        shown = screen.wait_for("tokens in")
+        assert f"{wide}ONE" in screen.text("-J")
+    assert (shown.count("x" * 10) >= 33, "TWO" in shown, "THREE" in shown) == (True, True, True)
+
+
+def test_ctrl_c_at_a_key_prompt_changes_nothing(desk, mock):
+    with Screen(desk.home, desk.folder) as screen:
+        screen.answer(READY, "/provider main set api_key")
+        screen.wait_for("API key:")
+        screen.press("C-c")
+        screen.answer("Cancelled.\n\n>", "Hi")
+        screen.wait_for("Hello there")
+    assert mock.last.headers["Authorization"] == f"Bearer {KEY}"

@@ -1,0 +1,174 @@
+"""`shepherd memory`."""
+
+import io
+import json
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import TYPE_CHECKING, BinaryIO
+
+import click
+from click import argument, option
+
+from shepherd_svc.cli.common import (
+    TAKES_ANY_VALUE,
+    home,
+    json_option,
+    root_flag,
+    show_record,
+    show_table,
+)
+from shepherd_svc.system.errors import SetupError
+from shepherd_svc.system.files import private_dir, replacing
+from shepherd_svc.system.paths import user_path
+from shepherd_svc.system.terminal import printable
+
+if TYPE_CHECKING:
+    from shepherd_svc.memory.shelves import Shelves
+
+group = click.Group("memory", help="What the assistant remembers: facts, and past messages.")
+
+_key_option = option("--key", metavar="NAME", help="This API key's memory, not your own.")
+_EXCERPT = 300
+
+
+@group.command(context_settings=TAKES_ANY_VALUE)
+@argument("words", metavar="QUERY", nargs=-1, required=True)
+@option("--limit", type=click.IntRange(1, 1000), default=10, help="How many hits (10).")
+@_key_option
+@json_option
+def search(words: tuple[str, ...], limit: int, key: str | None, as_json: bool) -> None:
+    """Search past messages. With - for QUERY, each line of standard input is one."""
+    from shepherd_svc.commands.memory import described
+    from shepherd_svc.memory.excerpts import excerpt, heading
+
+    lines = (line.decode("utf-8-sig", errors="replace") for line in sys.stdin.buffer)
+    with _shelves(key) as shelves:
+        for query in lines if words == ("-",) else [" ".join(words)]:
+            hits = shelves.search("archive", query, limit)
+            if as_json:
+                print(json.dumps(list(map(described, hits))), flush=True)
+                continue
+            hits[:0] = shelves.search("facts", query, limit)
+            for hit in hits:
+                print(printable(heading(hit.entry, hit.kind)))
+                print(f"  {printable(' '.join(excerpt(hit, _EXCERPT).split()))}")
+            print("" if hits else "Nothing was found.", flush=True)
+
+
+@group.command()
+@_key_option
+@json_option
+def facts(key: str | None, as_json: bool) -> None:
+    """List the facts."""
+    from shepherd_svc.commands import memory
+
+    with _shelves(key) as shelves:
+        show_table(memory.facts(shelves), ("key", "value", "time", "source"), as_json, "No facts.")
+
+
+@group.command()
+@argument("names", metavar="[ID|FACT]...", nargs=-1)
+@option("--conversation", metavar="NAME", help="Only in this one; with no ID, all of it.")
+@option("--all", "everything", is_flag=True, help="Every message and fact.")
+@_key_option
+def forget(names: list[str], conversation: str | None, everything: bool, key: str | None) -> None:
+    """Erase messages or facts, from the index too."""
+    from shepherd_svc.commands import memory
+
+    if everything == bool(names or conversation):
+        raise SetupError("Name a message's id or a fact's key, or give --conversation or --all.")
+    with _shelves(key) as shelves, _Progress() as progress:
+        numbers = (
+            shelves.numbers()
+            if everything
+            else memory.chosen_to_forget(shelves, names, conversation)
+        )
+        memory.forget(shelves, numbers, lambda done: progress("Forgetting", done))
+    print(f"Forgot {len(numbers):,} {'entry' if len(numbers) == 1 else 'entries'}.")
+
+
+@group.command()
+@argument("file", default="-")
+@_key_option
+def export(file: str, key: str | None) -> None:
+    """Write it all as JSON lines, to FILE or standard output."""
+    from shepherd_svc.memory.transfer import exported
+
+    with _shelves(key) as shelves, _Progress() as progress:
+        if file == "-":
+            if isinstance(sys.stdout, io.TextIOWrapper):
+                sys.stdout.reconfigure(encoding="utf-8")
+            sys.stdout.writelines(map(bytes.decode, exported(shelves)))
+            return
+        path = user_path(file)
+        if path.exists() and path.samefile(shelves.db.filename):
+            raise SetupError(f"{file} is the memory database itself. Name another file.")
+        with path.open("wb") if path.exists() and not path.is_file() else replacing(path) as target:
+            for count, line in enumerate(exported(shelves), start=1):
+                target.write(line)
+                progress("Exporting", count)
+
+
+@group.command("import")
+@argument("file", default="-")
+@_key_option
+def import_file(file: str, key: str | None) -> None:
+    """Add JSON lines with id, conversation, speaker, text and time."""
+    from shepherd_svc.memory.transfer import import_lines
+
+    with _rereadable(file) as source, _shelves(key) as shelves, _Progress() as progress:
+        result = import_lines(shelves, source, progress)
+    print(f"Imported {result.added:,}. Already there: {result.known:,}.")
+
+
+@group.command()
+@_key_option
+@json_option
+def stats(key: str | None, as_json: bool) -> None:
+    """Show how much there is."""
+    from shepherd_svc.commands import memory
+
+    with _shelves(key) as shelves:
+        show_record(memory.stats(home(), shelves), as_json)
+
+
+def _shelves(key: str | None) -> AbstractContextManager["Shelves"]:
+    from shepherd_svc.commands.memory import shelves_at
+
+    return shelves_at(home(), root_flag("memory_database"), key)
+
+
+@contextmanager
+def _rereadable(file: str) -> Iterator[BinaryIO]:
+    if file == "-" and sys.stdin.isatty():
+        raise SetupError("Name the file to import, or pipe it in.")
+    with sys.stdin.buffer if file == "-" else user_path(file).open("rb") as source:
+        if source.seekable():
+            yield source
+            return
+        with tempfile.TemporaryFile(dir=private_dir(home().data)) as copy:
+            shutil.copyfileobj(source, copy)
+            copy.seek(0)
+            yield copy
+
+
+class _Progress:
+    """Silent for quick work. In a log, a line every few seconds."""
+
+    def __enter__(self) -> "_Progress":
+        self._due, self._shown = time.monotonic() + 1, False
+        return self
+
+    def __call__(self, doing: str, count: int) -> None:
+        if time.monotonic() >= self._due:
+            self._shown = sys.stderr.isatty()
+            self._due = time.monotonic() + (0.2 if self._shown else 5)
+            print(f"{doing}: {count:,}", end="\x1b[K\r" if self._shown else "\n", file=sys.stderr)
+
+    def __exit__(self, *_: object) -> None:
+        if self._shown:
+            print(end="\x1b[K", file=sys.stderr, flush=True)

@@ -1,0 +1,1 @@
+"""Facts, the archive of past messages, and the search over both."""

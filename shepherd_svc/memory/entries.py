@@ -1,0 +1,159 @@
+"""What memory holds, and its tables. Their names leave room for the C++ Shepherd's."""
+
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Literal
+
+import apsw
+from msgspec import Struct
+
+from shepherd_svc.memory.terms import terms_of, terms_of_key
+from shepherd_svc.store.sqlite import connect
+
+Kind = Literal["archive", "facts"]
+
+_MIGRATIONS = [
+    """
+    -- What others' tables took before ours came, which max_db_size does not count.
+    CREATE TABLE memory_marks AS SELECT 'foreign bytes' AS name,
+        (page_count - freelist_count) * page_size AS value
+        FROM pragma_page_count, pragma_freelist_count, pragma_page_size;
+    CREATE UNIQUE INDEX memory_marks_by_name ON memory_marks (name);
+    -- One owner's facts, or one owner's archive.
+    CREATE TABLE memory_shelves (
+        id INTEGER PRIMARY KEY, owner TEXT NOT NULL, kind TEXT NOT NULL,
+        entries INTEGER NOT NULL DEFAULT 0, bytes INTEGER NOT NULL DEFAULT 0, UNIQUE (owner, kind)
+    );
+    -- `name` has no type, so that an imported number stays a number. `at` is `time` in seconds.
+    CREATE TABLE memory_entries (
+        id INTEGER PRIMARY KEY AUTOINCREMENT, shelf INTEGER NOT NULL, conversation TEXT NOT NULL,
+        position INTEGER NOT NULL, name NOT NULL, speaker TEXT NOT NULL, time TEXT NOT NULL,
+        at REAL NOT NULL, source TEXT NOT NULL, imported INTEGER NOT NULL, dormant INTEGER NOT NULL,
+        asks INTEGER NOT NULL, length INTEGER NOT NULL, terms TEXT NOT NULL, text TEXT NOT NULL
+    );
+    CREATE UNIQUE INDEX memory_by_name ON memory_entries (shelf, name, conversation);
+    CREATE INDEX memory_by_position ON memory_entries (shelf, conversation, position);
+    CREATE INDEX memory_by_time ON memory_entries (shelf, at);
+    -- Each term begins with its shelf, so no search ever reads another owner's.
+    CREATE VIRTUAL TABLE memory_index USING fts5 (
+        terms, content = '', detail = none, columnsize = 0, tokenize = "ascii tokenchars '_@'"
+    );
+    INSERT INTO memory_index (memory_index, rank) VALUES ('secure-delete', 1);
+    """
+]
+_INDEXED = "replace(rtrim(terms), ' ', ' ' || shelf || '_')"
+_MOST_TERMS_IN_ORDER = 300
+# These say nothing of who spoke.
+_ROLES = ("user", "assistant", "tool", "")
+IMPORTED = "import"
+# While an import runs, and after one that was cut off, its entries are not there yet.
+VISIBLE = """(NOT imported OR id <= ifnull(
+    (SELECT value FROM memory_marks WHERE name = 'import after'), id))"""
+
+
+class Entry(Struct):
+    # Unique within its conversation. For a fact, its key.
+    id: str | int
+    conversation: str
+    speaker: str
+    text: str
+    # ISO 8601. Without a zone, it is local.
+    time: str
+    source: str
+
+
+COLUMNS = "name, conversation, speaker, text, time, source"
+
+
+def open_memory_file(path: Path) -> apsw.Connection:
+    db = connect(path, _MIGRATIONS, wal=True, shrinking=True)
+    db.pragma("secure_delete", True)
+    return db
+
+
+def shelf_of(db: apsw.Connection, owner: str, kind: Kind) -> int:
+    db.execute("INSERT OR IGNORE INTO memory_shelves (owner, kind) VALUES (?, ?)", (owner, kind))
+    return shelves_of(db, [owner], kind)[0]
+
+
+def shelves_of(db: apsw.Connection, owners: Sequence[str], kind: Kind) -> list[int]:
+    query = f"SELECT id FROM memory_shelves WHERE kind = ? AND owner IN ({marks(owners)})"
+    return [shelf for (shelf,) in db.execute(query, (kind, *owners))]
+
+
+def marks(values: Sequence[object]) -> str:
+    return ", ".join("?" * len(values))
+
+
+def rows_of(entries: Iterable[Entry], kind: Kind) -> list[tuple[Any, ...]]:
+    """The slow part of adding, which needs no lock on the database."""
+    rows = []
+    for entry in entries:
+        terms = terms_of(entry.text)
+        if kind == "facts":
+            terms[:0] = dict.fromkeys(terms_of_key(str(entry.id)) + terms_of(str(entry.id)))
+        length = len(terms)
+        if length > _MOST_TERMS_IN_ORDER:
+            terms = list(dict.fromkeys(terms))
+        if entry.speaker.lower() not in _ROLES:
+            terms += [f"@{term}" for term in terms_of(entry.speaker[:100])]
+        at, asks = datetime.fromisoformat(entry.time).timestamp(), "?" in entry.text[-200:]
+        told = (entry.conversation, entry.id, entry.speaker, entry.time, at, entry.source)
+        rows.append((*told, asks, length, f" {' '.join(terms)} ", entry.text))
+    return rows
+
+
+def add(
+    db: apsw.Connection,
+    shelf: int,
+    rows: Sequence[tuple[Any, ...]],
+    *,
+    dormant: bool = False,
+    imported: bool = False,
+) -> int:
+    """In a transaction. Each goes at its conversation's end, unless it is there already."""
+    before = newest_id(db)
+    db.executemany(
+        f"""
+        INSERT OR IGNORE INTO memory_entries VALUES (NULL, {shelf}, ?1, (
+            SELECT ifnull(max(position), 0) + 1 FROM memory_entries
+            WHERE shelf = {shelf} AND conversation = ?1
+        ), ?2, ?3, ?4, ?5, ?6, {int(imported)}, {int(dormant)}, ?7, ?8, ?9, ?10)
+        """,
+        rows,
+    )
+    fresh = f"FROM memory_entries WHERE id > {before}"
+    db.execute(f"INSERT INTO memory_index (rowid, terms) SELECT id, {_INDEXED} {fresh}")
+    return _count(db, fresh, "+")
+
+
+def delete(db: apsw.Connection, ids: Sequence[int]) -> int:
+    """In a transaction. Their terms leave the index's pages too."""
+    chosen = f"FROM memory_entries WHERE id IN ({', '.join(map(str, ids))})"
+    columns = "(memory_index, rowid, terms)"
+    db.execute(f"INSERT INTO memory_index {columns} SELECT 'delete', id, {_INDEXED} {chosen}")
+    count = _count(db, chosen, "-")
+    db.execute(f"DELETE {chosen}")
+    return count
+
+
+def newest_id(db: apsw.Connection) -> int:
+    return int(db.execute("SELECT ifnull(max(id), 0) FROM memory_entries").get)
+
+
+def mark(db: apsw.Connection, name: str) -> int | None:
+    value: int | None = db.execute("SELECT value FROM memory_marks WHERE name = ?", (name,)).get
+    return value
+
+
+def set_mark(db: apsw.Connection, name: str, value: int | None) -> None:
+    db.execute("INSERT OR REPLACE INTO memory_marks VALUES (?, ?)", (name, value))
+
+
+def _count(db: apsw.Connection, chosen: str, sign: str) -> int:
+    sums = f"SELECT count(*), sum(octet_length(text)), shelf {chosen} GROUP BY +shelf"
+    changes = list(db.execute(sums))
+    counters = f"entries = entries {sign} ?, bytes = bytes {sign} ?"
+    db.executemany(f"UPDATE memory_shelves SET {counters} WHERE id = ?", changes)
+    return sum(count for count, _, _ in changes)

@@ -1,0 +1,80 @@
+"""Memory for the event loop: opened on first use, and worked on by threads of its own."""
+
+import asyncio
+import getpass
+import socket
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+import apsw
+from msgspec import Struct
+
+from shepherd_svc.auth.keys import ClientKey
+from shepherd_svc.auth.runtime import OWNER
+from shepherd_svc.config.values import Size
+from shepherd_svc.memory.cpp import copy_new_rows, cpp_owner
+from shepherd_svc.memory.entries import open_memory_file
+from shepherd_svc.memory.shelves import Shelves
+from shepherd_svc.store.sqlite import explained
+from shepherd_svc.store.worker import Worker
+
+T = TypeVar("T")
+
+
+def opened_with_cpp_rows(path: Path) -> apsw.Connection:
+    db = open_memory_file(path)
+    with explained(path):
+        copy_new_rows(db)
+    return db
+
+
+def owners_for(key: ClientKey, user_id: str) -> list[str]:
+    """`user_id` is the setting of that name. No request has any say in this."""
+    if key.id != OWNER.id:
+        # A key must not get the local user's rows by being given that user's name.
+        own_name = cpp_owner(key.name) not in owners_for(OWNER, user_id)
+        return [f"key:{key.id}", *[cpp_owner(key.name)] * own_name]
+    names = ["local", *filter(None, [user_id])]
+    with suppress(KeyError, OSError):
+        names.append(f"{socket.gethostname()}:{getpass.getuser()}")
+    return ["local", *map(cpp_owner, names)]
+
+
+class MemoryFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        # Reading has a connection to itself, so that a search never waits for a write.
+        self._workers: dict[bool, Worker] = {}
+        self._opening = asyncio.Lock()
+
+    async def worker(self, *, writing: bool) -> Worker:
+        if writing not in self._workers:
+            async with self._opening:
+                if writing not in self._workers:
+                    db = await asyncio.to_thread(opened_with_cpp_rows, self.path)
+                    self._workers[writing] = Worker(db)
+        return self._workers[writing]
+
+    async def close(self) -> None:
+        while self._workers:
+            await self._workers.popitem()[1].close()
+
+
+class Memory(Struct, frozen=True):
+    """One owner's."""
+
+    file: MemoryFile
+    owners: Sequence[str]
+    cap: Size
+
+    async def read(self, job: Callable[[Shelves], T]) -> T:
+        return await self._run(job, writing=False)
+
+    async def write(self, job: Callable[[Shelves], T]) -> T:
+        return await self._run(job, writing=True)
+
+    async def _run(self, job: Callable[[Shelves], T], *, writing: bool) -> T:
+        worker = await self.file.worker(writing=writing)
+        return await worker.run(lambda db: job(Shelves(db, self.owners, self.cap)))

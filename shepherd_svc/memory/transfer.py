@@ -1,0 +1,161 @@
+"""Import and export, as JSON lines."""
+
+from collections.abc import Callable, Iterator
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated, Any, BinaryIO, Literal
+
+from msgspec import DecodeError, Meta, Struct, ValidationError, convert, json
+
+from shepherd_svc.config.values import plain_key
+from shepherd_svc.memory import facts
+from shepherd_svc.memory.cap import keep_within
+from shepherd_svc.memory.entries import (
+    IMPORTED,
+    Entry,
+    Kind,
+    add,
+    mark,
+    newest_id,
+    rows_of,
+    set_mark,
+    shelf_of,
+)
+from shepherd_svc.memory.shelves import Shelves
+from shepherd_svc.store.sqlite import snapshot, transaction
+from shepherd_svc.system.errors import SetupError
+from shepherd_svc.system.files import locked
+
+Name = Annotated[str, Meta(min_length=1, max_length=500)] | Annotated[int, Meta(ge=0, le=2**62)]
+
+_LONGEST_LINE = 32 * 1024 * 1024
+_BATCH, _BATCH_BYTES = 2000, 2 * 1024 * 1024
+
+
+class Line(Struct, omit_defaults=True):
+    id: Name
+    conversation: Name
+    speaker: str
+    text: str
+    time: str
+    kind: Literal["message", "fact"] = "message"
+    source: str = ""
+
+
+class Imported(Struct):
+    added: int = 0
+    known: int = 0
+
+
+_LINE = json.Decoder(Line)
+
+
+def exported(shelves: Shelves) -> Iterator[bytes]:
+    kinds: dict[Kind, Literal["message", "fact"]] = {"archive": "message", "facts": "fact"}
+    with snapshot(shelves.db):
+        for kind, word in kinds.items():
+            for _, entry in shelves.everything(kind):
+                source = "" if entry.source == IMPORTED else entry.source
+                conversation = entry.conversation if kind == "archive" else "facts"
+                line = Line(
+                    entry.id, conversation, entry.speaker, entry.text, entry.time, word, source
+                )
+                yield json.encode(line) + b"\n"
+
+
+def import_lines(
+    shelves: Shelves, source: BinaryIO, progress: Callable[[str, int], None]
+) -> Imported:
+    """All or nothing, yet in short transactions, so that nobody else has to wait for it."""
+    db, result = shelves.db, Imported()
+    for batch in _batches(source):
+        progress("Checking", batch[-1][0])
+    source.seek(0)
+    with locked(Path(f"{db.filename}.import")):
+        _undo_unfinished(shelves)
+        with transaction(db):
+            set_mark(db, "import after", newest_id(db))
+        for batch in _batches(source):
+            _add(shelves, batch, result)
+            progress("Importing", batch[-1][0])
+        with transaction(db):
+            set_mark(db, "import after", None)
+    keep_within(db, shelves.cap)
+    return result
+
+
+def _add(shelves: Shelves, batch: list[tuple[int, Line]], result: Imported) -> None:
+    db, owner = shelves.db, shelves.owners[0]
+    kinds: dict[Kind, list[Entry]] = {"archive": [], "facts": []}
+    seen: dict[tuple[str, str | int, str], str] = {}
+    for number, line in batch:
+        kind: Kind = "facts" if line.kind == "fact" else "archive"
+        entry = _entry(line)
+        identity = (kind, entry.id, entry.conversation)
+        before = seen.get(identity) or shelves.text_of(kind, entry)
+        if before is None:
+            kinds[kind].append(entry)
+            seen[identity] = entry.text
+        elif before == entry.text or kind == "facts":  # a fact that is here already stands
+            result.known += 1
+        else:
+            raise SetupError(
+                f"Line {number}: conversation '{entry.conversation}' already has '{entry.id}', "
+                "with another text. Give it an id of its own. Nothing was imported."
+            )
+    for kind, entries in kinds.items():
+        if rows := rows_of(entries, kind):
+            with transaction(db):
+                result.added += add(db, shelf_of(db, owner, kind), rows, imported=True)
+
+
+def _undo_unfinished(shelves: Shelves) -> None:
+    if (after := mark(shelves.db, "import after")) is not None:
+        query = "SELECT id FROM memory_entries WHERE id > ? AND imported LIMIT 20000"
+        while numbers := [number for (number,) in shelves.db.execute(query, (after,))]:
+            shelves.forget(numbers)
+
+
+def _entry(line: Line) -> Entry:
+    source = line.source or IMPORTED
+    if line.kind == "fact":
+        return facts.fact(str(line.id), line.text, line.time, source)
+    return Entry(line.id, str(line.conversation), line.speaker, line.text, line.time, source)
+
+
+def _batches(source: BinaryIO) -> Iterator[list[tuple[int, Line]]]:
+    batch: list[tuple[int, Line]] = []
+    size = 0
+    for number, raw in enumerate(iter(lambda: source.readline(_LONGEST_LINE + 1), b""), start=1):
+        if content := raw.removeprefix(b"\xef\xbb\xbf").strip():
+            try:
+                batch.append((number, read_line(content)))
+            except ValueError as problem:
+                raise SetupError(f"Line {number}: {problem}. Nothing was imported.") from None
+            size += len(raw)
+        if len(batch) >= _BATCH or size >= _BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def read_line(content: bytes) -> Line:
+    """Raises a ValueError that says what is wrong."""
+    if len(content) >= _LONGEST_LINE:
+        raise ValueError("it is over 32 MiB. Each message goes on a line of its own")
+    try:
+        try:
+            line = _LINE.decode(content)
+        except ValidationError:
+            fields = json.decode(content, type=dict[str, Any])
+            line = convert({plain_key(key): value for key, value in fields.items()}, Line)
+    except (DecodeError, UnicodeDecodeError, RecursionError) as error:
+        wanted = "a JSON object in UTF-8, with id, conversation, speaker, text and time"
+        raise ValueError(f"{str(error).replace('`', '')}. Each line must be {wanted}") from None
+    line.time = line.time.strip()
+    try:
+        datetime.fromisoformat(line.time).timestamp()
+    except (ValueError, OverflowError):
+        raise ValueError(f"'{line.time[:40]}' is not a time like 2030-01-31T09:00:00Z") from None
+    return line

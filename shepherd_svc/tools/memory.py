@@ -1,0 +1,154 @@
+"""Tools that remember and recall."""
+
+import hashlib
+from typing import Annotated
+
+from msgspec import Meta
+
+from shepherd_svc.memory.entries import Entry
+from shepherd_svc.memory.excerpts import excerpt, heading
+from shepherd_svc.memory.memory import Memory
+from shepherd_svc.memory.shelves import Shelves, now
+from shepherd_svc.tools.errors import ToolError
+from shepherd_svc.tools.tool import Effect, Output, Use, about, tool
+
+Key = Annotated[str, Meta(pattern=r"\S", max_length=200)]
+
+# These tools' calls and results are what memory holds already.
+LOOK_UPS = {"search_memory", "open_memory", "get_fact", "set_fact", "clear_fact", "store_memory"}
+_AFTER_READING = ", after reading "
+_LONGEST_SOURCE = 400
+_LONGEST_EXCERPT = 600
+
+
+@tool(Effect.READS, reads_outside=False)
+async def search_memory(
+    use: Use, query: str, max_results: Annotated[int, Meta(ge=1, le=50)] = 5
+) -> Output:
+    """Search facts and past messages by their words."""
+    hits = await _memory(use).read(
+        lambda shelves: [
+            *shelves.search("facts", query, max_results),
+            *shelves.search("archive", query, max_results),
+        ]
+    )
+    lines: list[str] = []
+    room = use.room
+    for hit in hits:
+        line = (
+            f"{heading(hit.entry, hit.kind)}\n{excerpt(hit, min(_LONGEST_EXCERPT, use.room // 4))}"
+        )
+        room -= len(line.encode())
+        if room < 0 and lines:
+            break
+        lines.append(line)
+        note_source(hit.entry, use.turn.sources)
+    return "\n\n".join(lines) or "Nothing was found. Try other words."
+
+
+@tool(Effect.READS, reads_outside=False)
+async def open_memory(
+    use: Use,
+    id: str,  # noqa: A002
+    offset: Annotated[int, about("The first character.", ge=0)] = 0,
+    neighbours: Annotated[int, Meta(ge=0, le=20)] = 2,
+    conversation: str = "",
+) -> Output:
+    """Read a past message by its id, with those around it."""
+
+    def look_up(shelves: Shelves) -> tuple[Entry, list[Entry]]:
+        found = shelves.named(id.strip(), conversation or None)
+        if len(found) != 1:
+            advice = "Give its conversation too." if found else "Use search_memory."
+            raise ToolError(f"There are {len(found)} messages with the id '{id[:80]}'. {advice}")
+        ((number, entry),) = found.items()
+        return entry, shelves.around(number, 0 if offset else neighbours)
+
+    opened, entries = await _memory(use).read(look_up)
+    whole = len(opened.text.encode())
+    if whole > use.room // 2:
+        entries = [opened]
+    room = use.room - len(entries) * 150  # for the headings
+    others = max((room - whole) // max(len(entries) - 1, 1), 40)
+    for entry in entries:
+        note_source(entry, use.turn.sources)
+    return "\n\n".join(
+        _page(entry, offset, max(room, 100)) if entry == opened else _page(entry, 0, others)
+        for entry in entries
+    )
+
+
+@tool(Effect.WRITES, reads_outside=False)
+async def store_memory(
+    use: Use, answer: Annotated[str, Meta(pattern=r"\S")], question: str = ""
+) -> Output:
+    """Keep a note for later sessions: something learnt, and the question that it answers."""
+    text = _masked(use, f"{question}\n{answer}".strip())
+    name = f"note-{hashlib.sha256(text.encode()).hexdigest()[:12]}"
+    entry = Entry(name, name, "assistant", text, now(), _source(use))
+    await _memory(use).write(lambda shelves: shelves.archive([entry]))
+    return f"Stored as {name}."
+
+
+@tool(Effect.WRITES, reads_outside=False)
+async def set_fact(use: Use, key: Key, value: Annotated[str, Meta(max_length=10_000)]) -> Output:
+    """Remember a short fact for good, such as a deadline or a preference."""
+    text = _masked(use, value)
+    source = _source(use)
+    before = await _memory(use).write(lambda shelves: shelves.set_fact(key.strip(), text, source))
+    replaced = f" It was: {before.text}" if before and before.text != text else ""
+    return f"Set {key}.{replaced}"
+
+
+@tool(Effect.READS, reads_outside=False)
+async def get_fact(use: Use, key: Key) -> Output:
+    """Get a fact by its key."""
+    found, similar = await _memory(use).read(
+        lambda shelves: (shelves.facts_named(key.strip()), shelves.search("facts", key, 5))
+    )
+    if not found:
+        keys = ", ".join(str(hit.entry.id) for hit in similar)
+        raise ToolError(f"There is no fact '{key}'.{f' There are: {keys}.' if keys else ''}")
+    fact = next(iter(found.values()))
+    note_source(fact, use.turn.sources)
+    return f"{fact.text}\n{heading(fact, 'facts')}" if _AFTER_READING in fact.source else fact.text
+
+
+@tool(Effect.WRITES, reads_outside=False)
+async def clear_fact(use: Use, key: Key) -> Output:
+    """Forget a fact."""
+    if not await _memory(use).write(lambda s: s.forget(list(s.facts_named(key.strip())))):
+        raise ToolError(f"There is no fact '{key}'.")
+    return f"Forgot {key}."
+
+
+def note_source(entry: Entry, sources: dict[str, None]) -> None:
+    """Outside text stays outside text when it comes back out of memory."""
+    if _AFTER_READING in entry.source:
+        sources[entry.source.partition(_AFTER_READING)[2]] = None
+    elif entry.speaker not in ("", "user", "assistant"):
+        sources[f"memory {entry.id} ({entry.source})"] = None
+
+
+def _source(use: Use) -> str:
+    read = "; ".join(reversed(use.turn.sources))
+    return _masked(use, f"{use.turn.origin}{_AFTER_READING * bool(read)}{read}")[:_LONGEST_SOURCE]
+
+
+def _page(entry: Entry, offset: int, room: int) -> str:
+    shown = entry.text[offset : offset + room].encode()[:room].decode(errors="ignore")
+    end = offset + len(shown)
+    more = f"\n[{len(entry.text) - end:,} more from offset={end}]" if end < len(entry.text) else ""
+    return f"{heading(entry, 'archive')}\n{shown}{more}"
+
+
+def _masked(use: Use, text: str) -> str:
+    return use.mask(text.encode()).decode()
+
+
+def _memory(use: Use) -> Memory:
+    assert use.memory  # or these tools would not be offered
+    return use.memory
+
+
+MEMORY_TOOLS = [search_memory, open_memory, store_memory, set_fact, get_fact, clear_fact]

@@ -1,0 +1,170 @@
+import json
+import random
+import re
+import threading
+
+import pytest
+
+from tests.support.strict import OPENAI, WITHOUT_NUMBERS, Strict, turn
+
+FILLER = "some words of no interest " * 6
+TIME = ("get_time", {})
+DETAIL = "The vault door code is kumquat-7731."
+
+
+@pytest.fixture
+def strict(mock):
+    provider = Strict(mock, 4096)
+    yield provider
+    assert not provider.faults
+
+
+def converse(chat, turns, *calls):
+    for number in turns:
+        assert chat.say(turn(number, FILLER, *calls))[-1]["outcome"] == "answered"
+
+
+def exported(desk):
+    return [json.loads(line) for line in desk.ok("memory", "export").splitlines()]
+
+
+@pytest.mark.parametrize("density", [2.5, 3.5, 6])
+def test_it_evicts_early_in_batches_and_oldest_first(desk, strict, density):
+    strict.bytes_a_token, strict.window = density, 8192
+    converse(desk.chat(), range(150), TIME)
+    numbers = [int(n) for n in re.findall(r"Turn (\d+)", json.dumps(strict.last))]
+    assert numbers == list(range(numbers[0], 150))
+    assert strict.overflows == 0
+    assert 1 <= strict.cache_misses() <= len(strict.accepted) / 15
+    assert "search_memory" in strict.last[1]["content"]
+    fullest = max(len(json.dumps(each)) for each in strict.accepted) / density
+    assert fullest > strict.window * 0.35  # so the estimates were corrected
+
+
+def test_context_size_outranks_the_providers_window(desk, strict):
+    strict.window = 100_000
+    converse(desk.chat("--context-size", 1000, "--notools"), range(40))
+    assert max(len(json.dumps(each)) for each in strict.accepted) / 3.5 < 1000
+    assert "search_memory" not in json.dumps(strict.last)
+
+
+@pytest.mark.parametrize("wording", [OPENAI, WITHOUT_NUMBERS])
+def test_an_unknown_window_is_learnt_from_an_overflow(desk, strict, wording):
+    strict.listed, strict.wording = False, wording
+    converse(desk.chat("-s", "s"), range(60), TIME)
+    desk.close()
+    converse(desk.chat("-s", "s"), range(60, 90), TIME)
+    assert 1 <= strict.overflows <= 2
+
+
+def test_an_overflow_that_eviction_cannot_mend_is_bounded_and_costs_no_history(desk, strict):
+    chat = desk.chat()
+    converse(chat, range(6))
+    strict.window = 500
+    events = chat.say(turn(6))
+    assert ("--notools" in events[-2]["message"], strict.overflows <= 7) == (True, True)
+    strict.window = 4096
+    converse(chat, [7])
+    assert re.findall(r"Turn (\d+)", json.dumps(strict.last)) == list("0123457")
+
+
+def test_a_rate_limit_that_speaks_of_tokens_evicts_nothing(desk, strict, mock):
+    chat = desk.chat()
+    converse(chat, range(6))
+    mock.once(lambda seen: seen.refuse(429, "Too many tokens per day; maximum context length is 9"))
+    assert chat.say(turn(6))[-1]["outcome"] == "failed"
+    converse(chat, [7])
+    assert strict.cache_misses() == 0
+
+
+def test_a_large_result_is_archived_whole_and_can_be_paged_and_searched(desk, strict):
+    chat, whole = desk.chat(), "".join(f"{number}\n" for number in range(1, 3001))
+    chat.say(turn(1, "", ("shell", {"command": "seq 3000"})))
+    shown = strict.last[-1]["content"]
+    name, offset = re.search(r'open_memory\(id="(.*?)", offset=(\d+)\)', shown).groups()
+    assert (shown[:4], shown[-5:]) == ("1\n2\n", "3000\n")
+    read = whole[: int(offset)]
+    while len(read) < len(whole):
+        chat.say(turn(2, "", ("open_memory", {"id": name, "offset": len(read)})))
+        page = strict.last[-1]["content"].partition("\n")[2]
+        read += re.sub(r"\n\[[\d,]+ more from offset=\d+\]$", "", page)
+    assert read == whole
+    chat.say(turn(3, "", ("search_memory", {"query": "1777"})))
+    assert "1776\n1777\n" in strict.last[-1]["content"]
+    assert strict.overflows == 0
+
+
+@pytest.mark.parametrize("listed", [True, False])
+def test_a_prompt_larger_than_the_window_is_archived_whole(desk, strict, listed):
+    strict.listed, long = listed, "start " + "middle " * 50_000 + "end"
+    desk.ok("-e", turn(1, "Read it"), stdin=long)
+    assert re.search(r"(?s)start .*open_memory.*end\n\nTurn 1", strict.last[1]["content"])
+    assert long in exported(desk)[0]["text"]
+
+
+def test_one_turn_can_outgrow_the_window(desk, strict):
+    calls = [("shell", {"command": f"seq {n}000 {n}200"}) for n in range(1, 31)]
+    prompt = turn(1, "", *calls)
+    assert desk.chat().say(prompt)[-1]["outcome"] == "answered"
+    assert prompt in strict.last[1]["content"]
+    assert strict.last[-1]["content"].startswith("30000\n")
+    assert [line["text"].count("\n") for line in exported(desk) if line["speaker"] == "tool"] == [
+        201
+    ] * 30
+
+
+def test_nothing_leaves_while_the_archive_cannot_be_written(desk, strict):
+    (desk.home.path / "broken.db").write_text("not a database " * 99)
+    chat = desk.chat("--memory-db", desk.home.path / "broken.db")
+    outcomes = [chat.say(turn(number, FILLER * 3)) for number in range(14)]
+    assert [each[-1]["outcome"] for each in outcomes[:: len(outcomes) - 1]] == [
+        "answered",
+        "failed",
+    ]
+    assert "broken.db is damaged" in outcomes[-1][-2]["message"]
+    assert strict.cache_misses() == 0
+
+
+def test_without_memory_the_log_still_has_it_all(desk, strict):
+    converse(desk.chat("--norag", "-s", "s"), range(60))
+    assert "Turn 0" not in json.dumps(strict.last)
+    assert "Turn 0" in desk.ok("session", "show", "s")
+    assert not (desk.home.data / "memory.db").exists()
+
+
+@pytest.mark.parametrize(
+    ("turns", "kills"), [(150, 4), pytest.param(2000, 50, marks=pytest.mark.drill)]
+)
+def test_kills_lose_nothing(desk, strict, turns, kills):
+    chance, acknowledged, killed = random.Random(6), [], 0
+    doomed = set(chance.sample(range(5, turns), kills))
+    chat = desk.chat("-s", "long")
+    for number in range(turns):
+        text = DETAIL if number == 3 else FILLER[: chance.randrange(150)]
+        output = f"echo result-of-{number}; seq {chance.choice([1, 30, 900])}"
+        calls = [("shell", {"command": output}), TIME][: chance.randint(1, 2)]
+        chat.send(turn(number, text, *calls))
+        if number in doomed:
+            threading.Timer(chance.uniform(0, 0.02), chat.process.kill).start()
+        for event in map(json.loads, iter(chat.process.stdout.readline, "")):
+            assert event["type"] != "error"
+            if event["type"] == "tool_result" and event["name"] == "shell":
+                acknowledged += [f"Turn {number} ", f"result-of-{number}\n"]
+            if event["type"] == "done":
+                acknowledged.append(f"Answer to {number}\n")
+                if number not in doomed:
+                    break
+        if number in doomed:
+            killed += chat.process.wait() == -9
+            chat = desk.chat("-s", "long")
+    chat.say(turn(turns, "What was the code of the vault door?"))
+    assert DETAIL in strict.last[-1]["content"]
+    for record in (
+        desk.ok("session", "show", "long"),
+        "\n".join(line["text"] for line in exported(desk)),
+    ):
+        assert [text for text in acknowledged if record.count(text) != 1] == []
+    chat.say(turn(turns + 1, "", ("search_memory", {"query": "vault door code"})))
+    assert DETAIL in strict.last[-1]["content"]
+    assert (killed, strict.overflows) == (kills, 0)
+    print(f"{len(strict.accepted)} requests, {strict.cache_misses()} of them not a continuation")

@@ -1,0 +1,59 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from shepherd_svc.agent.eviction import Kept, made_to_fit, size
+from shepherd_svc.agent.gauge import Gauge
+from shepherd_svc.chat.messages import Message, Text, ToolCall, ToolResult
+
+LENGTHS = st.sampled_from([1, 40, 400, 9000])
+TURNS = st.lists(
+    st.tuples(LENGTHS, st.lists(st.lists(LENGTHS, min_size=1, max_size=3), max_size=5)),
+    min_size=1,
+    max_size=6,
+)
+
+
+def conversation(turns):
+    messages = []
+    for length, rounds in turns:
+        messages += [Message("assistant", [Text("done")])] * bool(messages)
+        messages.append(Message("user", [Text("\u00e9" * length)]))
+        for lengths in rounds:
+            ids = [f"{len(messages)}-{n}" for n in range(len(lengths))]
+            messages.append(Message("assistant", [ToolCall(each, "f", "{}") for each in ids]))
+            pairs = zip(ids, lengths, strict=True)
+            messages += [Message("user", [ToolResult(each, [Text("r" * n)])]) for each, n in pairs]
+    return [Kept.whole(number, 0, message) for number, message in enumerate(messages)]
+
+
+@given(TURNS, st.integers(300, 6000))
+def test_what_stays_fits_and_is_whole(turns, room):
+    kept = conversation(turns)
+    fitted = made_to_fit(kept, room, True)
+    numbers, parts = (
+        [each.number for each in fitted],
+        [p for each in fitted for p in each.shown.parts],
+    )
+    prompt = max(each.number for each in kept if each.is_prompt)
+    assert size(fitted) <= room
+    assert fitted == kept or size(kept) > room
+    assert (fitted[0].is_prompt, prompt in numbers, numbers[-1]) == (True, True, kept[-1].number)
+    assert [p.id for p in parts if type(p) is ToolCall] == [
+        p.call_id for p in parts if type(p) is ToolResult
+    ]
+    assert [n for n in numbers if n <= prompt] == list(range(numbers[0], prompt + 1))
+    if size(kept[prompt:]) <= room:
+        assert fitted[prompt - len(kept) :] == kept[prompt:]
+
+
+@given(st.integers(0, 3000), st.floats(0.6, 4), st.lists(st.integers(1, 5000), max_size=6))
+def test_the_gauge_learns_any_models_way_of_counting(fixed, ratio, estimates):
+    gauge = Gauge().for_opening("m", 1500)
+    for estimate in (200, *estimates, 6000):
+        gauge = gauge.corrected(estimate, round(fixed + ratio * estimate))
+    assert abs(gauge.tokens(9000) - (fixed + ratio * 9000)) < 20
+    assert gauge.tokens(gauge.room(32_000, 2000)) <= 30_000
+
+
+def test_usage_that_cannot_be_true_is_passed_over():
+    assert Gauge().corrected(4000, 0) == Gauge().corrected(4000, 11) == Gauge()

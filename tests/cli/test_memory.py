@@ -1,0 +1,216 @@
+import json
+import os
+import shutil
+import sqlite3
+import subprocess
+from contextlib import closing
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from shepherd_svc.memory.transfer import Line, read_line
+from tests.support.shepherd import until
+
+
+def message(number, text=None, **fields):
+    line = {
+        "id": f"m{number}",
+        "conversation": "c",
+        "speaker": "Ada",
+        "time": "2030-01-31T09:00:00Z",
+    }
+    return line | {"text": text or f"Message number{number}"} | fields
+
+
+def jsonl(messages):
+    return "".join(json.dumps(each) + "\n" for each in messages)
+
+
+def exported(home, *flags):
+    return [json.loads(line) for line in home.ok("memory", "export", *flags).splitlines()]
+
+
+def test_what_is_imported_is_exported_as_it_was_and_never_doubled(home):
+    fact = message(
+        0, "green", id="colour", conversation="facts", speaker="", kind="fact", source="s"
+    )
+    lines = [
+        message(1, "a\u2028b \u9884\u7b97"),
+        message(2, id=7),
+        message(1, conversation="d"),
+        fact,
+    ]
+    assert home.ok("memory", "import", stdin=jsonl(lines)) == "Imported 4. Already there: 0.\n"
+    home.ok("memory", "export", "all.jsonl")
+    assert home.ok("memory", "import", "all.jsonl") == "Imported 0. Already there: 4.\n"
+    assert [json.loads(line) for line in (home.path / "all.jsonl").open()] == lines
+    assert (home.path / "all.jsonl").stat().st_mode & 0o077 == 0
+    assert home.json("memory", "stats").items() >= {"messages": 3, "facts": 1}.items()
+
+
+def test_a_file_as_windows_saves_it(home):
+    line = {f" {key.title()}": value for key, value in message(1).items()}
+    (home.path / "in").write_bytes(b"\xef\xbb\xbf" + json.dumps(line).encode() + b"\r\n\r\n")
+    home.ok("memory", "import", "in")
+    assert exported(home) == [message(1)]
+
+
+@pytest.mark.parametrize(
+    ("bad", "cause"),
+    [
+        ("{oops", "malformed"),
+        ('{"id": "x"}', "missing required field"),
+        (json.dumps(message(9, time="31/01/2030")), "'31/01/2030' is not a time"),
+        (json.dumps(message(0, "Another text")), "already has 'm0'"),
+    ],
+)
+def test_a_bad_line_is_named_and_nothing_is_imported(home, bad, cause):
+    good = jsonl(map(message, range(2500)))
+    problem = home.error("memory", "import", stdin=f"{good}\n{bad}\n")
+    assert ("Line 2502" in problem, cause in problem) == (True, True)
+    assert exported(home) == home.json("memory", "search", "number5") == []
+    assert home.ok("memory", "import", stdin=good).startswith("Imported 2,500.")
+
+
+def test_a_killed_import_leaves_nothing_and_others_can_write_meanwhile(desk):
+    home = desk.home
+    (home.path / "in").write_text(jsonl(map(message, range(200_000))))
+    home.ok("memory", "import", stdin=jsonl([message(-1)]))
+
+    def rows():
+        with closing(sqlite3.connect(home.data / "memory.db")) as db:
+            return db.execute("SELECT count(*) FROM memory_entries").fetchone()[0]
+
+    with subprocess.Popen(
+        [home.command, "memory", "import", home.path / "in"], env=home.env
+    ) as process:
+        until(lambda: rows() > 1, 40)
+        process.kill()
+    desk.call("set_fact", {"key": "a", "value": "b"})
+    assert [line["id"] for line in exported(home) if line["speaker"] in ("Ada", "")] == ["m-1", "a"]
+    home.ok("memory", "import", stdin=jsonl([message(5, "New text")]))
+    assert rows() == len(exported(home))
+
+
+@given(
+    st.binary(max_size=30)
+    | st.builds(
+        lambda k, v: json.dumps(message(1) | {k: v}).encode(),
+        st.sampled_from(list(message(1))),
+        st.none() | st.integers() | st.text(),
+    )
+)
+def test_any_line_is_read_or_refused_in_words(content):
+    try:
+        assert isinstance(read_line(content), Line)
+    except ValueError as problem:
+        assert "must be" in str(problem) or "not a time" in str(problem)  # noqa: PT017
+
+
+def test_each_line_of_input_gets_a_line_of_hits(home):
+    home.ok("memory", "import", stdin=jsonl(message(n, conversation=str(n)) for n in range(5)))
+    printed = home.ok(
+        "memory", "search", "--json", "--limit", 2, "-", stdin='\ufeffnumber3\r\n\n"(\nmessage'
+    )
+    answers = list(map(json.loads, printed.splitlines()))
+    assert [[hit["id"] for hit in hits] for hits in answers] == [["m3"], [], [], ["m4", "m3"]]
+    assert answers[0][0].items() >= (message(3, conversation="3") | {"source": "import"}).items()
+    assert "Message number1" in home.ok("memory", "search", "-x", "number1")
+
+
+def test_what_is_forgotten_is_nowhere_in_the_file(home):
+    lines = [*map(message, range(500)), message(500, "xylophonist"), message(1, conversation="d")]
+    home.ok("memory", "import", stdin=jsonl(lines))
+    assert "--conversation: c, d" in home.error("memory", "forget", "m1")
+    assert "Nothing was forgotten" in home.error("memory", "forget", "m2", "none")
+    home.ok("memory", "forget", "m500")
+    assert not any(b"ylophon" in file.read_bytes() for file in home.data.glob("memory.db*"))
+    assert home.ok("memory", "forget", "--conversation", "c") == "Forgot 500 entries.\n"
+    assert home.ok("memory", "forget", "--all") == "Forgot 1 entry.\n"
+
+
+def test_at_the_cap_the_oldest_go_with_a_log_line_and_facts_stay(desk):
+    home = desk.home
+    home.configure(max_db_size="1M", memory_database="${PLACE}/m.db")
+    home.env["PLACE"] = str(home.path / "kept")
+    home.key("other")
+    home.ok("memory", "import", "--key", "other", stdin=jsonl([message(0, time="2001-01-01")]))
+    fact = message(0, "green", id="colour", kind="fact", time="2000-01-01")
+    many = [message(n, f"filler{n} " * 30) for n in range(4000)]
+    assert "max_db_size" in home.run("memory", "import", stdin=jsonl([fact, *many])).stderr
+    left = [line["id"] for line in exported(home)]
+    assert left == [*(f"m{n}" for n in range(4001 - len(left), 4000)), "colour"]
+    assert 0.7 * 2**20 < (home.path / "kept/m.db").stat().st_size <= 2**20
+    assert len(exported(home, "--key", "other")) == 1
+
+
+@pytest.mark.parametrize(
+    ("setting", "advice"),
+    [
+        ("postgresql://a:made-up@b/c", "must be a file"),
+        ("${NONE}/m.db", "NONE"),
+        ("~", "is the folder"),
+    ],
+)
+def test_an_unusable_database_is_named(desk, setting, advice):
+    desk.home.configure(memory_database=setting)
+    for arguments in (("memory", "stats"), ("-e", "Hi")):
+        assert advice in desk.home.error(*arguments)
+        assert "made-up" not in desk.home.error(*arguments)
+
+
+def cpp_tables(file):
+    with closing(sqlite3.connect(file)) as db:
+        db.text_factory = bytes
+        theirs = "tbl_name NOT GLOB 'memory_*' AND name NOT GLOB 'sqlite_*'"
+        names = db.execute(f"SELECT name, type, sql FROM sqlite_master WHERE {theirs}").fetchall()
+        return [
+            (sql, kind == b"table" and db.execute(f"SELECT * FROM {name.decode()}").fetchall())
+            for name, kind, sql in names
+        ]
+
+
+def test_the_early_cpp_layout(desk):
+    file = desk.home.path / "old.db"
+    with closing(sqlite3.connect(file)) as db:
+        db.executescript("""
+            CREATE TABLE conversations (id INTEGER PRIMARY KEY, user_message, assistant_response,
+                timestamp, content_hash);
+            CREATE TABLE facts (key PRIMARY KEY, value, created_at, updated_at);
+            INSERT INTO conversations
+                VALUES (1, 'Which port?', CAST(x'38343433e8' AS TEXT), 9, 1);
+            INSERT INTO facts VALUES ('a_b', 'one', 1, 1), ('ab', 'two', 1, 1);
+        """)
+    before, flag = cpp_tables(file), ("--memory-db", file)
+    assert [line["text"] for line in exported(desk.home, *flag)] == [
+        "Which port?",
+        "8443\ufffd",
+        "one",
+        "two",
+    ]
+    assert desk.call("get_fact", {"key": "a_b"}, *flag) == "one"
+    desk.home.ok("memory", "forget", "--all", *flag)
+    assert exported(desk.home, *flag) == []
+    assert cpp_tables(file) == before
+
+
+@pytest.mark.skipif("SHEPHERD_TEST_DATA" not in os.environ, reason="needs SHEPHERD_TEST_DATA")
+def test_the_cpp_shepherds_own_file_keeps_its_users_apart(desk):
+    home, file = desk.home, desk.home.data / "memory.db"
+    home.data.mkdir(parents=True)
+    shutil.copyfile(f"{os.environ['SHEPHERD_TEST_DATA']}/cpp-samples/memory.db", file)
+    before = cpp_tables(file)
+    assert len(exported(home)) == 6
+    assert "no fact" in desk.call("get_fact", {"key": "deadline"})
+    home.configure(user_id="alice")
+    home.key("client1")
+    assert desk.call("get_fact", {"key": "deadline"}) == "June 3"
+    assert "8443" in desk.call("search_memory", {"query": "staging"})
+    assert [line["text"] for line in exported(home, "--key", "client1")] == [
+        "Who owns billing?",
+        "Team Blue",
+        "green",
+    ]
+    assert "Team Blue" not in home.ok("memory", "export")
+    assert cpp_tables(file) == before

@@ -1,0 +1,120 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from shepherd_svc.config.values import Size
+from shepherd_svc.memory import search
+from shepherd_svc.memory.dates import Period, period_in
+from shepherd_svc.memory.entries import Entry, open_memory_file
+from shepherd_svc.memory.shelves import Shelves
+
+STORED = {
+    "nas-02": "The backup goes to nas-02 tonight",
+    "what's up?": "Hey, what's up?",
+    "NEAR AND OR": "near and or not",
+    '"c++" (templates': "C++ templates*",
+    "cafe zurich": "Caf\u00e9 in Z\u00fcrich",
+    "STRASSE": "Die Stra\u00dfe",
+    "\uff21\uff22\uff23": "abc",
+    "\u9884\u7b97": "\u6211\u4eec\u5468\u4e94\u8ba8\u8bba\u9884\u7b97\u5b89\u6392",
+    "\u732b\u304c\u597d\u304d": "\u79c1\u306f\u732b\u3092\u98fc\u3063\u3066\u3044\u307e\u3059",
+    "\uc608\uc0b0": "\uae08\uc694\uc77c\uc5d0 \uc608\uc0b0\uc744 \ub17c\uc758\ud588\ub2e4",
+    "\u0915\u093f\u0924\u093e\u092c": "\u092e\u0947\u0930\u0940 \u0915\u093f\u0924\u093e\u092c",
+    "\u041c\u041e\u0421\u041a\u0412\u0410": "\u043c\u043e\u0441\u043a\u0432\u0430",
+    "\U0001f389": "Shipped \U0001f389",
+    "buying houses": "She bought a house",
+    "python": "\u7528Python\u5199",
+}
+
+
+def shelves_in(folder):
+    return Shelves(open_memory_file(folder / "memory.db"), ["local"], Size(1 << 30))
+
+
+def said(name, text, conversation=None, speaker="user", time="2030-01-31T09:00"):
+    return Entry(name, conversation or str(name), speaker, text, time, "test")
+
+
+def found(shelves, query, limit=10):
+    return [hit.entry.id for hit in shelves.search("archive", query, limit)]
+
+
+@pytest.fixture(scope="module")
+def stocked(tmp_path_factory):
+    shelves = shelves_in(tmp_path_factory.mktemp("stocked"))
+    shelves.archive([said(query, text) for query, text in STORED.items()])
+    return shelves
+
+
+@pytest.mark.parametrize("query", STORED)
+def test_a_text_is_found_however_it_is_asked_for(stocked, query):
+    assert found(stocked, query)[0] == query
+
+
+@given(st.text() | st.text('"*^:()-+{} aNEAR@_1'))
+def test_any_text_is_a_query_and_finds_itself_until_it_is_forgotten(stocked, text):
+    stocked.archive([said("any", text)])
+    assert (
+        "any" in found(stocked, text, 50)
+        or not any(map(str.isalnum, text))
+        or not search.words_of(text)
+    )
+    stocked.forget(list(stocked.named("any")))
+    assert "any" not in found(stocked, text, 50)
+    stocked.db.execute("INSERT INTO memory_index (memory_index) VALUES ('integrity-check')")
+
+
+def test_an_answer_is_found_by_the_words_of_its_question(tmp_path):
+    shelves = shelves_in(tmp_path)
+    lines = ["Morning", "Which instrument do you play?", "The oboe, mostly", "Nice", "Bye"]
+    shelves.archive([said(number, text, "talk") for number, text in enumerate(lines)])
+    shelves.archive([said(9, "A week later", "talk", time="2030-02-07T09:00")])
+    assert found(shelves, "instrument")[:2] == [1, 2]
+    assert 9 not in found(shelves, "instrument")
+
+
+def test_a_named_speaker_and_a_named_date_count_and_age_does_not(tmp_path):
+    shelves = shelves_in(tmp_path)
+    shelves.archive(
+        [
+            said("ada", "I went sailing", speaker="Ada", time="2019-05-08T09:00"),
+            said("bob", "I went sailing", speaker="Bob", time="2024-05-08T09:00"),
+            said("new", "Sailing is one of many things that were talked of on that day"),
+        ]
+    )
+    assert found(shelves, "Did Ada sail?")[0] == found(shelves, "sailing in May 2019")[0] == "ada"
+    assert found(shelves, "What happened on 2024-05-08?") == ["bob"]
+    assert found(shelves, "sailing")[-1] == "new"
+
+
+def test_an_old_entry_is_found_by_words_that_are_each_too_common_to_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(search, "_MOST_READ", 100)
+    shelves = shelves_in(tmp_path)
+    noise = [
+        said(number, ("red", "green", "blue")[number % 3] + " thing") for number in range(3000)
+    ]
+    shelves.archive([said("old", "red green blue"), *noise])
+    assert found(shelves, "green blue red")[0] == "old"
+
+
+@pytest.mark.parametrize(
+    ("query", "period"),
+    [
+        ("on the 8th of May, 2023", Period(2023, 5, 8)),
+        ("October 13 2023", Period(2023, 10, 13)),
+        ("in july", Period(None, 7)),
+        ("since 2021-02", Period(2021, 2)),
+        ("May I march to port 8080 or v1.2020?", None),
+    ],
+)
+def test_dates_in_a_query(query, period):
+    assert period_in(query)[0] == period
+
+
+@given(
+    st.text("0123456789-, ", max_size=8),
+    st.sampled_from(["", "February", "may"]),
+    st.text("0129- ", max_size=9),
+)
+def test_any_date_is_harmless(stocked, before, month, after):
+    assert len(found(stocked, f"{before} {month} {after}", 3)) <= 3
