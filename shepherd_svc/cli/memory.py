@@ -87,7 +87,7 @@ def forget(names: list[str], conversation: str | None, everything: bool, key: st
             if everything
             else memory.chosen_to_forget(shelves, names, conversation)
         )
-        memory.forget(shelves, numbers, lambda done: progress("Forgetting", done))
+        shelves.forget(numbers, lambda done: progress("Forgetting", done))
     print(f"Forgot {len(numbers):,} {'entry' if len(numbers) == 1 else 'entries'}.")
 
 

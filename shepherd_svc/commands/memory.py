@@ -1,7 +1,7 @@
 """`shepherd memory`: searches, lists, forgets and moves what is remembered."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import Any
 
@@ -20,8 +20,6 @@ from shepherd_svc.memory.search import Hit
 from shepherd_svc.memory.shelves import Shelves
 from shepherd_svc.store.sqlite import explained
 from shepherd_svc.system.errors import SetupError
-
-_AT_ONCE = 2000
 
 
 @contextmanager
@@ -65,12 +63,6 @@ def chosen_to_forget(shelves: Shelves, names: Sequence[str], conversation: str |
             raise SetupError(f"'{name}' is in several conversations. Add --conversation: {some}")
         numbers += found
     return list(dict.fromkeys(numbers))
-
-
-def forget(shelves: Shelves, numbers: Sequence[int], progress: Callable[[int], None]) -> None:
-    for start in range(0, len(numbers), _AT_ONCE):
-        shelves.forget(numbers[start : start + _AT_ONCE])
-        progress(start)
 
 
 def stats(home: Home, shelves: Shelves) -> dict[str, Any]:

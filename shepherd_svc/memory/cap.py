@@ -1,20 +1,20 @@
 """Keeps the database within `max_db_size`."""
 
 import logging
+from contextlib import closing
 
 import apsw
 
 from shepherd_svc.config.values import Size
-from shepherd_svc.memory.entries import delete, mark
-from shepherd_svc.store.sqlite import transaction
+from shepherd_svc.memory.entries import mark
+from shepherd_svc.memory.erasing import erase
 
 log = logging.getLogger(__name__)
 
 _MOST_HEADROOM = 2 * 1024 * 1024
-_MOST_AT_ONCE = 200
 # One key that fills the database must not cost the others their archives.
-_LARGEST_OWNERS_ARCHIVE = """
-    SELECT id, entries FROM memory_shelves own WHERE kind = 'archive' AND entries
+_LARGEST_ARCHIVE = """
+    SELECT id FROM memory_shelves own WHERE kind = 'archive' AND entries
     ORDER BY (SELECT sum(bytes + entries * 200) FROM memory_shelves WHERE owner = own.owner) DESC
     LIMIT 1
 """
@@ -29,14 +29,24 @@ def keep_within(db: apsw.Connection, cap: Size) -> None:
     if used_bytes(db) <= cap:
         return
     removed, goal = 0, cap - min(cap // 10, _MOST_HEADROOM)
-    while used_bytes(db) > goal and (largest := db.execute(_LARGEST_OWNERS_ARCHIVE).get):
-        shelf, entries = largest
-        oldest = "SELECT id FROM memory_entries WHERE shelf = ? ORDER BY at, id LIMIT ?"
-        with transaction(db):
-            count = min(entries // 20 + 1, _MOST_AT_ONCE)
-            removed += delete(db, [entry for (entry,) in db.execute(oldest, (shelf, count))])
-    db.execute("PRAGMA incremental_vacuum").fetchall()
+    while (excess := used_bytes(db) - goal) > 0 and (shelf := db.execute(_LARGEST_ARCHIVE).get):
+        ids = _oldest(db, shelf, excess)
+        erase(db, ids)
+        removed += len(ids)
     if removed:
         log.warning(
             "Memory is at max_db_size (%s). Its %d oldest messages were removed.", cap, removed
         )
+
+
+def _oldest(db: apsw.Connection, shelf: int, size: int) -> list[int]:
+    """As many as surely take no more than `size` together, and at least one."""
+    at_most = "octet_length(text) + 3 * octet_length(terms) + 400"
+    query = f"SELECT id, {at_most} FROM memory_entries WHERE shelf = ? ORDER BY at, id"
+    ids = []
+    with closing(db.execute(query, (shelf,))) as rows:
+        for entry, its_size in rows:
+            ids.append(entry)
+            if (size := size - its_size) <= 0:
+                break
+    return ids

@@ -1,6 +1,6 @@
 """One owner's memory, on an open database. These calls block; see memory.py."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
 from typing import get_args
 
@@ -22,12 +22,12 @@ from shepherd_svc.memory.entries import (
     shelf_of,
     shelves_of,
 )
+from shepherd_svc.memory.erasing import empty_journal, erase
 from shepherd_svc.memory.search import Hit, search
 from shepherd_svc.store.sqlite import transaction
 from shepherd_svc.system.errors import SetupError
 
 _MOST_FACTS = 10_000
-_AT_ONCE = 200
 
 
 def now() -> str:
@@ -108,11 +108,9 @@ class Shelves(Struct, frozen=True):
         keep_within(self.db, self.cap)
         return next(iter(before.values()), None)
 
-    def forget(self, numbers: Sequence[int]) -> int:
-        for start in range(0, len(numbers), _AT_ONCE):
-            with transaction(self.db):
-                delete(self.db, numbers[start : start + _AT_ONCE])
-        self.db.execute("PRAGMA incremental_vacuum; PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+    def forget(self, numbers: Sequence[int], progress: Callable[[int], object] = int) -> int:
+        erase(self.db, numbers, progress)
+        empty_journal(self.db)
         return len(numbers)
 
     def count(self, kind: Kind) -> int:

@@ -111,9 +111,8 @@ def _add(shelves: Shelves, batch: list[tuple[int, Line]], result: Imported) -> N
 
 def _undo_unfinished(shelves: Shelves) -> None:
     if (after := mark(shelves.db, "import after")) is not None:
-        query = "SELECT id FROM memory_entries WHERE id > ? AND imported LIMIT 20000"
-        while numbers := [number for (number,) in shelves.db.execute(query, (after,))]:
-            shelves.forget(numbers)
+        query = "SELECT id FROM memory_entries WHERE id > ? AND imported"
+        shelves.forget([number for (number,) in shelves.db.execute(query, (after,))])
 
 
 def _entry(line: Line) -> Entry:

@@ -130,6 +130,18 @@ def test_what_is_forgotten_is_nowhere_in_the_file(home):
     assert home.ok("memory", "forget", "--all") == "Forgot 1 entry.\n"
 
 
+def test_so_too_when_much_is_forgotten_at_once(home):
+    kept = message(0, "stays", conversation="d")
+    home.ok(
+        "memory",
+        "import",
+        stdin=jsonl([*(message(n, f"xylophonist{n}") for n in range(9000)), kept]),
+    )
+    home.ok("memory", "forget", "--conversation", "c")
+    assert not any(b"ylophon" in file.read_bytes() for file in home.data.glob("memory.db*"))
+    assert len(home.json("memory", "search", "stays")) == 1
+
+
 def test_at_the_cap_the_oldest_go_with_a_log_line_and_facts_stay(desk):
     home = desk.home
     home.configure(max_db_size="1M", memory_database="${PLACE}/m.db")
