@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from shepherd_svc.agent.model import Caller
+from shepherd_svc.auth.runtime import OWNER
 from shepherd_svc.backends.gateway import Gateway
 from shepherd_svc.backends.redact import Redactor
 from shepherd_svc.config.secrets import SecretStore
@@ -51,22 +52,27 @@ class Assistant:
         return any(is_enabled(tool.name, self.settings.disabled_tools) for tool in tools)
 
     def owners_toolbox(
-        self, caller: Caller, workspace: Path, approver: Approver | None, origin: str
+        self,
+        caller: Caller,
+        settings: AssistantSettings,
+        workspace: Path,
+        approver: Approver | None,
+        turn: TurnState,
     ) -> Toolbox:
-        """Still empty."""
+        """Still empty. Whoever the caller is, it has the owner's rights and memory."""
         # One for each workspace, or one project's commands could plant settings for another's.
         name = hashlib.sha256(bytes(workspace)).hexdigest()[:16]
         home = _own_folder(data_dir() / "shell-homes" / name)
         rights = Rights(
             self.places,
-            self.settings,
+            settings,
             workspace,
             home,
             is_owner=True,
             shell_network=True,
             approver=approver,
         )
-        return self._toolbox(caller, rights, origin)
+        return self._toolbox(caller, settings, rights, turn)
 
     def keys_toolbox(self, caller: Caller) -> Toolbox:
         # By id, so that a new key with an old one's name starts with nothing.
@@ -76,14 +82,16 @@ class Assistant:
         rights = Rights(
             self.places, self.settings, workspace, home, is_owner=False, shell_network=network
         )
-        return self._toolbox(caller, rights, "API").adding(self.tools)
+        return self._toolbox(caller, self.settings, rights, TurnState("API")).adding(self.tools)
 
-    def _toolbox(self, caller: Caller, rights: Rights, origin: str) -> Toolbox:
+    def _toolbox(
+        self, caller: Caller, settings: AssistantSettings, rights: Rights, turn: TurnState
+    ) -> Toolbox:
         audit = partial(self.gateway.meter.ran_tool, caller.key.name, caller.request_id)
-        settings, slots = self.settings, self._slots[caller.key.id]
-        owners = owners_for(caller.key, settings.user_id)
+        owners = owners_for(OWNER if rights.is_owner else caller.key, settings.user_id)
         memory = Memory(self._memory, owners, settings.max_db_size) if self._memory else None
-        return Toolbox(rights, settings, self._mask, audit, slots, memory, TurnState(origin))
+        slots = self._slots[caller.key.id]
+        return Toolbox(rights, settings, self._mask, audit, slots, memory, turn)
 
     def _mask(self, data: bytes) -> bytes:
         """For a key that the user has also left in the workspace, as in a .env file."""

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from enum import Enum, auto
+from typing import Any
 
-from msgspec import Struct
+from msgspec import DecodeError, Struct, json
 
 from shepherd_svc.chat.events import Reason, ReasoningDelta, TextDelta
 from shepherd_svc.chat.messages import Text, ToolCall, ToolResult
@@ -30,6 +31,22 @@ class Spent(Struct):
         self.output += more.output
         self.cost = None if self.cost is None or more.cost is None else self.cost + more.cost
         self.estimated |= more.estimated
+
+
+class PromptTaken(Struct):
+    """The turn of a prompt that this frontend did not send has begun."""
+
+    text: str
+    sender: str
+
+
+class Status(Struct, frozen=True):
+    provider: str
+    model: str
+    # In the context, and what it can hold.
+    tokens: int
+    window: int | None
+    spent: Spent
 
 
 class ReplyEnded(Struct):
@@ -73,11 +90,29 @@ class TurnEnded(Struct):
     problem: str
     spent: Spent
     seconds: float
+    # The last thing that the model said.
+    response: str = ""
 
 
-Event = TextDelta | ReasoningDelta | ReplyEnded | ToolStarted | ToolEnded | Notice | TurnEnded
+Event = (
+    PromptTaken
+    | TextDelta
+    | ReasoningDelta
+    | ReplyEnded
+    | ToolStarted
+    | ToolEnded
+    | Notice
+    | TurnEnded
+)
 Emit = Callable[[Event], None]
 
 
 def text_of(result: ToolResult) -> str:
     return "\n".join([part.text for part in result.parts() if type(part) is Text])
+
+
+def arguments_of(call: ToolCall) -> dict[str, Any]:
+    try:
+        return json.decode(call.arguments, type=dict[str, Any])
+    except (DecodeError, RecursionError):
+        return {"INVALID_JSON": call.arguments}

@@ -5,13 +5,13 @@ import secrets
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import apsw
 from msgspec import Struct, json
 
-from shepherd_svc.agent.claims import Claim
 from shepherd_svc.agent.eviction import Kept
 from shepherd_svc.agent.gauge import Gauge
 from shepherd_svc.agent.history import History
@@ -26,6 +26,7 @@ from shepherd_svc.chat.messages import (
 )
 from shepherd_svc.store.sqlite import connect, explained, opened, transaction
 from shepherd_svc.store.worker import Worker
+from shepherd_svc.system.claims import Claim
 from shepherd_svc.system.errors import SetupError
 
 _MIGRATIONS = [
@@ -39,9 +40,22 @@ _MIGRATIONS = [
     );
     CREATE TABLE messages (
         id INTEGER PRIMARY KEY AUTOINCREMENT, session INTEGER NOT NULL, time REAL NOT NULL,
-        body BLOB NOT NULL
+        sender TEXT NOT NULL, body BLOB NOT NULL
     );
     CREATE INDEX messages_by_session ON messages (session, id);
+    -- These two are a CLI server's. A prompt's body is dropped once it has run.
+    CREATE TABLE prompts (
+        id INTEGER PRIMARY KEY AUTOINCREMENT, session INTEGER NOT NULL, key_id TEXT NOT NULL,
+        idempotency_key TEXT, sender TEXT NOT NULL, hops INTEGER NOT NULL, time REAL NOT NULL,
+        digest BLOB NOT NULL, after_event INTEGER, after_message INTEGER,
+        starts INTEGER NOT NULL DEFAULT 0, result BLOB, body BLOB
+    );
+    CREATE UNIQUE INDEX prompts_by_key ON prompts (session, key_id, idempotency_key);
+    CREATE INDEX prompts_by_time ON prompts (time);
+    CREATE TABLE events (
+        session INTEGER NOT NULL, id INTEGER NOT NULL, prompt INTEGER, type TEXT NOT NULL,
+        frame BLOB NOT NULL, PRIMARY KEY (session, id)
+    );
     """
 ]
 _LONGEST_NAME = 100
@@ -76,27 +90,31 @@ class SessionLog(History):
         unnamed = f"{time.strftime('%m%d')}-{secrets.token_hex(3)}"
         db = connect(path, _MIGRATIONS, wal=True)
         with explained(path), transaction(db):
-            self._id, name, self.model, after, *state = db.execute(
+            self.id, name, self.model, after, *state = db.execute(
                 "INSERT INTO sessions (name, folder) VALUES (?, ?) ON CONFLICT DO UPDATE"
                 " SET folder = excluded.folder"
                 " RETURNING id, name, model, context_after, has_evicted, archived_to, gauge",
                 (unnamed if name is None else _checked(name), bytes(folder)),
             ).get
             super().__init__("session", str(name))
-            self._claim = Claim(path, self._id, self.name)
+            self._claim = claim(path, self.id, self.name)
             self.has_evicted, self._archived_to, gauge = state
             self.gauge = json.decode(gauge, type=Gauge)
-            query = "SELECT id, time, body FROM messages WHERE session = ? AND id > ? ORDER BY id"
-            rows = db.execute(query, (self._id, after))
-            self.kept = [Kept.whole(number, when, decoded(body)) for number, when, body in rows]
+            self.senders: dict[int, str] = {}
+            query = "SELECT id, time, sender, body FROM messages WHERE session = ? AND id > ?"
+            for number, when, sender, body in db.execute(f"{query} ORDER BY id", (self.id, after)):
+                self._keep(when, sender, decoded(body), number)
+            # The number of its last message.
+            self.newest: int = self.kept[-1].number if self.kept else after
         self._worker = Worker(db)
+        self.run = self._worker.run
 
-    async def add(self, message: Message) -> None:
+    async def add(self, message: Message, sender: str = "") -> None:
         now = time.time()
         await self._write(
-            "INSERT INTO messages VALUES (NULL, ?1, ?2, ?3) RETURNING id",
-            (now, json.encode(message)),
-            lambda number: self.kept.append(Kept.whole(number, now, message)),
+            "INSERT INTO messages VALUES (NULL, ?, ?, ?, ?) RETURNING id",
+            (now, sender, json.encode(message)),
+            partial(self._keep, now, sender, message),
         )
 
     async def retract(self) -> None:
@@ -111,6 +129,10 @@ class SessionLog(History):
     async def settle(self) -> None:
         newest = "SELECT ifnull(max(id), 0) FROM messages WHERE session = ?1"
         after = self.kept[0].number - 1 if self.kept else None
+        while self.senders and next(iter(self.senders)) <= (
+            self.newest if after is None else after
+        ):
+            del self.senders[next(iter(self.senders))]
         await self._write(
             f"UPDATE sessions SET context_after = ifnull(?2, ({newest})), has_evicted = ?3,"
             " archived_to = ?4, gauge = ?5, model = ?6 WHERE id = ?1",
@@ -119,23 +141,41 @@ class SessionLog(History):
 
     async def close(self) -> None:
         unused = "NOT EXISTS (SELECT * FROM messages WHERE session = ?1)"
+        unused += " AND NOT EXISTS (SELECT * FROM prompts WHERE session = ?1)"
+        unused += " AND NOT EXISTS (SELECT * FROM events WHERE session = ?1)"
         try:
             await self._write(f"DELETE FROM sessions WHERE id = ?1 AND {unused}", ())
         finally:
             await self._worker.close()
             self._claim.close()
 
+    def _keep(self, when: float, sender: str, message: Message, number: int) -> None:
+        self.kept.append(Kept.whole(number, when, message))
+        self.newest = number
+        if sender:
+            self.senders[number] = sender
+
     async def _write(
         self, statement: str, values: tuple[Any, ...], then: Callable[[Any], object] | None = None
     ) -> None:
         """`then` keeps this object as the disk is, even if the turn is cancelled meanwhile."""
-        writing = self._worker.run(lambda db: db.execute(statement, (self._id, *values)).get)
+        writing = self._worker.run(lambda db: db.execute(statement, (self.id, *values)).get)
         try:
             await asyncio.shield(writing)
         finally:
             result = await writing
             if then:
                 then(result)
+
+
+class InUseError(SetupError):
+    pass
+
+
+def claim(path: Path, session: int, name: str) -> Claim:
+    if (taken := Claim.take(path.with_suffix(".open") / str(session))) is None:
+        raise InUseError(f"Session '{name}' is open in a terminal or a server. Leave it first.")
+    return taken
 
 
 def sessions_at(path: Path) -> AbstractContextManager[apsw.Connection]:
@@ -189,10 +229,22 @@ def transcript(db: apsw.Connection, session: int) -> Iterator[Message]:
     return (decoded(body) for (body,) in db.execute(query, (session,)))
 
 
+def page_of(
+    db: apsw.Connection, session: int, before: int | None, most: int
+) -> tuple[list[tuple[int, str, Message]], bool]:
+    """The last messages before that one, each with its number and sender; and if there are more."""
+    query = "SELECT id, sender, body FROM messages WHERE session = ? AND id < ? ORDER BY id DESC"
+    rows = list(
+        db.execute(f"{query} LIMIT ?", (session, 2**62 if before is None else before, most + 1))
+    )
+    return [(n, sender, decoded(body)) for n, sender, body in rows[:most][::-1]], len(rows) > most
+
+
 def remove(db: apsw.Connection, session: int) -> None:
     db.pragma("secure_delete", True)
     with transaction(db):
-        db.execute("DELETE FROM messages WHERE session = ?", (session,))
+        for table in ("messages", "prompts", "events"):
+            db.execute(f"DELETE FROM {table} WHERE session = ?", (session,))
         db.execute("DELETE FROM sessions WHERE id = ?", (session,))
 
 

@@ -1,7 +1,7 @@
 """The tool loop: ask the model, run its calls, and again, until it answers or a limit is met."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 from msgspec import Struct, field, json, structs
 
@@ -34,6 +34,10 @@ class Turn(Struct):
     """What the first model and all that it consults have in common."""
 
     emit: Emit
+    # Is awaited before each call of a model, and may raise a LimitError.
+    check: Callable[[Spent], Awaitable[None]] | None = None
+    # Whether what was said of a reply that is cut short is stored.
+    keeps_fragments: Callable[[], bool] = lambda: True
     rounds: int = 0
     spent: Spent = field(default_factory=Spent)
 
@@ -65,7 +69,9 @@ class Agent(Struct, frozen=True):
         return [
             consultant(each, self._consult)
             for each in router.providers.values()
-            if each is not but and (not each.model or router.allows(each, key))
+            if each is not but
+            and each.provider.type != "cli"
+            and (not each.model or router.allows(each, key))
         ]
 
     async def _answer(self, history: History, question: str) -> Reply:
@@ -75,6 +81,8 @@ class Agent(Struct, frozen=True):
             await self._recall(question, history, context.result_tokens())
         while self.turn.rounds < most:
             self.turn.rounds += 1  # first, so that consulted models can't all take the last one
+            if self.turn.check:
+                await self.turn.check(self.turn.spent)
             reply = await self._reply(context, history)
             calls = [part for part in reply.parts if type(part) is ToolCall]
             if not calls:
@@ -111,7 +119,7 @@ class Agent(Struct, frozen=True):
         try:
             reply = await context.reply(on_words, self.turn.spent.add)
         except BaseException:
-            if said:  # the user has seen it
+            if said and self.turn.keeps_fragments():  # the user has seen it
                 await history.add(Message("assistant", [Text("".join(said))]))
             raise
         await history.add(Message("assistant", list(map(_storable, reply.parts))))
@@ -147,7 +155,9 @@ class Agent(Struct, frozen=True):
         return None
 
     async def _consult(self, connected: Connected, question: str) -> Reply:
-        model = structs.replace(self.model, name=await name_for(connected))
+        model = structs.replace(
+            self.model, name=await name_for(connected, self.model.gateway.router)
+        )
         via = (*self.via, connected.provider.name)
         other = structs.replace(self, model=model, opening=CONSULTED, via=via)
         history = History(tool_name(connected.provider.name))

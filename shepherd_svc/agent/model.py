@@ -10,7 +10,7 @@ from shepherd_svc.backends.backend import BYTES_PER_TOKEN, Call
 from shepherd_svc.backends.earlier import EarlierTurns
 from shepherd_svc.backends.factory import Connected
 from shepherd_svc.backends.gateway import Gateway
-from shepherd_svc.backends.routing import Deployment
+from shepherd_svc.backends.routing import Deployment, Router
 from shepherd_svc.chat.errors import ChatError, bad_request
 from shepherd_svc.chat.events import Delta, Finish, ReasoningDelta, Reply, Start, TextDelta, fold
 from shepherd_svc.chat.messages import Message, Reasoning, Text
@@ -85,17 +85,18 @@ class Model(Struct, frozen=True):
         return self.gateway.router.route(self.name, self.caller.key).deployments
 
 
-async def name_for(connected: Connected) -> str:
+async def name_for(connected: Connected, router: Router) -> str:
     """A name that leads to this provider's model, or if it has none, to the first that it lists."""
     provider = connected.provider.name
     if connected.model:
         return provider
+    prefix = "" if router.sole else f"{provider}/"
     if usual := USUAL_MODELS.get(connected.host):
-        return f"{provider}/{usual}"
+        return prefix + usual
     cards = await connected.backend.models(0)
     if not cards:
         raise bad_request(f"Provider '{provider}' lists no model. Name one with -m or /model.")
-    return f"{provider}/{cards[0].id}"
+    return prefix + cards[0].id
 
 
 def _with_cache_marks(messages: list[Message]) -> list[Message]:

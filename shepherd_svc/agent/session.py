@@ -1,26 +1,32 @@
 """A session takes prompts one at a time, and tells its listener what comes of them."""
 
+import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
+from shepherd_svc.agent.asks import Ask, Job
 from shepherd_svc.agent.assistant import Assistant
-from shepherd_svc.agent.events import Emit, LimitError, Notice, Outcome, Spent, TurnEnded
+from shepherd_svc.agent.events import Emit, LimitError, Notice, Outcome, Spent, Status, TurnEnded
+from shepherd_svc.agent.eviction import size
 from shepherd_svc.agent.log import SessionLog
 from shepherd_svc.agent.loop import Agent, Turn
-from shepherd_svc.agent.model import Caller, Model, name_for
+from shepherd_svc.agent.model import Model, name_for
+from shepherd_svc.agent.transcript import spoken
 from shepherd_svc.auth.runtime import OWNER
 from shepherd_svc.backends.factory import Connected
 from shepherd_svc.backends.routing import Deployment
 from shepherd_svc.chat.errors import ChatError, Fault
 from shepherd_svc.chat.events import Reason
-from shepherd_svc.chat.messages import Content, Message, Text
+from shepherd_svc.chat.messages import Message, Text
 from shepherd_svc.chat.prompt import Prompt, Sampling, Thinking
+from shepherd_svc.config.settings import AssistantSettings
 from shepherd_svc.system.errors import SetupError, unknown
 from shepherd_svc.tools.access import Approver
-from shepherd_svc.tools.tool import Tool
+from shepherd_svc.tools.tool import Tool, TurnState
 
 _USUAL_SYSTEM = "You are Shepherd, an assistant in the user's terminal. Be brief and exact."
 _ABOUT_TOOLS = (
@@ -43,20 +49,25 @@ class Setup(Struct, frozen=True):
     sampling: Sampling
     # By name, why a provider can't be used.
     left_out: dict[str, str]
+    has_local_tools: bool
 
 
 class Session:
     def __init__(
-        self, log: SessionLog, setup: Setup, emit: Emit, approver: Approver | None
+        self, log: SessionLog, setups: Callable[[], Setup], emit: Emit, approver: Approver | None
     ) -> None:
         self.log = log
-        self.setup = setup
         self.spent = Spent()
-        # They go with the next prompt.
-        self.attachments: list[Content] = []
-        self.model = self.provider_names()[0]
+        self._setups = setups
+        self.model = log.model or self.provider_names()[0]
+        # The turn that is being stopped will be taken up again by the next process.
+        self.is_abandoning = False
         self._emit = emit
         self._approver = approver
+
+    @property
+    def setup(self) -> Setup:
+        return self._setups()
 
     def provider_names(self) -> list[str]:
         return list(self.setup.assistant.gateway.router.providers)
@@ -65,100 +76,115 @@ class Session:
     def provider(self) -> Connected:
         return self._deployment().connected
 
-    @property
-    def model_name(self) -> str:
-        return self._deployment().model
+    def status(self) -> Status:
+        gauge, provider, model, window = self.log.gauge, self.model, "", None
+        with suppress(SetupError):
+            connected, model = self.provider, self._deployment().model
+            provider, window = connected.provider.name, connected.backend.known_window(model)
+        window = min(filter(None, (window, gauge.window)), default=None)
+        return Status(provider, model, gauge.tokens(size(self.log.kept)), window, self.spent)
 
     def tools(self) -> list[Tool]:
         """Enabled or not."""
-        return [*self.setup.tools, *self.agent().consultants(but=self.provider)]
+        return [*self.setup.tools, *self.agent(Ask("")).consultants(but=self.provider)]
 
     async def clear(self) -> None:
-        self.attachments = []
-        await self._archive(self.agent())
+        await self._archive(self.agent(Ask("")))
         await self.log.clear()
 
     async def use(self, name: str) -> None:
-        """Switches to a provider, an alias, or PROVIDER/MODEL."""
-        gateway, left_out = self.setup.assistant.gateway, self.setup.left_out
-        if name in left_out:
-            raise SetupError(f"Provider '{name}' can't be used. {left_out[name]}")
-        try:
-            if connected := gateway.router.providers.get(name):
-                name = await name_for(connected)
-            gateway.router.route(name, OWNER)
-        except ChatError as error:
-            if error.param == "model":
-                raise unknown("provider", name, [*self.provider_names(), *left_out]) from None
-            raise SetupError(_for_the_owner(error, name)) from None
-        self.model = self.log.model = name
+        """Switches to a provider, an alias, or PROVIDER/MODEL, for good."""
+        self.model = self.log.model = await self._routable(name)
         await self.log.settle()
 
-    def agent(self) -> Agent:
-        setup, caller = self.setup, Caller(OWNER)
-        assistant, settings = setup.assistant, setup.assistant.settings
-        toolbox = assistant.owners_toolbox(
-            caller, setup.workspace, self._approver, f"session {self.log.name}"
-        )
-        toolbox = toolbox.adding(setup.tools)
+    def agent(self, ask: Ask) -> Agent:
+        setup, job = self.setup, ask.job
+        assistant, settings = setup.assistant, _under(job, setup.assistant.settings)
+        origin = TurnState(f"session {self.log.name}", by_person=job is None)
+        approver = None if job else self._approver
+        toolbox = assistant.owners_toolbox(ask.caller, settings, setup.workspace, approver, origin)
+        toolbox = structs.replace(toolbox, only=job.tools if job else ()).adding(setup.tools)
         usual = _USUAL_SYSTEM
-        if toolbox.tools and not settings.server_tools:
+        if toolbox.tools and setup.has_local_tools:
             usual += _ABOUT_TOOLS.format(workspace=setup.workspace)
         system = (settings.system or usual).encode(errors="replace").decode()
-        opening = Prompt([Message("system", [Text(system)])], sampling=setup.sampling)
-        if settings.reasoning:
-            opening.thinking = Thinking(
-                "none" if settings.reasoning == "off" else settings.reasoning
-            )
-        model = Model(assistant.gateway, caller, self.model, settings.streaming)
-        return Agent(model, toolbox, opening, Turn(self._emit))
+        sampling = structs.replace(
+            setup.sampling, max_tokens=ask.max_tokens or setup.sampling.max_tokens
+        )
+        opening = Prompt([Message("system", [Text(system)])], sampling=sampling)
+        if effort := settings.reasoning:
+            opening.thinking = Thinking("none" if effort == "off" else effort)
+        model = Model(assistant.gateway, ask.caller, self.model, settings.streaming)
+        turn = Turn(self._emit, job.check if job else None, lambda: not self.is_abandoning)
+        return Agent(model, toolbox, opening, turn)
 
-    async def ask(self, text: str) -> Outcome:
+    async def ask(self, ask: Ask) -> TurnEnded:
         """Cancelling it stops the turn, and leaves the session whole."""
-        began, agent = time.monotonic(), self.agent()
-        attachments, self.attachments = self.attachments, []
-        outcome, problem = Outcome.STOPPED, ""
+        began = time.monotonic()
+        self.model = await self._routable(self.model)
+        agent, outcome, problem, response = self.agent(ask), Outcome.ANSWERED, "", ""
         try:
-            await self._take_turn(agent, attachments, text)
-            outcome = Outcome.ANSWERED
+            with agent.model.gateway.held():
+                response = await self._take_turn(agent, ask)
         except LimitError as error:
             outcome, problem = Outcome.LIMITED, str(error)
         except ChatError as error:
             outcome, problem = Outcome.FAILED, _for_the_owner(error, self.model)
         except SetupError as error:
             outcome, problem = Outcome.FAILED, str(error)
-        finally:
-            self.spent.add(agent.turn.spent)
-            self._emit(TurnEnded(outcome, problem, agent.turn.spent, time.monotonic() - began))
-        return outcome
+        except asyncio.CancelledError:
+            outcome = Outcome.STOPPED
+        self.spent.add(agent.turn.spent)
+        return TurnEnded(outcome, problem, agent.turn.spent, time.monotonic() - began, response)
+
+    async def _routable(self, name: str) -> str:
+        router, left_out = self.setup.assistant.gateway.router, self.setup.left_out
+        if name in left_out:
+            raise SetupError(f"Provider '{name}' can't be used. {left_out[name]}")
+        try:
+            if connected := router.providers.get(name):
+                name = await name_for(connected, router)
+            router.route(name, OWNER)
+        except ChatError as error:
+            if error.param == "model":
+                raise unknown("provider", name, [*self.provider_names(), *left_out]) from None
+            raise SetupError(_for_the_owner(error, name)) from None
+        return name
 
     def _deployment(self) -> Deployment:
+        router = self.setup.assistant.gateway.router
+        if connected := router.providers.get(self.model):
+            return Deployment(connected, connected.model)
         try:
-            return self.setup.assistant.gateway.router.route(self.model, OWNER).deployments[0]
+            return router.route(self.model, OWNER).deployments[0]
         except ChatError:
             why = self.setup.left_out.get(self.model, "Choose another with `/provider use NAME`.")
             raise SetupError(f"'{self.model}' can no longer be used. {why}") from None
 
-    async def _take_turn(self, agent: Agent, attachments: list[Content], text: str) -> None:
-        self._deployment()
-        log, prompt = self.log, Message("user", [*attachments, Text(text)])
+    async def _take_turn(self, agent: Agent, ask: Ask) -> str:
+        log, prompt = self.log, Message("user", [*ask.attachments, Text(ask.text)])
         await log.close_calls()
-        await log.add(prompt)
-        if attachments:
+        if not ask.is_resumed:
+            await log.add(prompt, ask.sender)
+        if ask.attachments:
             agent.toolbox.turn.sources["an attachment"] = None
+        # A session's server has a memory of its own.
+        recalls = ask.recall and not ask.is_resumed and self.provider.provider.type != "cli"
         try:
-            reply = await agent.take_turn(log, text)
+            if log.kept[-1].message.role == "user":  # or only its end was lost in a crash
+                reply = await agent.take_turn(log, ask.text if recalls else "")
+                if notice := _ENDED_EARLY.get(reply.finish.reason):
+                    self._emit(Notice(notice))
         except ChatError as error:
             if error.fault in _FAULTS_OF_THE_PROMPT and log.kept[-1].message is prompt:
                 await log.retract()
-                if attachments:
+                if ask.attachments:
                     self._emit(Notice("That prompt was taken back, with its attachments."))
             raise
         finally:
             await self._archive(agent)
             await log.settle()
-        if notice := _ENDED_EARLY.get(reply.finish.reason):
-            self._emit(Notice(notice))
+        return spoken(log.kept[-1].message)[1]
 
     async def _archive(self, agent: Agent) -> None:
         """What fails here is tried again, at the latest before it is evicted."""
@@ -167,6 +193,18 @@ class Session:
                 await self.log.archive(agent.toolbox.memory)
         except (SetupError, OSError) as error:
             self._emit(Notice(f"This turn is not in memory yet. {error}"))
+
+
+def _under(job: Job | None, settings: AssistantSettings) -> AssistantSettings:
+    if job is None:
+        return settings
+    return structs.replace(
+        settings,
+        allow_read=[*settings.allow_read, *job.allow_read],
+        allow_net=[*settings.allow_net, *job.allow_net],
+        turn_timeout=job.seconds,
+        max_tool_rounds=job.rounds,
+    )
 
 
 def _for_the_owner(error: ChatError, model: str) -> str:

@@ -11,13 +11,11 @@ from msgspec import structs
 
 from shepherd_svc.auth.keys import ClientKey, KeySecret
 from shepherd_svc.system.errors import SetupError
-from shepherd_svc.system.files import fingerprint
+from shepherd_svc.system.files import fingerprint, is_settled
 
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.3
-# File times are coarse. A file this fresh may change again without showing it.
-_UNSETTLED_NS = 50_000_000
 
 
 class KeySource(Protocol):
@@ -43,10 +41,15 @@ class Keyring:
         """The key, whether or not it has expired."""
         return self._by_digest.get(digest)
 
+    def with_id(self, key_id: str) -> ClientKey | None:
+        """None if it has been removed or has expired."""
+        keys = (key for key in self._by_digest.values() if key.id == key_id)
+        return next((key for key in keys if not key.expires or key.expires > time.time()), None)
+
     async def refresh(self) -> None:
         marks = [fingerprint(source.path) for source in self._sources]
         if marks != self._seen:
-            settled = all(time.time_ns() - mark[0] > _UNSETTLED_NS for mark in marks if mark)
+            settled = is_settled(marks)
             problems = await asyncio.to_thread(self._reload)
             # A failure may pass without the file changing, so it is tried again.
             self._seen = marks if settled and not problems else None

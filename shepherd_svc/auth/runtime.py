@@ -16,7 +16,7 @@ from shepherd_svc.auth.keys import ClientKey, new_token, secret_of
 from shepherd_svc.system.files import write_private
 
 # Who is calling when a loopback server runs with `--auth-mode none`.
-ANYONE = ClientKey(id="(anyone)", name="(anyone)")
+ANYONE = ClientKey(id="(anyone)", name="(anyone)", grants=("session",))
 # The user who runs Shepherd, at a terminal or through a server's owner key.
 OWNER = ClientKey(id="(owner)", name="(owner)", grants=("admin",))
 # The id and name of the models-only key.
@@ -61,8 +61,8 @@ def published(server: RunningServer, folder: Path) -> Iterator[Path]:
             header.unlink(missing_ok=True)
 
 
-def running_servers(folder: Path, port: int) -> Iterator[RunningServer]:
-    for path in sorted(folder.glob(f"*-{port}.json")):
+def running_servers(folder: Path, port: int | None) -> Iterator[RunningServer]:
+    for path in sorted(folder.glob(f"*-{'*' if port is None else port}.json")):
         with suppress(OSError, DecodeError), path.open("rb") as file:
             try:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)

@@ -19,6 +19,7 @@ from shepherd_svc.chat.models import ModelCard
 from shepherd_svc.config.presets import PRESETS
 from shepherd_svc.config.providers import Provider
 from shepherd_svc.wire.anthropic import ANTHROPIC
+from shepherd_svc.wire.cli_session import CLI_SESSION
 from shepherd_svc.wire.dialect import Dialect, Target
 from shepherd_svc.wire.gemini import GEMINI
 from shepherd_svc.wire.ollama import OLLAMA
@@ -27,7 +28,7 @@ from shepherd_svc.wire.replies import Progress
 from shepherd_svc.wire.responses import RESPONSES
 
 DIALECTS: dict[str, Dialect] = {
-    dialect.name: dialect for dialect in (CHAT, RESPONSES, ANTHROPIC, GEMINI, OLLAMA)
+    dialect.name: dialect for dialect in (CHAT, RESPONSES, ANTHROPIC, GEMINI, OLLAMA, CLI_SESSION)
 }
 _ANTHROPIC_VERSION = b"anthropic-version: 2023-06-01\r\n"
 _MOST_MODELS = 1024

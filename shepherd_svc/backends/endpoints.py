@@ -23,6 +23,7 @@ _ENDINGS = {
     "anthropic": r"(/v1)?(/messages)?$",
     "gemini": r"(/v1(beta|alpha)?(/models)?)?$",
     "ollama": r"(/api(/chat)?|/v1)?$",
+    "cli": r"(/request|/v1)?$",
 }
 
 
@@ -100,6 +101,9 @@ def endpoints_of(provider: Provider) -> Endpoints:
             f"{root}/api/tags",
             loaded=f"{root}/api/ps",
         )
+    if preset.dialect == "cli":
+        query = f"?{url.raw_query_string}" if url.raw_query_string else ""
+        return Endpoints(url, f"{root}/request{query}", None, f"{root}/status")
     responses = preset.dialect == "openai-responses"
     azure_settings = provider.type == "azure" or provider.deployment_name or provider.api_version
     azure_address = _AZURE_HOST.fullmatch(url.host or "") or "/openai/deployments/" in root

@@ -13,6 +13,7 @@ from shepherd_svc.backends.link import Link
 from shepherd_svc.backends.local.llamacpp import LlamaCpp, command_of, model_name
 from shepherd_svc.backends.network import reach
 from shepherd_svc.backends.redact import Redactor
+from shepherd_svc.backends.session_server import SessionServer
 from shepherd_svc.chat.errors import ChatError
 from shepherd_svc.config.limits import Limits
 from shepherd_svc.config.presets import PRESETS
@@ -74,10 +75,12 @@ def connect(
 
     endpoints = endpoints_of(provider)
     url = endpoints.url
-    link = link_to(provider, secrets, shared.settings)
-    backend = ApiBackend(provider, endpoints, link, shared)
+    link = link_to(provider, secrets, shared.settings, as_owner=provider.type == "cli")
+    backend = (SessionServer if provider.type == "cli" else ApiBackend)(
+        provider, endpoints, link, shared
+    )
     prices = PriceList(provider.pricing, "azure" if endpoints.azure else provider.type, str(url))
-    model = endpoints.deployment or provider.model
+    model = endpoints.deployment or provider.model or ("session" if provider.type == "cli" else "")
     return Connected(
         provider, backend, model, prices, limits, host=url.host or "", redactor=link.redactor
     )

@@ -3,6 +3,8 @@
 import asyncio
 import logging
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import count
 from time import monotonic
 
@@ -40,6 +42,15 @@ class Gateway:
         self.open_calls = 0
         self._owners = shared.owners
         self._balancer = Balancer(shared.settings.cooldown)
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Counts as an open call, so that the gateway is not retired between two rounds."""
+        self.open_calls += 1
+        try:
+            yield
+        finally:
+            self.open_calls -= 1
 
     async def serve(self, call: Call, sink: Sink) -> None:
         entered_at = monotonic()

@@ -91,6 +91,9 @@ class Composer:
     def _translate(self, call: Call, habits: Habits) -> Outgoing:
         prompt = call.dialect.read_request(call.body)
         earlier, used_ids = call.earlier, None
+        if self._dialect.remembers:
+            asked = [each for each in prompt.messages if each.role == "user"][-1:]
+            prompt, earlier = Prompt(asked, sampling=prompt.sampling, dropped=prompt.dropped), None
         if earlier:
             reader, write = (self, habits), partial(self._write_finished, call, habits)
             prompt.messages = earlier.take(prompt.messages, reader, self._dialect.history, write)

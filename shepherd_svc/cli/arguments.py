@@ -5,15 +5,16 @@ import click
 from shepherd_svc.cli.cpp_flags import explain_command
 from shepherd_svc.system.errors import SetupError, nearest, unknown
 
-_WITHOUT_NAMES = ("engine", "memory")
-_LISTED_WHEN_BARE = ("alias", "apikey", "session", "tools")
+_WITHOUT_NAMES = ("ctl", "engine", "memory")
+_LISTED_WHEN_BARE = ("alias", "apikey", "sched", "session", "tools")
 
 
 def rewritten(arguments: list[str], root: click.Group) -> list[str]:
-    """`-c` and `--memory-db` may stand anywhere, and a name may come before its action."""
+    """A flag that picks files may stand anywhere, and a name may come before its action."""
     config, words = _without(arguments, "-c", "--config")
-    memory, words = _without(words, "--memory-db")
-    config += memory
+    for flag in ("--memory-db", "--scheduler"):
+        given, words = _without(words, flag)
+        config += given
     if words and (advice := explain_command(words[0])):
         raise SetupError(advice)
     if words[:1] == ["help"]:

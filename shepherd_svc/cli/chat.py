@@ -9,32 +9,22 @@ import sys
 from collections.abc import AsyncIterable, Mapping
 from contextlib import AsyncExitStack
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
 
-from shepherd_svc import __version__
 from shepherd_svc.agent.attachments import attached, read_attachment
-from shepherd_svc.agent.cpp_session import cpp_messages
-from shepherd_svc.agent.events import Notice
-from shepherd_svc.agent.log import SessionLog, latest_in, sessions_at
-from shepherd_svc.agent.session import Session
 from shepherd_svc.chat.messages import Content
 from shepherd_svc.cli.choices import Choices
-from shepherd_svc.cli.common import FILE_FLAGS
-from shepherd_svc.cli.setups import Setups
-from shepherd_svc.cli.slash import Live
+from shepherd_svc.cli.partners import partner_for
 from shepherd_svc.commands.home import Home
-from shepherd_svc.commands.tools import allow
 from shepherd_svc.frontends import jsonl
-from shepherd_svc.frontends.conversation import Conversation, View
+from shepherd_svc.frontends.conversation import Conversation, Input, Seat, View
 from shepherd_svc.frontends.stdio import Lines
 from shepherd_svc.frontends.terminal.approvals import approve
 from shepherd_svc.frontends.terminal.view import TerminalView, is_screen
-from shepherd_svc.system.errors import SetupError, nearest
-from shepherd_svc.tools.access import Approver, Need
-from shepherd_svc.tools.toolbox import matches
+from shepherd_svc.system.errors import SetupError
+from shepherd_svc.tools.access import Approver
 
 _PIPE_PATIENCE = 2
 _INTERRUPTED = 128 + signal.SIGINT
@@ -73,32 +63,38 @@ def chat(home: Home, flags: Mapping[str, Any]) -> int:
 async def _run(
     home: Home, choices: Choices, flags: Mapping[str, Any], mode: _Mode, attachments: list[Content]
 ) -> int:
-    ended_by = _end_on_signals()
-    lines = Lines("\n> " if mode.attended else "")
-    view, approver = _view(home, flags, mode, lines)
+    ended_by, connect = _end_on_signals(), partial(partner_for, home, choices, attachments)
     try:
+        if _wants_tui(flags, mode, choices):
+            from shepherd_svc.frontends.tui.app import Tui
+
+            return await Tui(connect).hold()
+        lines = Lines("\n> " if mode.attended else "")
+        view, approver = _view(flags, mode, lines)
         async with AsyncExitStack() as stack:
-            log = await _open_log(home, flags, view)
-            stack.push_async_callback(log.close)
-            earlier = choices.go_on_with(log.model)
-            setups = Setups(home, choices, view.show, stack)
-            session = Session(log, await setups.first(earlier), view.show, approver)
-            session.attachments = attachments
-            await _choose(session, earlier, setups.first_provider.name)
-            _check_tool_names(choices, session, view)
+            partner = await connect(
+                Seat(view.show, view.tell, approver, mode.attended, mode.has_keyboard), stack
+            )
             if isinstance(view, TerminalView):
-                view.shows_reasoning = lambda: session.setup.assistant.settings.thinking
-            files = {name: flags[name] for name in FILE_FLAGS if name in flags}
-            live = Live(session, choices, files)
-            if mode.attended:
-                view.tell(_banner(session))
-            conversation = Conversation(session, view, partial(setups.refresh, session), live.run)
+                view.shows_reasoning = lambda: partner.shows_reasoning
+            conversation = Conversation(partner, view)
             if "prompt" in flags:
                 return await conversation.ask_once(flags["prompt"])
-            inputs = _inputs(home, flags, mode, lines, live)
+            inputs: AsyncIterable[Input] = jsonl.prompts() if flags.get("json_lines") else lines
+            if mode.has_keyboard and isinstance(view, TerminalView):
+                from shepherd_svc.frontends.terminal.prompt import Keyboard
+
+                inputs = Keyboard(home.data / "history", partner, view)
             return await conversation.hold(inputs, attended=mode.attended)
     except asyncio.CancelledError:
         return 128 + ended_by[0] if ended_by else _INTERRUPTED
+
+
+def _wants_tui(flags: Mapping[str, Any], mode: _Mode, choices: Choices) -> bool:
+    is_possible = mode.attended and mode.has_keyboard
+    if flags.get("tui") and not is_possible:
+        raise SetupError("--tui needs a terminal, and can't go with -e, --json or a pipe.")
+    return is_possible and "no_tui" not in flags and choices.config().assistant.tui
 
 
 def _mode(flags: Mapping[str, Any]) -> _Mode:
@@ -109,9 +105,7 @@ def _mode(flags: Mapping[str, Any]) -> _Mode:
     return _Mode(present and "prompt" not in flags, can_ask, has_keyboard)
 
 
-def _view(
-    home: Home, flags: Mapping[str, Any], mode: _Mode, lines: Lines
-) -> tuple[View, Approver | None]:
+def _view(flags: Mapping[str, Any], mode: _Mode, lines: Lines) -> tuple[View, Approver | None]:
     if flags.get("json_lines"):
         return jsonl.JsonView(), None
     with_figures = mode.attended or "stats" in flags
@@ -128,23 +122,7 @@ def _view(
 
         return await answer_to(question)
 
-    return view, partial(approve, view, read_line, partial(_remember, home))
-
-
-def _remember(home: Home, need: Need) -> None:
-    allow(home, need.kind, "" if need.kind == "unconfined" else need.target)
-
-
-def _inputs(
-    home: Home, flags: Mapping[str, Any], mode: _Mode, lines: Lines, live: Live
-) -> AsyncIterable[str | SetupError]:
-    if flags.get("json_lines"):
-        return jsonl.prompts()
-    if not mode.has_keyboard:
-        return lines
-    from shepherd_svc.frontends.terminal.prompt import Keyboard
-
-    return Keyboard(home.data / "history", live.completions)
+    return view, partial(approve, view, read_line)
 
 
 def _attachments(flags: Mapping[str, Any]) -> list[Content]:
@@ -170,62 +148,6 @@ def _has_piped_input() -> bool:
     doing = "Waiting for piped input" if waits else "Going on without piped input, as none came"
     print(f"{doing}. If there is none, add </dev/null", file=sys.stderr)
     return waits
-
-
-async def _open_log(home: Home, flags: Mapping[str, Any], view: View) -> SessionLog:
-    name, folder = flags.get("session"), Path.cwd()
-    if not flags.get("resume"):
-        return SessionLog(home.sessions, name, folder)
-    with sessions_at(home.sessions) as db:
-        name = latest_in(db, folder)
-    earlier = [] if name else cpp_messages(folder)
-    if not (name or earlier):
-        view.show(Notice("This folder has no session to continue, so this is a new one."))
-    log = SessionLog(home.sessions, name, folder)
-    for message in earlier:
-        await log.add(message)
-    return log
-
-
-async def _choose(session: Session, earlier: str | None, default: str) -> None:
-    """A conversation never goes to another provider unless the user says so."""
-    try:
-        await session.use(earlier or default)
-    except SetupError:
-        if not earlier:
-            raise
-        raise SetupError(
-            f"This session used '{earlier}', which can't be used now. Give the flags that it "
-            "had, or name a provider with -p."
-        ) from None
-
-
-def _check_tool_names(choices: Choices, session: Session, view: View) -> None:
-    names = [tool.name for tool in session.tools()]
-    for pattern in (rule.lstrip("!") for rule in choices.tool_rules):
-        if not any(matches(name, pattern) for name in names):
-            if guess := nearest(pattern, names, 0.8):
-                raise SetupError(f"There is no tool '{pattern}'. Did you mean '{guess}'?")
-            view.show(Notice(f"No tool is named '{pattern}'."))
-
-
-def _banner(session: Session) -> str:
-    provider, tools = session.provider.provider, session.agent().all_tools().tools
-    where = (
-        "on the server"
-        if session.setup.assistant.settings.server_tools
-        else f"in {session.setup.workspace}"
-    )
-    earlier = f", after {len(session.log.kept)} messages" if session.log.kept else ""
-    lines = [
-        f"Shepherd v{__version__}",
-        f"Provider: {provider.name} ({provider.type})",
-        f"Model: {session.model_name}",
-        provider.context_size and f"Context: {provider.context_size} tokens",
-        f"Tools: {len(tools)} available, {where}" if tools else "Tools: none",
-        f"Session: {session.log.name}{earlier}. /help lists the commands.",
-    ]
-    return "\n".join(line for line in lines if line)
 
 
 def _end_on_signals() -> list[int]:

@@ -41,6 +41,17 @@ class Choices:
 
             self._given["system"] = as_text(file, Path(file).read_bytes())
 
+    def has(self, flag: str) -> bool:
+        return flag in self._given
+
+    def flag(self, name: str) -> str | None:
+        value: str | None = self._given.get(name)
+        return value
+
+    @property
+    def names_a_provider(self) -> bool:
+        return bool(_NAMING_A_PROVIDER & self._given.keys()) or "model" in self._given
+
     def go_on_with(self, earlier: str) -> str | None:
         """The model that a session had, unless the flags name another. Its provider stays."""
         given, (provider, _, _) = self._given, earlier.partition("/")
@@ -57,19 +68,19 @@ class Choices:
     def has_provider(self) -> bool:
         return bool(_providers(self._home.config.load().providers, self._given))
 
-    def for_terminal(self) -> Config:
+    def for_sessions(self) -> Config:
         """The chosen provider comes first, and the others are there to switch to."""
         config = self.config()
         chosen = [each.name for each in config.providers]
         saved = self._home.config.load().providers or from_environment()
         providers = [*config.providers, *(each for each in saved if each.name not in chosen)]
-        # A server's log would be noise among the replies.
-        quiet = structs.replace(
-            config.settings, **{"log_level": "warning"} | _fields(Settings, self._given)
-        )
-        # The setting is the server's, where it means that tools are published.
-        assistant = structs.replace(config.assistant, server_tools="server_tools" in self._given)
-        return structs.replace(config, providers=providers, settings=quiet, assistant=assistant)
+        return structs.replace(config, providers=providers)
+
+    def for_terminal(self) -> Config:
+        """A server's log would be noise among the replies."""
+        config = self.for_sessions()
+        quiet = {"log_level": "warning"} | _fields(Settings, self._given)
+        return structs.replace(config, settings=structs.replace(config.settings, **quiet))
 
     def sampling(self) -> Sampling:
         """The flags', which hold whichever provider answers."""

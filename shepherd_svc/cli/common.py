@@ -14,6 +14,7 @@ from shepherd_svc.system.paths import user_path
 from shepherd_svc.system.terminal import printable
 
 if TYPE_CHECKING:
+    from shepherd_svc.cli.slash import Live
     from shepherd_svc.commands.home import Home
 
 Command = Callable[..., None]
@@ -22,12 +23,14 @@ Decorator = Callable[[Command], Command]
 json_option = option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 # Flags of `shepherd` itself that hold for its subcommands too.
-FILE_FLAGS = ("config", "apikey_store", "memory_database")
+FILE_FLAGS = ("config", "apikey_store", "memory_database", "scheduler")
 
 # Lets a value begin with a dash, as -1 does.
 TAKES_ANY_VALUE = {"ignore_unknown_options": True}
 
-_TYPES = "openai, azure, anthropic, gemini, ollama, llamacpp, openai-responses, grok, openrouter"
+_TYPES = (
+    "openai, azure, anthropic, gemini, ollama, llamacpp, cli, openai-responses, grok, openrouter"
+)
 FILE = click.Path(path_type=Path)
 # Each has the name of the provider's field that it sets, and is read as that is.
 PROVIDER_OPTIONS = (
@@ -74,6 +77,12 @@ def root_flag(name: str) -> str | None:
     return value
 
 
+def live() -> "Live | None":
+    """The session, if this is a slash command."""
+    session: Live | None = click.get_current_context().obj
+    return session
+
+
 def home() -> "Home":
     from shepherd_svc.commands.home import Home
 
@@ -109,6 +118,8 @@ def provider_fields(flags: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def ask_for_key() -> str:
+    if (session := live()) and not session.has_terminal:
+        raise SetupError("A key can't be asked for here. Use the subcommand, or give '${VAR}'.")
     if sys.stdin.isatty():
         return str(click.prompt("API key", hide_input=True, err=True))
     key = sys.stdin.buffer.read().decode("utf-8-sig", errors="replace").strip()

@@ -7,7 +7,7 @@ import sys
 import click
 from click import argument
 
-from shepherd_svc.cli.common import TAKES_ANY_VALUE, as_text, home, json_option, show_record
+from shepherd_svc.cli.common import TAKES_ANY_VALUE, as_text, home, json_option, live, show_record
 from shepherd_svc.system.errors import SetupError
 
 group = click.Group("config", help="Settings: `config KEY` gets one, `config KEY VALUE` sets it.")
@@ -59,6 +59,8 @@ def edit_system() -> None:
     """Edit the system prompt in $EDITOR."""
     from shepherd_svc.commands.settings import change_setting
 
+    if (session := live()) and not session.has_terminal:
+        raise SetupError("An editor can't be opened here. Run `shepherd edit-system`.")
     editor = os.environ.get("EDITOR") or os.environ.get("VISUAL") or "vi"
     before = home().config.load().assistant.system
     try:

@@ -14,18 +14,14 @@ _REPLACEMENTS = {
     "--perms": "use --grant, --models and --expires",
     "--raw": "llama.cpp separates the reasoning, and --thinking shows it",
     "--warmup --calibration": "token counts come from the provider's own replies",
-    "--tui --cliserver": "run `shepherd` for a prompt, or `shepherd --server` for the API",
     "--openapi-server --openapi-base-url": "--server --server-tools publishes /v1/tools",
+    "--socket": "name the server by its port",
     "--memory": "memory is on for every provider, unless you give --nomemory or --norag",
-    "--scheduler": "this version has no schedule",
 }
-_COMMANDS = {
-    "mcp smcp sched": "this version has no MCP client and no schedule",
-    "ctl": "GET /status gives a server's state, and SIGTERM stops it cleanly",
-}
+_COMMANDS = {"mcp smcp": "this version has no MCP client"}
 
 # Each asks for what is so without it.
-ALREADY_SO = ("--nomcp", "--nosched", "--memtools", "--no-tui", "--colors")
+ALREADY_SO = ("--nomcp", "--memtools", "--colors")
 
 
 def explain_flag(flag: str) -> str | None:

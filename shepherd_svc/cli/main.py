@@ -6,7 +6,7 @@ import sys
 
 import click
 
-from shepherd_svc.cli import engine
+from shepherd_svc.cli import ctl, engine
 from shepherd_svc.cli.arguments import rewritten
 from shepherd_svc.cli.problems import problem_of
 from shepherd_svc.cli.root import shepherd
@@ -14,7 +14,7 @@ from shepherd_svc.cli.subcommands import SUBCOMMANDS
 from shepherd_svc.system.errors import SetupError
 from shepherd_svc.system.terminal import printable
 
-for command in (*SUBCOMMANDS, engine.group):
+for command in (*SUBCOMMANDS, engine.group, ctl.group):
     shepherd.add_command(command)
 
 

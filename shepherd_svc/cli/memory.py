@@ -17,6 +17,7 @@ from shepherd_svc.cli.common import (
     TAKES_ANY_VALUE,
     home,
     json_option,
+    live,
     root_flag,
     show_record,
     show_table,
@@ -45,6 +46,8 @@ def search(words: tuple[str, ...], limit: int, key: str | None, as_json: bool) -
     from shepherd_svc.commands.memory import described
     from shepherd_svc.memory.excerpts import excerpt, heading
 
+    if words == ("-",) and live():
+        raise SetupError("Give the query after the command.")
     lines = (line.decode("utf-8-sig", errors="replace") for line in sys.stdin.buffer)
     with _shelves(key) as shelves:
         for query in lines if words == ("-",) else [" ".join(words)]:
@@ -139,12 +142,14 @@ def stats(key: str | None, as_json: bool) -> None:
 def _shelves(key: str | None) -> AbstractContextManager["Shelves"]:
     from shepherd_svc.commands.memory import shelves_at
 
+    if key and (session := live()) and session.is_remote:
+        raise SetupError("--key works only on the server itself.")
     return shelves_at(home(), root_flag("memory_database"), key)
 
 
 @contextmanager
 def _rereadable(file: str) -> Iterator[BinaryIO]:
-    if file == "-" and sys.stdin.isatty():
+    if file == "-" and (live() or sys.stdin.isatty()):
         raise SetupError("Name the file to import, or pipe it in.")
     with sys.stdin.buffer if file == "-" else user_path(file).open("rb") as source:
         if source.seekable():

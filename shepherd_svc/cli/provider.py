@@ -13,6 +13,7 @@ from shepherd_svc.cli.common import (
     ask_for_key,
     home,
     json_option,
+    live,
     provider_fields,
     show_record,
     show_table,
@@ -48,7 +49,8 @@ def add(name: str, kind: str | None, **flags: Any) -> None:
     usual = "llamacpp" if fields.get("model", "").endswith(".gguf") else "openai"
     if fields.setdefault("type", kind or usual) != (kind or fields["type"]):
         raise SetupError(f"The type is given as both {kind} and {fields['type']}. Give it once.")
-    if "api_key" not in fields and sys.stdin.isatty() and wants_key(fields["type"]):
+    can_ask = session.has_terminal if (session := live()) else sys.stdin.isatty()
+    if "api_key" not in fields and can_ask and wants_key(fields["type"]):
         typed = click.prompt("API key (Enter for none)", "", hide_input=True, show_default=False)
         fields |= {"api_key": typed} if typed else {}
     added = add_provider(home(), name, fields)

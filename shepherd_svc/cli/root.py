@@ -42,7 +42,17 @@ _SESSION = (
     option("--thinking", is_flag=True, help="Show the model's reasoning."),
     option("--nostream", is_flag=True, help="Ask for each reply whole."),
     option("--stats", is_flag=True, help="Print tokens and cost, in a pipe too."),
+    option("--tui", is_flag=True, help="Use the full screen."),
+    option("--no-tui", is_flag=True, help="Don't, whatever the settings say."),
     option("--no-colors", is_flag=True, help="As NO_COLOR does."),
+)
+_OF_A_SERVERS_SESSION = (
+    "session",
+    "resume",
+    "system",
+    "system_prompt_file",
+    "reasoning",
+    "nostream",
 )
 _TOOLS = (
     option("--notools", is_flag=True, help="Offer no tools."),
@@ -52,6 +62,8 @@ _TOOLS = (
     option("--memory-db", "memory_database", metavar="FILE", help="Keep memory in this file."),
     option("--nomemory", is_flag=True, help="Recall nothing unasked."),
     option("--norag", is_flag=True, help="Never open the memory database."),
+    option("--nosched", is_flag=True, help="Run no schedules, and offer no tools for them."),
+    option("--scheduler", metavar="SET", help="Use this set of schedules (default)."),
     option("--truncate", "truncate_limit", metavar="N", help="Tokens shown of one tool result."),
 )
 
@@ -63,6 +75,7 @@ _TOOLS = (
 )
 @with_options((*_SESSION, *_TOOLS))
 @option("--server", "--apiserver", is_flag=True, help="Run the gateway.")
+@option("--cliserver", is_flag=True, help="Serve one lasting session, and run the schedules.")
 @with_options(_SERVER)
 @option("--apikey-store", metavar="URI", help="A C++ key file, as file:///PATH.")
 @option("--log-format", metavar="FORM", help="text or json.")
@@ -86,14 +99,15 @@ def shepherd(context: click.Context, /, **flags: Any) -> None:
     if context.invoked_subcommand:
         if given.keys() - set(FILE_FLAGS):
             raise SetupError(f"Put flags after `{context.invoked_subcommand}` and its action.")
-    elif flags["server"] or flags["list_models"]:
-        _refuse(_SESSION, given.keys() - {"no_colors"}, "is for a session. Leave it out.")
+    elif flags["server"] or flags["cliserver"] or flags["list_models"]:
+        harmless = {"no_colors", "no_tui", *(_OF_A_SERVERS_SESSION if flags["cliserver"] else ())}
+        _refuse(_SESSION, given.keys() - harmless, "is for a session in a terminal. Leave it out.")
         from shepherd_svc.cli import choices, serve
 
         run = serve.list_models if flags["list_models"] else serve.serve
         run(home(), choices.Choices(home(), given))
     else:
-        _refuse(_SERVER, given, "is for the gateway. Add --server.")
+        _refuse(_SERVER, given, "is for a server. Add --server or --cliserver.")
         from shepherd_svc.cli.chat import chat
 
         context.exit(chat(home(), given))

@@ -7,7 +7,7 @@ import logging
 import shlex
 import signal
 import socket
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from ipaddress import ip_address
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -23,9 +23,8 @@ from shepherd_svc.cli.choices import Choices
 from shepherd_svc.cli.wiring import Wiring
 from shepherd_svc.commands.home import Home
 from shepherd_svc.config.presets import USUAL_MODELS
-from shepherd_svc.config.settings import Config
 from shepherd_svc.frontends.api_server.guard import Guard
-from shepherd_svc.frontends.api_server.server import ApiServer
+from shepherd_svc.frontends.api_server.server import ApiServer, Offer
 from shepherd_svc.system import logs
 from shepherd_svc.system.addresses import in_url, is_loopback
 from shepherd_svc.system.errors import SetupError
@@ -51,12 +50,12 @@ def serve(home: Home, choices: Choices) -> None:
                 "--host, or leave out --auth-mode and give clients keys: `shepherd apikey add`."
             )
         with suppress(asyncio.CancelledError):  # stopped before it had started
-            uvloop.run(_run(home, choices, config, listener))
+            uvloop.run(_run(home, choices, listener))
 
 
 def list_models(home: Home, choices: Choices) -> None:
     async def listing() -> None:
-        wiring = Wiring(home, choices.config(), Keyring(()))
+        wiring = Wiring(home, choices.config, Keyring(()))
         try:
             await wiring.start()
             for card in await wiring.gateway.router.cards(ANYONE, hops=0):
@@ -69,51 +68,73 @@ def list_models(home: Home, choices: Choices) -> None:
     uvloop.run(listing())
 
 
-async def _run(home: Home, choices: Choices, config: Config, listener: socket.socket) -> None:
+async def _run(home: Home, choices: Choices, listener: socket.socket) -> None:
     address, port = listener.getsockname()[:2]
     running = RunningServer.new({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address), port)
-    keyring = Keyring(running.keys())
+    keyring, stop = Keyring(running.keys()), _Stop()
     guard = Guard(keyring, loopback=is_loopback(address), keyless=choices.keyless)
-    stop = _Stop()
-    wiring = Wiring(home, config, keyring)
+    has_api = choices.has("server") or not choices.has("cliserver")
+    wiring = Wiring(
+        home, choices.config if has_api else choices.for_sessions, keyring, for_sessions=not has_api
+    )
     asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, wiring.ask_for_reload)
-    chores: list[asyncio.Task[None]] = []
-    try:
+
+    async def control(action: str) -> None:
+        return await wiring.reload() if action == "reload" else stop.ask()
+
+    # The outer stack holds the server's record until all else is closed, for `ctl shutdown`.
+    async with AsyncExitStack() as outer, AsyncExitStack() as stack:
+        stack.push_async_callback(wiring.close)
         await wiring.start()
-        server = ApiServer(wiring.gateway, tools := _tools(wiring), guard)
         listener.listen()  # from here on the port is ours, so its keys can be published
-        with published(running, runtime_dir()) as header_file:
-            await server.start(listener)
-            reloading = wiring.follow_config(
-                choices.config, lambda: server.use(wiring.gateway, _tools(wiring))
-            )
-            chores += map(
-                asyncio.create_task, (keyring.follow(), wiring.follow_spending(), reloading)
-            )
-            for chore in chores:
-                chore.add_done_callback(_report_end)
-            url, router = f"http://{in_url(running.address)}:{port}", wiring.gateway.router
-            print(f"Shepherd {__version__} is serving {_served(router)} at {url}")
-            print(_reach(address))
-            if choices.keyless:
-                print("It asks for no key: any user or program on this machine can call it.")
-            elif not keyring.stored:
-                print("No client has a key yet. Make one with: shepherd apikey add NAME")
-            if tools:
-                print(
-                    "Tools are for the keys that have them: shepherd apikey set NAME --grant tools"
-                )
-            print(f"Try it:\n{_example(url, header_file, router)}", flush=True)
-            # What start-up made lives for ever, and requests leave almost no cycles.
-            gc.freeze()
-            gc.set_threshold(20_000)
-            await stop.wait()
-        await server.drain(stop.again)
-    finally:
-        for chore in chores:
-            chore.cancel()
-        await asyncio.gather(*chores, return_exceptions=True)
-        await wiring.close()
+        hosting, routes = None, None
+        if choices.has("cliserver"):
+            from shepherd_svc.cli.hosting import Hosting
+
+            hosting = Hosting(home, choices, wiring, keyring, port)
+            routes = await hosting.start(stack)
+        tools = _tools(wiring) if has_api else None
+        server = ApiServer(wiring.gateway, tools, guard, Offer(has_api, routes, control))
+        wiring.on_reload = lambda: server.use(wiring.gateway, _tools(wiring) if has_api else None)
+        header_file = outer.enter_context(published(running, runtime_dir()))
+        await server.start(listener)
+        for job in (keyring.follow(), wiring.follow_spending(), wiring.follow_config()):
+            stack.push_async_callback(_end, _chore(asyncio.create_task(job)))
+        for task in hosting.chores if hosting else ():
+            _chore(task)
+        url, router = f"http://{in_url(running.address)}:{port}", wiring.gateway.router
+        served = _served(router) if has_api or not hosting else hosting.served()
+        print(f"Shepherd {__version__} is serving {served} at {url}\n{_reach(address)}")
+        if choices.keyless:
+            print("It asks for no key: any user or program on this machine can call it.")
+        elif not keyring.stored:
+            grant = " --grant session" if hosting else ""
+            print(f"No client has a key yet. Make one with: shepherd apikey add NAME{grant}")
+        if tools:
+            print("Tools are for the keys that have them: shepherd apikey set NAME --grant tools")
+        attach = [f"  shepherd --backend cli --api-base {url}"] if hosting else []
+        call = [_example(url, header_file, router)] if has_api else []
+        print("Try it:", *attach, *call, sep="\n", flush=True)
+        # What start-up made lives for ever, and requests leave almost no cycles.
+        gc.freeze()
+        gc.set_threshold(20_000)
+        await stop.wait()
+        sessions_stopping = (
+            [hosting.sessions.stop(wiring.config.settings.drain_timeout, stop.again)]
+            if hosting
+            else []
+        )
+        await asyncio.gather(*sessions_stopping, server.drain(stop.again))
+
+
+def _chore(task: asyncio.Task[None]) -> asyncio.Task[None]:
+    task.add_done_callback(_report_end)
+    return task
+
+
+async def _end(chore: asyncio.Task[None]) -> None:
+    chore.cancel()
+    await asyncio.wait([chore])
 
 
 def _tools(wiring: Wiring) -> "ServerTools | None":
@@ -132,13 +153,13 @@ class _Stop:
         self._asked = asyncio.Event()
         self._starting = asyncio.current_task()
         for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
+            asyncio.get_running_loop().add_signal_handler(number, self.ask)
 
     async def wait(self) -> None:
         self._starting = None
         await self._asked.wait()
 
-    def _on_signal(self) -> None:
+    def ask(self) -> None:
         if self._asked.is_set():
             self.again.set()
         elif self._starting:

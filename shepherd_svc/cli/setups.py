@@ -1,17 +1,19 @@
-"""Keeps a terminal's session on the configuration as it stands."""
+"""Keeps sessions on the configuration as it stands."""
 
 import logging
+from collections.abc import Callable
 from contextlib import AsyncExitStack
 from pathlib import Path
 
-from shepherd_svc.agent.events import Emit, Notice
-from shepherd_svc.agent.session import Session, Setup
+from shepherd_svc.agent.session import Setup
 from shepherd_svc.auth.keyring import Keyring
 from shepherd_svc.backends.endpoints import endpoints_of
 from shepherd_svc.backends.factory import link_to
 from shepherd_svc.cli.choices import Choices
 from shepherd_svc.cli.wiring import Wiring
 from shepherd_svc.commands.home import Home
+from shepherd_svc.config.providers import Provider
+from shepherd_svc.sched.tools import schedule_tools
 from shepherd_svc.system.errors import SetupError
 from shepherd_svc.tools.memory import MEMORY_TOOLS
 from shepherd_svc.tools.remote import remote_tools
@@ -19,38 +21,40 @@ from shepherd_svc.tools.tool import Tool
 
 
 class Setups:
-    def __init__(self, home: Home, choices: Choices, emit: Emit, stack: AsyncExitStack) -> None:
-        config = choices.for_terminal()
-        self.first_provider = config.providers[0]
+    def __init__(
+        self, home: Home, choices: Choices, wiring: Wiring, notify: Callable[[str], None]
+    ) -> None:
+        self.first_provider = wiring.config.providers[0]
+        self.schedules = (
+            None if choices.has("nosched") else home.schedules(choices.flag("scheduler"))
+        )
         self._home = home
         self._choices = choices
-        self._emit = emit
-        self._stack = stack
-        self._wiring = Wiring(home, config, Keyring(()), in_terminal=True)
+        self._wiring = wiring
+        self._notify = notify
         self._workspace = self._folder = Path.cwd()
         self._upstream_tools: list[Tool] | None = None
-        stack.push_async_callback(self._wiring.close)
-        # The turn's own error says the same, and says it better.
-        for chatty in ("gateway", "link"):
-            logging.getLogger(f"shepherd_svc.backends.{chatty}").setLevel(logging.CRITICAL)
+        self._current: Setup | None = None
 
-    async def first(self, model: str | None) -> Setup:
-        """`model` is the one that a resumed session had."""
-        await self._wiring.start()
-        if resumed := self._wiring.gateway.router.providers.get((model or "").partition("/")[0]):
-            self.first_provider = resumed.provider
-        if self._wiring.config.assistant.server_tools:
-            self._upstream_tools = await self._fetch_tools()
-        return self._setup()
+    def current(self) -> Setup:
+        if self._current is None or self._current.assistant.gateway is not self._wiring.gateway:
+            self._current = self._setup()
+        return self._current
 
-    async def refresh(self, session: Session) -> None:
+    async def refresh(self) -> None:
+        """For before a turn or a command."""
         try:
-            if not await self._wiring.reload_if_edited(self._choices.for_terminal):
-                return
+            await self._wiring.reload_if_edited()
         except (SetupError, OSError) as error:
-            self._emit(Notice(f"The configuration was not reloaded. {error}"))
-            return
-        session.setup = self._setup()
+            self._notify(f"The configuration was not reloaded. {error}")
+
+    async def use_tools_of(self, provider: Provider, stack: AsyncExitStack) -> None:
+        if provider.type == "llamacpp":
+            raise SetupError("--server-tools needs a provider that is a Shepherd server.")
+        link = link_to(provider, self._home.secrets, self._wiring.config.settings, as_owner=True)
+        stack.push_async_callback(link.close)
+        root = endpoints_of(provider).models.rpartition("/models")[0].removesuffix("beta")
+        self._upstream_tools = await remote_tools(link, f"{root or '/v1'}/tools")
 
     def _setup(self) -> Setup:
         assistant = self._wiring.assistant()
@@ -64,14 +68,30 @@ class Setups:
             workspace.mkdir(exist_ok=True)
             if workspace != before:
                 obstacle = assistant.places.obstacle_in(self._folder)
-                self._emit(Notice(f"Tools work in {workspace}, to keep them from {obstacle}."))
-        return Setup(assistant, tools, workspace, self._choices.sampling(), self._wiring.left_out)
+                self._notify(f"Tools work in {workspace}, to keep them from {obstacle}.")
+        tools = [*tools, *(schedule_tools(self.schedules) if self.schedules else ())]
+        is_local = self._upstream_tools is None
+        return Setup(
+            assistant, tools, workspace, self._choices.sampling(), self._wiring.left_out, is_local
+        )
 
-    async def _fetch_tools(self) -> list[Tool]:
-        provider, settings = self.first_provider, self._wiring.config.settings
-        if provider.type == "llamacpp":
-            raise SetupError("--server-tools needs a provider that is a Shepherd server.")
-        link = link_to(provider, self._home.secrets, settings, as_owner=True)
-        self._stack.push_async_callback(link.close)
-        root = endpoints_of(provider).models.rpartition("/models")[0].removesuffix("beta")
-        return await remote_tools(link, f"{root or '/v1'}/tools")
+
+async def terminal_setups(
+    home: Home,
+    choices: Choices,
+    notify: Callable[[str], None],
+    stack: AsyncExitStack,
+    resumed: str | None = None,
+) -> Setups:
+    """`resumed` is the model that an earlier session had."""
+    wiring = Wiring(home, choices.for_terminal, Keyring(()), for_sessions=True)
+    stack.push_async_callback(wiring.close)
+    # The turn's own error says the same, and says it better.
+    for chatty in ("backends.gateway", "backends.link"):
+        logging.getLogger(f"shepherd_svc.{chatty}").setLevel(logging.CRITICAL)
+    await wiring.start()
+    setups = Setups(home, choices, wiring, notify)
+    if choices.has("server_tools"):
+        earlier = wiring.gateway.router.providers.get((resumed or "").partition("/")[0])
+        await setups.use_tools_of(earlier.provider if earlier else setups.first_provider, stack)
+    return setups

@@ -5,19 +5,21 @@ import io
 import shlex
 import signal
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, nullcontext, redirect_stdout
 
 import click
 from click import argument, option
 from msgspec import Struct
 
 from shepherd_svc.agent.attachments import attached
+from shepherd_svc.agent.room import Room
 from shepherd_svc.agent.session import Session
 from shepherd_svc.chat.errors import ChatError
+from shepherd_svc.chat.messages import Content
 from shepherd_svc.cli import provider
 from shepherd_svc.cli.arguments import rewritten
 from shepherd_svc.cli.choices import Choices
-from shepherd_svc.cli.common import json_option, show_record
+from shepherd_svc.cli.common import FILE_FLAGS, json_option, show_record
 from shepherd_svc.cli.problems import problem_of
 from shepherd_svc.cli.subcommands import SUBCOMMANDS
 from shepherd_svc.commands.providers import described
@@ -29,34 +31,90 @@ from shepherd_svc.system.paths import user_path
 _KEYS = """
 Enter sends. Alt-Enter, or a \\ before Enter, starts a new line. Tab completes.
 Ctrl-C stops a turn. Ctrl-D or `exit` leaves."""
+# What a client of a CLI server may run there. None of it changes an address, a program, a key or
+# a secret. With no actions listed, all may be used.
+_REMOTE: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("help", "clear", "cost", "model", "sched"), ()),
+    "provider": ("list", "use", "next"),
+    "tools": ("list", "show"),
+    "memory": ("search", "facts", "stats"),
+}
+
+
+def words_of(line: str) -> list[str] | None:
+    """With the action first. None if the line is no command, as when it starts with a path."""
+    first = next(iter(line.split(maxsplit=1)), "")
+    if not first.startswith("/") or "\n" in line.strip():
+        return None
+    if (name := first[1:].lower()) not in slash.commands:
+        begun = (each for each in slash.commands if len(name) > 2 and each.startswith(name))
+        guess = next(begun, None) or nearest(name, slash.commands, 0.8)
+        if guess and not user_path(first).exists():
+            raise SetupError(f"There is no command {first}. Did you mean /{guess}?")
+        return None
+    try:
+        words = [name, *shlex.split(line)[1:]]
+    except ValueError:
+        raise SetupError("A quote is not closed. Close it, or put a \\ before it.") from None
+    return ["help"] if name == "help" else rewritten(words, slash)
+
+
+def check_remote(words: Sequence[str]) -> None:
+    """A flag that picks other files comes first in `words`, and so is refused too."""
+    actions = _REMOTE.get(words[0])
+    is_current = list(words) == ["provider", "show"]
+    if actions is None or (actions and words[1] not in (*actions, "--help") and not is_current):
+        raise SetupError("That command works only on the server's own machine, as `shepherd ...`.")
+
+
+def remote_completions(before: Sequence[str]) -> Iterable[str]:
+    if not before:
+        return [f"/{name}" for name in (*_REMOTE, "attach")]
+    command = slash.commands.get(before[0][1:])
+    actions = command.commands if isinstance(command, click.Group) and len(before) == 1 else ()
+    return actions and (_REMOTE.get(before[0][1:]) or list(actions))
+
+
+def attach_to(attachments: list[Content], files: Sequence[str]) -> str:
+    if not files:
+        raise SetupError("Name a file after /attach.")
+    try:
+        attachments += list(map(attached, files))
+    except OSError as error:
+        raise SetupError(problem_of(error)) from None
+    return f"With your next prompt: {', '.join(files)}"
 
 
 class Live(Struct):
-    session: Session
+    room: Room
     choices: Choices
-    # `shepherd`'s own flags that say which files the subcommands work on.
-    files: dict[str, str]
+    # They go with the next prompt.
+    attachments: list[Content] = []
+    has_terminal: bool = False
+    # The commands come from a client of the CLI server.
+    is_remote: bool = False
+
+    @property
+    def session(self) -> Session:
+        return self.room.session
 
     async def run(self, line: str) -> str | None:
-        """None if the line is no command, as when it starts with a path."""
-        first = next(iter(line.split(maxsplit=1)), "")
-        if not first.startswith("/") or "\n" in line.strip():
+        """None if the line is no command."""
+        if (words := words_of(line)) is None:
             return None
-        if (name := first[1:].lower()) not in slash.commands:
-            begun = (each for each in slash.commands if len(name) > 2 and each.startswith(name))
-            guess = next(begun, None) or nearest(name, slash.commands, 0.8)
-            if guess and not user_path(first).exists():
-                raise SetupError(f"There is no command {first}. Did you mean /{guess}?")
-            return None
+        if self.is_remote:
+            check_remote(words)
+        files = [
+            f"--{name.replace('_', '-')}={self.choices.flag(name)}"
+            for name in FILE_FLAGS
+            if self.choices.has(name)
+        ]
         try:
-            words = [name, *shlex.split(line)[1:]]
-        except ValueError:
-            raise SetupError("A quote is not closed. Close it, or put a \\ before it.") from None
-        files = [f"--{flag.replace('_', '-')}={value}" for flag, value in self.files.items()]
-        try:
-            with redirect_stdout(io.StringIO()) as printed, _interruptible():
-                arguments = [*files, *(["help"] if name == "help" else rewritten(words, slash))]
-                waited_for = slash(arguments, "/", standalone_mode=False, obj=self)
+            with (
+                redirect_stdout(io.StringIO()) as printed,
+                _interruptible() if self.has_terminal else nullcontext(),
+            ):
+                waited_for = slash([*files, *words], "/", standalone_mode=False, obj=self)
             return await waited_for if inspect.isawaitable(waited_for) else printed.getvalue()
         except (click.ClickException, click.Abort, OSError, ChatError) as error:
             raise SetupError(problem_of(error)) from None
@@ -90,7 +148,8 @@ def _interruptible() -> Iterator[None]:
 @click.group(commands=SUBCOMMANDS, context_settings={"help_option_names": ["-h", "--help"]})
 @option("-c", "--config", hidden=True)
 @option("--apikey-store", hidden=True)
-@option("--memory-database", hidden=True)
+@option("--memory-database", "--memory-db", hidden=True)
+@option("--scheduler", hidden=True)
 def slash(**_: str | None) -> None:
     pass
 
@@ -143,8 +202,12 @@ async def model(live: Live, words: tuple[str, ...]) -> str:
     if name := " ".join(words[1:] if words[:1] == ("set",) else words):
         if connected.exclusive:
             raise SetupError("This provider runs one model file. Add another provider for another.")
-        await session.use(f"{connected.provider.name}/{name}")
-    return f"Model: {session.model_name}"
+        await session.use(
+            name
+            if session.setup.assistant.gateway.router.sole
+            else f"{connected.provider.name}/{name}"
+        )
+    return f"Model: {session.status().model}"
 
 
 @slash.command()
@@ -152,15 +215,16 @@ async def model(live: Live, words: tuple[str, ...]) -> str:
 @click.pass_obj
 def attach(live: Live, files: Sequence[str]) -> None:
     """Send text files, images or PDFs with the next prompt."""
-    live.session.attachments += list(map(attached, files))
-    print(f"With your next prompt: {', '.join(files)}")
+    print(attach_to(live.attachments, files))
 
 
 @slash.command()
 @click.pass_obj
 async def clear(live: Live) -> str:
     """Start afresh. What was said stays in `session show`."""
-    await live.session.clear()
+    live.attachments.clear()
+    async with live.room.floor:
+        await live.session.clear()
     return "Conversation cleared."
 
 
@@ -173,8 +237,10 @@ def cost(live: Live) -> None:
 
 
 @slash.command("help")
-def show_help() -> None:
+@click.pass_obj
+def show_help(live: Live) -> None:
     """List the commands."""
     for name, command in sorted(slash.commands.items()):
-        print(f"/{name:<12} {command.get_short_help_str(64)}")
+        if name in (*_REMOTE, "attach") or not live.is_remote:
+            print(f"/{name:<12} {command.get_short_help_str(64)}")
     print(_KEYS)

@@ -1,8 +1,8 @@
 """The commands that can be typed after `shepherd`, and after a slash in a session."""
 
-from shepherd_svc.cli import alias, apikey, config, memory, provider, session, tools, usage
+from shepherd_svc.cli import alias, apikey, config, memory, provider, sched, session, tools, usage
 
 SUBCOMMANDS = (
     *(provider.group, alias.group, apikey.group, config.group, tools.group, session.group),
-    *(memory.group, usage.usage, usage.audit, config.edit_system),
+    *(memory.group, sched.group, usage.usage, usage.audit, config.edit_system),
 )

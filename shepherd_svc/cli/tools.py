@@ -1,15 +1,12 @@
 """`shepherd tools`."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 from click import argument, option
 
-from shepherd_svc.cli.common import home, json_option, listed, show_record, show_table
+from shepherd_svc.cli.common import home, json_option, listed, live, show_record, show_table
 from shepherd_svc.system.errors import unknown
-
-if TYPE_CHECKING:
-    from shepherd_svc.cli.slash import Live
 
 group = click.Group("tools", help="What the model can do, and what it may reach.")
 
@@ -78,17 +75,12 @@ def revoke(kind: str, target: str, for_keys: bool) -> None:
     show_record({f"revoked {kind}": revoked}, False)
 
 
-def _live() -> "Live | None":
-    live: Live | None = click.get_current_context().obj
-    return live
-
-
 def _rows() -> list[dict[str, Any]]:
     from shepherd_svc.commands import tools
 
-    if live := _live():
-        rules = live.session.setup.assistant.settings.disabled_tools
-        return tools.rows({each.name: each.description for each in live.session.tools()}, rules)
+    if slash := live():
+        rules = slash.session.setup.assistant.settings.disabled_tools
+        return tools.rows({each.name: each.description for each in slash.session.tools()}, rules)
     config = home().config.load()
     return tools.rows(tools.descriptions(home(), config), config.assistant.disabled_tools)
 
@@ -99,7 +91,7 @@ def _switch(patterns: list[str], on: bool) -> None:
 
     names = [row["name"] for row in _rows()]
     rules = tools.switch(home(), patterns, names, on=on)
-    if live := _live():
-        live.choices.tool_rules += rules  # or the session's flags would overrule it
+    if slash := live():
+        slash.choices.tool_rules += rules  # or the session's flags would overrule it
     changed = [name for name in names if any(matches(name, each) for each in patterns)]
     print(f"{'Enabled' if on else 'Disabled'}: {', '.join(changed)}")

@@ -36,16 +36,24 @@ class Wiring:
     """What outlives a reload, and the gateways that come and go around it."""
 
     def __init__(
-        self, home: Home, config: Config, keyring: Keyring, *, in_terminal: bool = False
+        self,
+        home: Home,
+        choose: Callable[[], Config],
+        keyring: Keyring,
+        *,
+        for_sessions: bool = False,
     ) -> None:
-        """In a terminal, a provider's trouble is told when that provider is wanted."""
+        """For sessions, a provider's trouble is told when that provider is wanted."""
         # By name, why a provider can't be used.
         self.left_out: dict[str, str] = {}
-        self._in_terminal = in_terminal
+        self._for_sessions = for_sessions
         self._home = home
-        self.config = config
-        self._keyring = keyring
+        self._choose = choose
         self._marks = self._fingerprints()
+        self.config = config = choose()
+        self.on_reload: Callable[[], None] = lambda: None
+        self._reloading = asyncio.Lock()
+        self._keyring = keyring
         self._owners = Owners(home.data / "objects.db")
         self._signatures = SignatureMemory()
         self._ledger = Ledger(home.ledger, config.settings.ledger_days)
@@ -76,38 +84,38 @@ class Wiring:
             self.gateway, settings, home.secrets, home.secret_files(self.config), memory
         )
 
-    async def reload_if_edited(self, choose: Callable[[], Config]) -> bool:
-        """For a terminal, between two turns."""
+    async def reload(self) -> None:
+        """Raises if the new configuration is bad. The old one then stays."""
+        async with self._reloading:
+            self._reload_asked, self._marks = False, self._fingerprints()
+            await self._build(await asyncio.to_thread(self._choose))
+            self.on_reload()
+            await self._retire_the_idle()
+
+    async def reload_if_edited(self) -> None:
         await self._meter.catch_up()
-        before, self._marks = self._marks, self._fingerprints()
-        if before == self._marks:
-            return False
-        await self._build(choose())
-        await self._retire(self._gateways[0])
-        return True
+        if self._marks != self._fingerprints():
+            await self.reload()
 
     def ask_for_reload(self) -> None:
         self._reload_asked = True
 
-    async def follow_config(self, choose: Callable[[], Config], use: Callable[[], None]) -> None:
+    async def follow_config(self) -> None:
         """Reloads on request, or once an edit has been left alone for a moment."""
         latest = self._marks
         while True:
             await asyncio.sleep(_WATCH_SECONDS)
             before, latest = latest, self._fingerprints()
             if self._reload_asked or self._marks != latest == before:
-                self._reload_asked, self._marks = False, latest
                 try:
-                    await self._build(await asyncio.to_thread(choose))
+                    await self.reload()
                 except Exception as error:  # whatever is wrong, the next edit must still be seen
                     log.error(
                         "The configuration was not reloaded, and the old one stays. %s", error
                     )
                 else:
-                    use()
                     log.info("The configuration was reloaded.")
-            for idle in [each for each in self._gateways[:-1] if not each.open_calls]:
-                await self._retire(idle)
+            await self._retire_the_idle()
 
     async def follow_spending(self) -> None:
         while True:
@@ -131,11 +139,11 @@ class Wiring:
         key_file = self._home.key_file(settings.apikey_store)
         assistant = config.assistant
         if assistant.memory and (
-            self._in_terminal or assistant.server_tools or assistant.use_tools
+            self._for_sessions or assistant.server_tools or assistant.use_tools
         ):
             self._home.memory_file(assistant.memory_database)
         shared = Shared(settings, self._owners, self._signatures)
-        alone = len(config.providers) == 1 and not self._in_terminal
+        alone = len(config.providers) == 1 and not self._for_sessions
         self.left_out = {}
         usable: list[Connected] = []
         try:
@@ -167,13 +175,17 @@ class Wiring:
             return [connect(provider, self._home.secrets, shared, running)]
         except SetupError as error:
             self.left_out[provider.name] = str(error)
-            if self._in_terminal:
+            if self._for_sessions:
                 return []
             # On a reload, only a provider that was left out already may be left out.
             if alone or running or (self._gateways and provider not in self.config.providers):
                 raise SetupError(f"Provider '{provider.name}': {error}") from None
             log.warning("Provider '%s' is left out. %s", provider.name, error)
             return []
+
+    async def _retire_the_idle(self) -> None:
+        while idle := next((each for each in self._gateways[:-1] if not each.open_calls), None):
+            await self._retire(idle)
 
     async def _retire(self, gateway: Gateway) -> None:
         self._gateways.remove(gateway)

@@ -5,6 +5,7 @@ import os
 import re
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 from msgspec import to_builtins
@@ -17,6 +18,9 @@ from shepherd_svc.system import paths
 from shepherd_svc.system.errors import SetupError
 from shepherd_svc.system.files import read_json_object
 from shepherd_svc.system.paths import user_path
+
+if TYPE_CHECKING:
+    from shepherd_svc.sched.sets import ScheduleSet
 
 
 class Home:
@@ -37,6 +41,13 @@ class Home:
                 "its own disk. Make them with `shepherd apikey add NAME`."
             )
         return KeyFile(user_path(unquote(path)) if path else paths.config_dir() / "api_keys.json")
+
+    def schedules(self, name: str | None) -> "ScheduleSet":
+        from shepherd_svc.sched.sets import ScheduleSet
+
+        return ScheduleSet(
+            self.data / "schedules.db", self.config.path, (name or "default").strip()
+        )
 
     def memory_file(self, setting: str) -> Path:
         path = setting.strip().removeprefix("sqlite://")

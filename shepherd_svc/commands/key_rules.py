@@ -13,10 +13,10 @@ from shepherd_svc.auth.keys import ClientKey, Grant
 from shepherd_svc.commands.usage import moment
 from shepherd_svc.config.limits import Limits
 from shepherd_svc.system.errors import SetupError, unknown
+from shepherd_svc.system.spans import seconds_in
 
 _NUMBER = re.compile(r"((?:[1-9]\d{0,2}(?:[,_]\d{3}){1,4}|\d{1,15})(?:\.\d+)?|\.\d+)([km]?)")
 _MULTIPLES = {"": 1, "k": 10**3, "m": 10**6}
-_SECONDS_IN = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 
 
 class KeyChange(Struct, kw_only=True):
@@ -87,11 +87,6 @@ def _budget(flag: str, unit: str, text: str) -> dict[str, float]:
     if periods[0] not in ("day", "month") or (number is None and amount != "none"):
         raise SetupError(f"{flag} takes AMOUNT/day, AMOUNT/month or `none`, not '{text}'.")
     return {f"{unit}_per_{each}": inf if number is None else number for each in periods}
-
-
-def seconds_in(text: str) -> float | None:
-    found = re.fullmatch(r"(\d{1,9}(?:\.\d+)?)\s*([smhdw])", text.strip().lower())
-    return float(found[1]) * _SECONDS_IN[found[2]] if found else None
 
 
 def _words(options: Sequence[str]) -> list[str]:

@@ -9,7 +9,6 @@ from typing import Any
 import apsw
 
 from shepherd_svc.agent import log
-from shepherd_svc.agent.claims import Claim
 from shepherd_svc.chat.messages import Message
 from shepherd_svc.commands.home import Home
 from shepherd_svc.commands.memory import shelves_at
@@ -42,7 +41,7 @@ def remove(home: Home, name: str, memory_file: str | None) -> None:
     """From memory too."""
     with log.sessions_at(home.sessions) as db:
         session, name = _find(db, name)
-        with closing(Claim(home.sessions, session, name)):
+        with closing(log.claim(home.sessions, session, name)):
             if (settings := home.config.load().assistant).memory and home.memory_file(
                 memory_file or settings.memory_database
             ).exists():

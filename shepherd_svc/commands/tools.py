@@ -8,9 +8,11 @@ from shepherd_svc.commands.home import Home
 from shepherd_svc.config.file import put
 from shepherd_svc.config.hosts import HostRule
 from shepherd_svc.config.settings import Config
+from shepherd_svc.sched.tools import schedule_tools
 from shepherd_svc.system.errors import SetupError, unknown
 from shepherd_svc.system.exact import resolved
 from shepherd_svc.system.paths import user_path
+from shepherd_svc.tools.access import Need
 from shepherd_svc.tools.builtin import builtin_tools
 from shepherd_svc.tools.places import Places
 from shepherd_svc.tools.toolbox import is_enabled, matches
@@ -18,7 +20,8 @@ from shepherd_svc.tools.toolbox import is_enabled, matches
 
 def descriptions(home: Home, config: Config) -> dict[str, str]:
     """Of every tool that there is under this configuration, by name."""
-    found = {tool.name: tool.description for tool in builtin_tools(config.assistant, home.secrets)}
+    tools = builtin_tools(config.assistant, home.secrets) + schedule_tools(home.schedules(None))
+    found = {tool.name: tool.description for tool in tools}
     for provider in config.providers if len(config.providers) > 1 else ():
         found[tool_name(provider.name)] = description_of(provider)
     return found
@@ -33,9 +36,7 @@ def rows(described: dict[str, str], rules: Sequence[str]) -> list[dict[str, Any]
 
 def switch(home: Home, patterns: Sequence[str], known: Sequence[str], *, on: bool) -> list[str]:
     """Returns the rules that it has added."""
-    for pattern in patterns:
-        if not any(matches(name, pattern) for name in known):
-            raise unknown("tool", pattern, known, otherwise="`shepherd tools list` names them.")
+    check_names(patterns, known)
     with home.config.editing() as document:
         rules = home.config.parse(document).assistant.disabled_tools
         for pattern in patterns:
@@ -64,16 +65,31 @@ def allow(home: Home, kind: str, target: str, *, for_keys: bool = False, undo: b
         if kind == "net":
             HostRule.read(target)
         elif target not in entries:
-            path = resolved(user_path(target))
-            if not undo and Places(home.secret_files(config)).forbids(
-                path, writing=kind == "write"
-            ):
-                raise SetupError(
-                    f"{path} can't be allowed: it can hold secrets, or code of Shepherd's."
-                )
-            target = str(path)
+            target = (
+                str(resolved(user_path(target)))
+                if undo
+                else allowable(home, config, target, writing=kind == "write")
+            )
         if undo and target not in entries:
             raise unknown("entry", target, entries, otherwise=f"See `shepherd config {setting}`.")
         others = [entry for entry in entries if entry != target]
         put(document, setting, (others if undo else [*others, target]) or None)
     return target
+
+
+def remember(home: Home, need: Need) -> None:
+    """Saves an answer of "always"."""
+    allow(home, need.kind, "" if need.kind == "unconfined" else need.target)
+
+
+def allowable(home: Home, config: Config, text: str, *, writing: bool) -> str:
+    path = resolved(user_path(text))
+    if Places(home.secret_files(config)).forbids(path, writing=writing):
+        raise SetupError(f"{path} can't be allowed: it can hold secrets, or code of Shepherd's.")
+    return str(path)
+
+
+def check_names(patterns: Sequence[str], known: Sequence[str]) -> None:
+    for pattern in patterns:
+        if not any(matches(name, pattern) for name in known):
+            raise unknown("tool", pattern, known, otherwise="`shepherd tools list` names them.")

@@ -15,9 +15,9 @@ ProviderType = Literal[
     "openrouter",
     "together",
     "llamacpp",
-    # A C++ Shepherd's config may hold these two, which this version can't serve.
-    "tensorrt",
     "cli",
+    # A C++ Shepherd's config may hold this one, which this version can't serve.
+    "tensorrt",
 ]
 
 
@@ -40,6 +40,7 @@ PRESETS: dict[ProviderType, Preset] = {
     "openrouter": Preset("openai", "https://openrouter.ai/api/v1", "OPENROUTER_API_KEY", True),
     "together": Preset("openai", "https://api.together.xyz/v1", "TOGETHER_API_KEY"),
     "llamacpp": Preset("openai"),
+    "cli": Preset("cli", "http://localhost:8000"),
 }
 
 # By host, for when nobody has named a model. These vendors' lists begin with no useful one.

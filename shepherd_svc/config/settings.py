@@ -52,6 +52,7 @@ class Settings(Struct, frozen=True, kw_only=True):
 
 class AssistantSettings(Struct, frozen=True, kw_only=True):
     system: str = ""
+    tui: bool = False
     streaming: bool = True
     thinking: bool = False
     reasoning: Literal["", "off", "low", "medium", "high"] = ""
@@ -86,6 +87,10 @@ class AssistantSettings(Struct, frozen=True, kw_only=True):
     # In tokens. 0 goes by the window.
     truncate_limit: Count = 0
 
+    # What unattended runs may spend in a UTC day. The second bound holds where no price is known.
+    sched_daily_usd: Annotated[float, Meta(gt=0, le=1e9)] = 5
+    sched_daily_tokens: Positive = 10_000_000
+
     web_search_provider: Literal["", "brave", "searxng", "duckduckgo"] = ""
     web_search_api_key: str = ""
     web_search_instance_url: str = ""
@@ -103,7 +108,6 @@ class AssistantSettings(Struct, frozen=True, kw_only=True):
 class SharedSettings(Struct, frozen=True, kw_only=True):
     """The C++ Shepherd's settings, which can be edited here. This version has no use for them."""
 
-    tui: bool = False
     auth_mode: Literal["", "none", "json", "msi"] = ""
 
 

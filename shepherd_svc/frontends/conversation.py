@@ -1,18 +1,21 @@
-"""Feeds a session with whatever a frontend reads, until that ends."""
+"""Feeds a session, here or on a server, with whatever a frontend reads, until that ends."""
 
 import asyncio
 import signal
-from collections.abc import AsyncIterable, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterable, Callable, Coroutine, Iterable, Sequence
 from typing import Protocol
 
 from msgspec import Struct
 
-from shepherd_svc.agent.events import Event, Outcome
-from shepherd_svc.agent.session import Session
+from shepherd_svc.agent.events import Emit, Event, Outcome, Status
 from shepherd_svc.system.errors import SetupError
+from shepherd_svc.tools.access import Approver
 
 EXIT_CODES = {Outcome.ANSWERED: 0, Outcome.FAILED: 2, Outcome.LIMITED: 3, Outcome.STOPPED: 130}
-_FAREWELLS = ("exit", "quit", "/exit", "/quit")
+FAREWELLS = ("exit", "quit", "/exit", "/quit")
+
+# A line, what was wrong with one, or None when there is someone else's turn to watch.
+Input = str | SetupError | None
 
 
 class View(Protocol):
@@ -24,21 +27,54 @@ class View(Protocol):
     def complain(self, problem: str) -> None: ...
 
 
-class Conversation(Struct):
-    session: Session
-    view: View
-    # Takes in any change to the configuration.
-    refresh: Callable[[], Awaitable[None]]
-    # Runs a slash command and returns its output, or None if the line is no command.
-    command: Callable[[str], Awaitable[str | None]]
+class Seat(Struct, frozen=True):
+    """What a session is told of the frontend that it serves."""
 
-    async def hold(self, inputs: AsyncIterable[str | SetupError], *, attended: bool) -> int:
+    show: Emit
+    tell: Callable[[str], None]
+    approver: Approver | None
+    # A person is typing the prompts, and sees the turns of others too.
+    attended: bool
+    # A command may use the terminal, as to ask for a key.
+    has_terminal: bool
+
+
+class Partner(Protocol):
+    @property
+    def is_busy(self) -> bool: ...
+
+    @property
+    def status(self) -> Status: ...
+
+    @property
+    def shows_reasoning(self) -> bool: ...
+
+    @property
+    def completions(self) -> Callable[[Sequence[str]], Iterable[str]]: ...
+
+    async def ask(self, text: str) -> Outcome:
+        """Cancelling this ends the wait, and not the turn."""
+
+    async def command(self, line: str) -> str | None:
+        """Its output, or None if the line is no command."""
+
+    async def stop(self) -> bool:
+        """Whether there was a turn, and it could be told to stop."""
+
+    async def until_idle(self) -> None: ...
+
+
+class Conversation(Struct):
+    partner: Partner
+    view: View
+
+    async def hold(self, inputs: AsyncIterable[Input], *, attended: bool) -> int:
         """Returns the exit code: for a script, that of the first thing that went wrong."""
         first_failure = 0
         async for given in inputs:
-            if isinstance(given, str) and given.strip() in _FAREWELLS:
+            if isinstance(given, str) and given.strip() in FAREWELLS:
                 break
-            code = await self._stoppable(self._take(given))
+            code = await self._stoppable(self.take(given))
             first_failure = first_failure or code
             if code == EXIT_CODES[Outcome.STOPPED] and not attended:
                 return code
@@ -48,13 +84,37 @@ class Conversation(Struct):
         """It is never a command, since a script may have it from anywhere."""
 
         async def ask() -> int:
-            return EXIT_CODES[await self.session.ask(prompt)]
+            return EXIT_CODES[await self.partner.ask(prompt)]
 
         return await self._stoppable(ask())
 
+    async def take(self, given: Input) -> int:
+        try:
+            if isinstance(given, SetupError):
+                raise given
+            if given is None:
+                await self.partner.until_idle()
+            elif given.strip():
+                if (printed := await self.partner.command(given)) is None:
+                    return EXIT_CODES[await self.partner.ask(given)]
+                self.view.tell(printed)
+        except SetupError as error:
+            self.view.complain(str(error))
+            return 1
+        return 0
+
     async def _stoppable(self, job: Coroutine[None, None, int]) -> int:
+        """Ctrl-C stops the turn. A second one, or one with no turn to stop, ends the wait."""
         loop, work = asyncio.get_running_loop(), asyncio.create_task(job)
-        loop.add_signal_handler(signal.SIGINT, lambda: work.cancelling() or work.cancel())
+        presses: list[asyncio.Task[None]] = []
+
+        async def on_press(is_first: bool) -> None:
+            if not (is_first and await self.partner.stop()):
+                work.cancel()
+
+        loop.add_signal_handler(
+            signal.SIGINT, lambda: presses.append(loop.create_task(on_press(not presses)))
+        )
         try:
             return await work
         except asyncio.CancelledError:
@@ -63,18 +123,5 @@ class Conversation(Struct):
             return EXIT_CODES[Outcome.STOPPED]
         finally:
             loop.remove_signal_handler(signal.SIGINT)
-
-    async def _take(self, given: str | SetupError) -> int:
-        try:
-            if isinstance(given, SetupError):
-                raise given
-            if not given.strip():
-                return 0
-            await self.refresh()
-            if (printed := await self.command(given)) is None:
-                return EXIT_CODES[await self.session.ask(given)]
-        except SetupError as error:
-            self.view.complain(str(error))
-            return 1
-        self.view.tell(printed)
-        return 0
+            for press in presses:
+                press.cancel()

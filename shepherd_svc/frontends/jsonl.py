@@ -10,16 +10,17 @@ import msgspec
 from shepherd_svc.agent.events import (
     Event,
     Notice,
+    PromptTaken,
     ReplyEnded,
     Spent,
     ToolEnded,
     ToolStarted,
     TurnEnded,
+    arguments_of,
     text_of,
 )
 from shepherd_svc.chat.events import ReasoningDelta, TextDelta
 from shepherd_svc.frontends.stdio import Lines, write
-from shepherd_svc.frontends.wording import arguments_of
 from shepherd_svc.system.errors import SetupError
 
 
@@ -49,6 +50,8 @@ class JsonView:
 
     def show(self, event: Event) -> None:
         match event:
+            case PromptTaken():
+                pass  # a script hears only of its own prompts
             case TextDelta():
                 _line("text", content=event.text)
             case ReasoningDelta():

@@ -1,20 +1,11 @@
 """A turn's events in words, for any frontend that shows text."""
 
-from typing import Any
+from msgspec import json
 
-from msgspec import DecodeError, json
-
-from shepherd_svc.agent.events import Spent
+from shepherd_svc.agent.events import PromptTaken, Spent, Status, arguments_of
 from shepherd_svc.chat.messages import ToolCall
 
-_LONGEST_VALUE, _LONGEST_CALL = 160, 400
-
-
-def arguments_of(call: ToolCall) -> dict[str, Any]:
-    try:
-        return json.decode(call.arguments, type=dict[str, Any])
-    except (DecodeError, RecursionError):
-        return {"INVALID_JSON": call.arguments}
+_LONGEST_VALUE, _LONGEST_CALL, _LONGEST_PROMPT = 160, 400, 2000
 
 
 def call_line(call: ToolCall) -> str:
@@ -34,8 +25,22 @@ def figures(spent: Spent) -> str:
 
 
 def dollars(billionths: int) -> str:
-    return f"${billionths / 1e9:,.{2 if billionths >= 1e9 else 4 if billionths >= 1e6 else 6}f}"
+    places = 6 if 0 < billionths < 1e6 else 4 if 0 < billionths < 1e9 else 2
+    return f"${billionths / 1e9:,.{places}f}"
 
 
 def _shortened(text: str, most: int) -> str:
     return text if len(text) <= most else f"{text[:most]}..."
+
+
+def prompt_line(prompt: PromptTaken) -> str:
+    return f"{prompt.sender}> {_shortened(prompt.text, _LONGEST_PROMPT)}"
+
+
+def status_line(status: Status) -> str:
+    fill = f"context {status.tokens:,}"
+    if status.window:
+        fill = f"context {status.tokens / status.window:.0%} of {status.window:,}"
+    spent = status.spent
+    cost = f"{spent.input + spent.output:,} tokens" if spent.cost is None else dollars(spent.cost)
+    return f"{'/'.join(filter(None, (status.provider, status.model)))} | {fill} | {cost}"

@@ -6,6 +6,7 @@ import select
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -27,13 +28,14 @@ class Command(Struct, frozen=True):
     environment: Mapping[str, str]
     seconds: float
     jail: Jail | None
+    input: bytes | None = None
 
 
 def run(command: Command, take: Callable[[bytes], None], stop: Event) -> int | None:
     """Blocks. Returns its exit code, or None if it ran out of time or was stopped."""
     with ExitStack() as stack:
         cell = stack.enter_context(command.jail.prepared()) if command.jail else None
-        process = stack.enter_context(_started(command, cell))
+        process = stack.enter_context(_started(command, cell, _input(command, stack)))
         assert process.stdout
         output = process.stdout.fileno()
         os.set_blocking(output, False)
@@ -47,6 +49,15 @@ def run(command: Command, take: Callable[[bytes], None], stop: Event) -> int | N
             for _ in range(4):  # a pipe holds no more
                 take(os.read(output, _BLOCK))
         return code
+
+
+def _input(command: Command, stack: ExitStack) -> int:
+    if command.input is None:
+        return subprocess.DEVNULL
+    file = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+    file.write(command.input)
+    file.seek(0)
+    return file.fileno()
 
 
 def _serve(
@@ -70,7 +81,7 @@ def _serve(
 
 
 @contextmanager
-def _started(command: Command, cell: Cell | None) -> Iterator[subprocess.Popen[bytes]]:
+def _started(command: Command, cell: Cell | None, stdin: int) -> Iterator[subprocess.Popen[bytes]]:
     lifeline, our_end = os.pipe()
     try:
         try:
@@ -78,7 +89,7 @@ def _started(command: Command, cell: Cell | None) -> Iterator[subprocess.Popen[b
                 command.words,
                 cwd=command.folder,
                 env=command.environment,
-                stdin=subprocess.DEVNULL,
+                stdin=stdin,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 pass_fds=[lifeline],

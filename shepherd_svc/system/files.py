@@ -4,12 +4,15 @@ import fcntl
 import json
 import os
 import tempfile
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from shepherd_svc.system.errors import SetupError
+
+_UNSETTLED_NS = 50_000_000
 
 
 def private_dir(path: Path) -> Path:
@@ -96,3 +99,8 @@ def fingerprint(path: Path) -> tuple[int, ...]:
     except OSError:
         return ()
     return (status.st_ctime_ns, status.st_size, status.st_ino)
+
+
+def is_settled(fingerprints: Iterable[tuple[int, ...]]) -> bool:
+    """File times are coarse. A file that has only just changed may do so again without showing."""
+    return all(time.time_ns() - each[0] > _UNSETTLED_NS for each in fingerprints if each)

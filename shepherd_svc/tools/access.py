@@ -23,11 +23,13 @@ from shepherd_svc.tools.addresses import Kind, identity_hosts, kind_of, plain, s
 from shepherd_svc.tools.errors import RefusedError, ToolError
 from shepherd_svc.tools.places import Places
 
+NeedKind = Literal["read", "write", "net", "unconfined"]
+
 
 class Need(Struct, frozen=True):
     """Something that a tool may do only once it is allowed."""
 
-    kind: Literal["read", "write", "net", "unconfined"]
+    kind: NeedKind
     # A path, HOST:PORT, or why there is no sandbox.
     target: str
 
@@ -44,6 +46,7 @@ class Answer(Enum):
     ONCE = auto()
     ALWAYS = auto()
     NO = auto()
+    NOBODY = auto()
 
 
 # Is given the need, and the call that has it.
@@ -167,13 +170,16 @@ class Access:
         rights = self.rights
         if is_allowed():
             return
+        unattended = RefusedError(f"It needs approval to {need}. {_remedy(need, rights)}")
         if rights.approver is None:
-            raise RefusedError(f"It needs approval to {need}. {_remedy(need, rights)}")
+            raise unattended
         async with rights.one_question:
             if is_allowed():  # by the answer to another call's question
                 return
             asked_before = need in self._declined
             answer = Answer.NO if asked_before else await rights.approver(need, self._call)
+            if answer is Answer.NOBODY:
+                raise unattended
             if answer is Answer.NO:
                 self._declined.add(need)
                 raise RefusedError(f"The user did not allow it to {need}. Do not try another way.")

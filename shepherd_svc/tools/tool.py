@@ -43,6 +43,7 @@ class TurnState(Struct):
 
     # Who is speaking, for what is written to memory.
     origin: str
+    by_person: bool = True
     # The outside text that has been read so far, in order.
     sources: dict[str, None] = {}
     # How many bytes of one result the model is shown. A tool that can page keeps within it.

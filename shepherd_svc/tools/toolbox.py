@@ -56,10 +56,16 @@ class Toolbox(Struct, frozen=True):
     memory: Memory | None
     turn: TurnState
     tools: dict[str, Tool] = {}
+    # Names or globs, if it is to have no others.
+    only: Sequence[str] = ()
 
     def adding(self, tools: Iterable[Tool]) -> "Toolbox":
         rules = self.settings.disabled_tools
-        added = {each.name: each for each in tools if is_enabled(each.name, rules)}
+        added = {
+            each.name: each
+            for each in tools
+            if is_enabled(each.name, rules) and any(matches(each.name, p) for p in self.only or "*")
+        }
         return structs.replace(self, tools=self.tools | added)
 
     def declared(self) -> list[prompt.Tool]:

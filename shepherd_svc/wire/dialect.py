@@ -49,6 +49,8 @@ class Dialect:
     glance: Callable[[bytes, Progress], bool]
     reader: Callable[[str], ReplyReader]
     read_models: Callable[[bytes], list[ModelCard]]
+    # Its server holds the conversation, so nothing may be sent to it twice.
+    remembers: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -65,6 +65,13 @@ class Desk:
         self._chats.append(Chat(self, arguments, env))
         return self._chats[-1]
 
+    def host(self, *arguments, port=0, **env):
+        """Starts a CLI server. Its `key` is the owner's."""
+        server = self.home.start("--cliserver", "--port", port, *arguments, cwd=self.folder, **env)
+        server.key = server.record["owner_key"]
+        server.flags = ("--backend", "cli", "--api-base", server.url)
+        return server
+
     def close(self):
         while self._chats:
             self._chats.pop().close()

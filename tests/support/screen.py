@@ -7,14 +7,16 @@ from tests.support.shepherd import until
 
 
 class Screen:
-    def __init__(self, home, folder, *arguments, **env):
+    def __init__(self, home, folder, *arguments, width=100, **env):
         self._folder = tempfile.TemporaryDirectory()
         variables = [
             f"{name}={value}" for name, value in (home.env | {"TERM": "screen"} | env).items()
         ]
         command = ["env", "-i", *variables, home.command, *arguments]
         wrapped = ["sh", "-c", 'trap : INT; "$@"; echo "exit code $?"; read x', "sh", *command]
-        self._tmux("-f", "/dev/null", "new", "-d", "-x", "100", "-y", "30", "-c", folder, *wrapped)
+        self._tmux(
+            "-f", "/dev/null", "new", "-d", "-x", str(width), "-y", "30", "-c", folder, *wrapped
+        )
 
     def __enter__(self):
         return self

@@ -60,8 +60,8 @@ class Home:
     def serve(self, *arguments, **env):
         return self.start("--server", "--port", "0", *arguments, **env)
 
-    def start(self, *arguments, **env):
-        self._servers.append(Server(self, arguments, env))
+    def start(self, *arguments, cwd=None, **env):
+        self._servers.append(Server(self, arguments, env, cwd or self.path))
         return self._servers[-1].ready()
 
     def relay(self, mock, *arguments, **env):
@@ -73,18 +73,18 @@ class Home:
             server.stop()
         for server in self._servers:
             assert "Traceback" not in server.log
-            assert "A request failed" not in server.log
+            assert not re.search("A (request|turn|tool) failed|background task", server.log)
 
 
 class Server:
-    def __init__(self, home, arguments, env):
+    def __init__(self, home, arguments, env, folder):
         self.home = home
         descriptor, name = tempfile.mkstemp(".log", dir=home.path)
         self._log = Path(name)
         self.process = subprocess.Popen(
             [home.command, *map(str, arguments)],
             env=home.env | env,
-            cwd=home.path,
+            cwd=folder,
             stdin=subprocess.DEVNULL,
             stdout=descriptor,
             stderr=descriptor,
@@ -92,11 +92,13 @@ class Server:
         os.close(descriptor)
 
     def ready(self):
-        until(lambda: "  curl " in self.log or self.process.poll() is not None, 600)
+        until(lambda: "Try it:\n  " in self.log or self.process.poll() is not None, 600)
         assert self.process.poll() is None, self.log
         self.url, port = re.search(r" at (http://\S+:(\d+))", self.log).groups()
         self.port = int(port)
-        self.record_file = Path(re.search(r"@(\S+)\.header", self.log)[1] + ".json")
+        header = re.search(r"@(\S+)\.header", self.log)
+        found = [Path(f"{header[1]}.json")] if header else self.home.data.glob(f"run/*-{port}.json")
+        (self.record_file,) = found
         self.record = json.loads(self.record_file.read_text())
         self.key = self.record["models_key"]
         self.http = httpx.Client(base_url=self.url, trust_env=False, verify=NO_TLS, timeout=30)

@@ -87,6 +87,14 @@ class Connection(asyncio.Protocol):
     def peer(self) -> str:
         return str((self.transport.get_extra_info("peername") or "?")[0])
 
+    @property
+    def is_lagging(self) -> bool:
+        return self._lagging_since is not None
+
+    async def drained(self) -> None:
+        while self._lagging_since:
+            await self._more_input()
+
     def interrupt(self, error: ChatError) -> None:
         """Stops the open request's work, upstream too, and has the client told why."""
         if self.exchange and self.exchange.interruption is None:

@@ -3,17 +3,20 @@
 import asyncio
 import os
 import time
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from shepherd_svc import __version__
 from shepherd_svc.auth.keys import ClientKey
+from shepherd_svc.auth.runtime import OWNER
 from shepherd_svc.backends.gateway import Gateway
-from shepherd_svc.chat.errors import ChatError, Fault
+from shepherd_svc.chat.errors import ChatError, Fault, bad_request
 from shepherd_svc.chat.models import ModelCard
+from shepherd_svc.system.errors import SetupError
 from shepherd_svc.wire.dialect import ServedDialect
 
 # The C++ Shepherd's scripts read these fields.
-HEALTH = {"status": "ok", "server_type": "api", "backend_connected": True}
+HEALTH = {"status": "ok", "backend_connected": True}
 
 
 def is_ready(gateway: Gateway) -> bool:
@@ -35,7 +38,6 @@ def status(gateway: Gateway, key: ClientKey, started: float, answered: int) -> d
     default = gateway.router.default
     return {
         "status": "ok",
-        "server_type": "api",
         "version": __version__,
         "pid": os.getpid(),
         "uptime_seconds": int(time.monotonic() - started),
@@ -60,3 +62,15 @@ async def model(
         message = f"There is no model '{name}'. GET /v1/models lists them."
         raise ChatError(Fault.NOT_FOUND, message, param="model")
     return dialect.model_body(card)
+
+
+async def control(
+    act: Callable[[str], Awaitable[None]], action: str, key: ClientKey
+) -> dict[str, Any]:
+    if key.id != OWNER.id:
+        raise ChatError(Fault.FORBIDDEN, "This is for `shepherd ctl`, on the server's own machine.")
+    try:
+        await act(action)
+    except SetupError as error:
+        raise bad_request(str(error)) from None
+    return {"status": "reloaded" if action == "reload" else "shutting_down"}

@@ -14,7 +14,18 @@ from shepherd_svc.wire.gemini import GEMINI
 from shepherd_svc.wire.openai_chat import CHAT
 from shepherd_svc.wire.responses import RESPONSES
 
-Page = Literal["health", "ready", "status", "metrics", "models", "model", "tools", "execute"]
+Page = Literal[
+    "health",
+    "ready",
+    "status",
+    "metrics",
+    "models",
+    "model",
+    "tools",
+    "execute",
+    "session",
+    "control",
+]
 
 
 class Endpoint(Struct, frozen=True):
@@ -45,6 +56,8 @@ _UNDER_ROOT = {
     "/conversations": Endpoint("stored", RESPONSES, named="conversations"),
     "/models": Endpoint(page="models", methods=_GET),
 }
+_SESSION_READS = ("updates", "session")
+_SESSION_ACTS = ("request", "clear", "cancel", "approve", "command")
 _FIXED = {
     **{root + path: endpoint for root in _ROOTS for path, endpoint in _UNDER_ROOT.items()},
     "/v1/messages": Endpoint("generate", ANTHROPIC),
@@ -53,6 +66,12 @@ _FIXED = {
     "/v1/tools/execute": Endpoint(page="execute"),
     "/v1beta/models": Endpoint(page="models", dialect=GEMINI, methods=_GET),
     "/v1beta/openai/embeddings": _EMBED,
+    **{
+        f"/{name}": Endpoint(page="session", named=name, methods=(b"GET",))
+        for name in _SESSION_READS
+    },
+    **{f"/{name}": Endpoint(page="session", named=name) for name in _SESSION_ACTS},
+    **{f"/ctl/{name}": Endpoint(page="control", named=name) for name in ("reload", "shutdown")},
     "/health": Endpoint(page="health", methods=_GET),
     "/ready": Endpoint(page="ready", methods=_GET),
     "/metrics": Endpoint(page="metrics", methods=_GET),

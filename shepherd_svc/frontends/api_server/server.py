@@ -4,8 +4,11 @@ import asyncio
 import logging
 import socket
 import traceback
+from collections.abc import Awaitable, Callable
 from time import monotonic
 from typing import TYPE_CHECKING
+
+from msgspec import Struct
 
 from shepherd_svc.auth.keys import ClientKey
 from shepherd_svc.backends.backend import Call
@@ -25,6 +28,7 @@ from shepherd_svc.wire.overflow import with_numbers
 
 if TYPE_CHECKING:
     from shepherd_svc.frontends.api_server.tools import ServerTools
+    from shepherd_svc.frontends.cli_server.routes import SessionRoutes
 
 log = logging.getLogger(__name__)
 
@@ -35,9 +39,22 @@ _BACKLOG = 4096
 _LAST_WORDS_SECONDS = 1
 
 
+class Offer(Struct, frozen=True):
+    """What a server serves, beside its own pages."""
+
+    api: bool
+    sessions: "SessionRoutes | None"
+    # Does `reload` or `shutdown`, or raises a SetupError.
+    control: Callable[[str], Awaitable[None]]
+
+
 class ApiServer:
-    def __init__(self, gateway: Gateway, tools: "ServerTools | None", guard: Guard) -> None:
+    def __init__(
+        self, gateway: Gateway, tools: "ServerTools | None", guard: Guard, offer: Offer
+    ) -> None:
         self._guard = guard
+        self._offer = offer
+        self._kind = {"server_type": "cli" if offer.sessions else "api"}
         self._connections: set[Connection] = set()
         self._started = monotonic()
         self._answered = 0
@@ -117,7 +134,7 @@ class ApiServer:
         self._guard.check_site(request)
         if endpoint and endpoint.page and request.method in endpoint.methods:
             if endpoint.page == "health":
-                return reply.send_json(pages.HEALTH)
+                return reply.send_json(pages.HEALTH | self._kind)
             if endpoint.page == "ready":
                 ready = pages.is_ready(self._gateway)
                 return reply.send_json({"ready": ready}, 200 if ready else 503)
@@ -128,15 +145,8 @@ class ApiServer:
             reply.headers = b"Allow: %b\r\n" % b", ".join(endpoint.methods)
             raise ChatError(Fault.BAD_REQUEST, f"Use {endpoint.methods[0].decode()}.", status=405)
         hops = hops_of(request, self._settings.max_hops)
-        if endpoint.page == "metrics":
-            return reply.send(await pages.metrics(self._gateway, key), kind=_PROMETHEUS_TEXT)
-        if endpoint.page in ("tools", "execute"):
-            content = await connection.body(request)
-            if not (self._tools and self._tools.published):
-                raise ChatError(Fault.NOT_FOUND, "This server was started without --server-tools.")
-            return await self._tools.answer(exchange, endpoint, content, key, hops)
-        if endpoint.page:
-            return reply.send_json(await self._page(endpoint, dialect, key, hops))
+        if endpoint.page or not self._offer.api:
+            return await self._other(connection, exchange, endpoint, dialect, key, hops)
         call = exchange.call = read_call(
             request, await connection.body(request), endpoint, dialect, key
         )
@@ -158,14 +168,45 @@ class ApiServer:
                 call.body.pop(extension, None)
         return await self._gateway.serve(call, exchange.reply)
 
-    async def _page(
-        self, endpoint: Endpoint, dialect: ServedDialect, key: ClientKey, hops: int
-    ) -> object:
-        if endpoint.page == "models":
-            return dialect.models_body(await self._gateway.router.cards(key, hops))
-        if endpoint.page == "model":
-            return await pages.model(self._gateway, dialect, endpoint.named, key, hops)
-        return pages.status(self._gateway, key, self._started, self._answered)
+    async def _other(
+        self,
+        connection: Connection,
+        exchange: Exchange,
+        endpoint: Endpoint,
+        dialect: ServedDialect,
+        key: ClientKey,
+        hops: int,
+    ) -> None:
+        """All but the calls of a model."""
+        gateway, sessions, reply = self._gateway, self._offer.sessions, exchange.reply
+        match endpoint.page:
+            case "metrics":
+                reply.send(await pages.metrics(gateway, key), kind=_PROMETHEUS_TEXT)
+            case "status":
+                status = pages.status(gateway, key, self._started, self._answered) | self._kind
+                reply.send_json(status | (sessions.status(key) if sessions else {}))
+            case "control":
+                await connection.body(exchange.request)
+                reply.send_json(await pages.control(self._offer.control, endpoint.named, key))
+            case "session" if sessions:
+                self._answered += endpoint.named == "request"
+                await sessions.answer(connection, exchange, endpoint.named, key, hops)
+            case "tools" | "execute" if self._offer.api and self._tools and self._tools.published:
+                content = await connection.body(exchange.request)
+                await self._tools.answer(exchange, endpoint, content, key, hops)
+            case "models" if self._offer.api:
+                reply.send_json(dialect.models_body(await gateway.router.cards(key, hops)))
+            case "model" if self._offer.api:
+                reply.send_json(await pages.model(gateway, dialect, endpoint.named, key, hops))
+            case _:
+                flag = (
+                    "--cliserver"
+                    if endpoint.page == "session"
+                    else "--server-tools"
+                    if self._offer.api
+                    else "--server"
+                )
+                raise ChatError(Fault.NOT_FOUND, f"This server was started without {flag}.")
 
     async def _sweep(self) -> None:
         while True:

@@ -110,12 +110,8 @@ class ServerTools:
     def _at_work(self, exchange: Exchange, key: ClientKey) -> Iterator[None]:
         key.require("tools", "use tools")
         exchange.grants = ("tools", "network") if key.has("network") else ("tools",)
-        # A gateway with no open call may be retired, as it must not be between two rounds.
-        self._assistant.gateway.open_calls += 1
-        try:
+        with self._assistant.gateway.held():
             yield
-        finally:
-            self._assistant.gateway.open_calls -= 1
 
     def _toolbox(self, caller: Caller) -> Toolbox:
         """The client's own model is not known, so every provider can be asked."""

@@ -20,7 +20,6 @@ _LONGEST_CALL = 2000
 async def approve(
     view: TerminalView,
     read_line: Callable[[str], Awaitable[str | None]],
-    remember: Callable[[Need], None],
     need: Need,
     call: str,
 ) -> Answer:
@@ -31,8 +30,6 @@ async def approve(
     try:
         while (typed := (await read_line(_QUESTION) or "").strip().lower()) not in _ANSWERS:
             pass
-        if _ANSWERS[typed] is Answer.ALWAYS:
-            remember(need)
     except asyncio.CancelledError:
         view.note("\nThat question has lapsed.", YELLOW)
         raise

@@ -8,7 +8,7 @@ from markdown_it import MarkdownIt
 from pygments.lexer import Lexer
 from pygments.lexers import TextLexer, get_lexer_by_name
 from pygments.util import ClassNotFound
-from rich.console import Console, ConsoleOptions, RenderResult
+from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
 from rich.live import Live
 from rich.markdown import CodeBlock, Heading, Markdown, MarkdownElement, TableElement
 from rich.segment import Segment, Segments
@@ -64,6 +64,31 @@ class _Markdown(Markdown):
         self.parsed = _PARSER.parse(text)
 
 
+def drawn(text: str) -> RenderableType:
+    """For a screen of cells, where no line can be left to the terminal."""
+    return _Trimmed(text)
+
+
+class _Trimmed:
+    def __init__(self, text: str) -> None:
+        self._markdown = _Markdown(text)
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        narrower = options.update(width=min(options.max_width, console.width - 1), height=None)
+        yield from (each for line in _lines(console, self._markdown, narrower) for each in line)
+
+
+def _lines(
+    console: Console, markdown: _Markdown, options: ConsoleOptions | None = None
+) -> list[list[Segment]]:
+    """Without the blank lines that rich puts around a block."""
+    lines = [
+        [*line, Segment.line()] for line in Segment.split_lines(console.render(markdown, options))
+    ]
+    filled = [n for n, line in enumerate(lines) if any(each.text.strip() for each in line)]
+    return lines[filled[0] : filled[-1] + 1] if filled else []
+
+
 class MarkdownStream:
     def __init__(self, colour: bool) -> None:
         self._console = Console(color_system="standard" if colour else None, force_terminal=True)
@@ -96,17 +121,10 @@ class MarkdownStream:
         self._redraw, (width, height) = None, self._console.size
         height = max(height - 2, 1)
         text = self._blocks.unfinished(height)[-width * height * 2 :]
-        lines = self._lines(text)[-height:]
+        lines = _lines(self._console, _Markdown(text))[-height:]
         self._live.update(Segments([each for line in lines for each in line][:-1]), refresh=True)
 
     def _print(self, text: str, gap: bool) -> None:
-        if lines := self._lines(text):
+        if lines := _lines(self._console, _Markdown(text)):
             segments = [each for line in lines for each in line] + [Segment.line()] * gap
             self._console.print(Segments(segments), end="", crop=False)
-
-    def _lines(self, text: str) -> list[list[Segment]]:
-        """Without the blank lines that rich puts around a block."""
-        rendered = Segment.split_lines(self._console.render(_Markdown(text)))
-        lines = [[*line, Segment.line()] for line in rendered]
-        filled = [n for n, line in enumerate(lines) if any(each.text.strip() for each in line)]
-        return lines[filled[0] : filled[-1] + 1] if filled else []

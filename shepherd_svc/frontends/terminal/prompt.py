@@ -8,6 +8,7 @@ import termios
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import cast
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion, PathCompleter
@@ -19,36 +20,70 @@ from prompt_toolkit.input.typeahead import clear_typeahead
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.shortcuts import CompleteStyle
 
+from shepherd_svc.frontends.conversation import Partner
+from shepherd_svc.frontends.terminal.view import TerminalView
 from shepherd_svc.system.files import private_dir, write_private
 
-_MAY_HOLD_A_SECRET = re.compile(r"\s*/.*(key|secret|token\b|header|passw)", re.IGNORECASE)
+_MAY_HOLD_A_SECRET = re.compile(r"\s*/.*(key|secret|webhook|token\b|header|passw)", re.IGNORECASE)
 _LARGEST_HISTORY = 1024 * 1024
 _LOCAL_MODES = 3
 
 
+class _NewsError(Exception):
+    """Ends the editing for a while, so that someone else's turn can be shown."""
+
+
 class Keyboard:
-    def __init__(self, history: Path, choices: Callable[[Sequence[str]], Iterable[str]]) -> None:
+    def __init__(self, history: Path, partner: Partner, view: TerminalView) -> None:
+        self._partner = partner
+        self._view = view
         self._editor: PromptSession[str] = PromptSession(
             "> ",
             history=_History(history),
-            completer=_Completer(choices),
+            completer=_Completer(partner.completions),
             complete_while_typing=False,
             complete_style=CompleteStyle.READLINE_LIKE,
             key_bindings=_BINDINGS,
             prompt_continuation="  ",
         )
 
-    async def __aiter__(self) -> AsyncIterator[str]:
+    async def __aiter__(self) -> AsyncIterator[str | None]:
+        draft, text = Document(), cast(str | None, "")
         while True:
-            try:
-                print()
-                text = await self._editor.prompt_async(handle_sigint=False)
-            except KeyboardInterrupt:
-                continue
-            except EOFError:
-                return
+            if text is not None and self._partner.is_busy:
+                text = None
+            else:
+                try:
+                    text, draft = await self._edit(draft), Document()
+                except _NewsError:
+                    text, draft = None, self._editor.default_buffer.document
+                except KeyboardInterrupt:
+                    text, draft = "", Document()
+                except EOFError:
+                    return
             with _unechoed():
-                yield text.encode(errors="replace").decode()
+                yield text and text.encode(errors="replace").decode()
+
+    async def _edit(self, draft: Document) -> str:
+        application, view = self._editor.app, self._view
+
+        def give_way() -> None:
+            if application.is_running and not application.is_done:
+                application.erase_when_done = True
+                application.exit(exception=_NewsError())
+
+        application.erase_when_done = False
+        view.hold()
+        view.on_held = give_way
+        print()
+        try:
+            return await self._editor.prompt_async(default=draft, handle_sigint=False)
+        except _NewsError:
+            print(end="\x1b[A", flush=True)  # the gap above the prompt
+            raise
+        finally:
+            view.on_held = lambda: None
+            view.release()
 
 
 async def answer_to(question: str) -> str | None:

@@ -9,6 +9,7 @@ from shepherd_svc.agent.events import (
     Event,
     Notice,
     Outcome,
+    PromptTaken,
     ReplyEnded,
     ToolEnded,
     ToolStarted,
@@ -17,13 +18,13 @@ from shepherd_svc.agent.events import (
 )
 from shepherd_svc.chat.events import ReasoningDelta, TextDelta
 from shepherd_svc.frontends.stdio import write
-from shepherd_svc.frontends.wording import call_line, figures
+from shepherd_svc.frontends.wording import call_line, figures, prompt_line
 from shepherd_svc.system.terminal import printable, printable_lines
 
 if TYPE_CHECKING:
     from shepherd_svc.frontends.terminal.markdown import MarkdownStream
 
-DIM, RED, YELLOW, CYAN = 2, 31, 33, 36
+BOLD, DIM, RED, YELLOW, CYAN = 1, 2, 31, 33, 36
 _LONGEST_ERROR = 600
 
 
@@ -34,6 +35,7 @@ def is_screen(stream: TextIO) -> bool:
 class TerminalView:
     def __init__(self, *, attended: bool, with_figures: bool, colour: bool) -> None:
         self.shows_reasoning: Callable[[], bool] = bool
+        self.on_held: Callable[[], None] = lambda: None
         # For a person it is all one conversation, and nobody takes the reply apart from the rest.
         self.aside = sys.stdout if attended else sys.stderr
         self._with_figures = with_figures
@@ -42,13 +44,16 @@ class TerminalView:
         self._open_line: TextIO | None = None
         self._is_reasoning = False
         self._last_started: ToolStarted | None = None
-        # Events that came while a question was waiting for its answer.
+        # Events that came while the user was being asked for something.
         self._held: list[Event] | None = None
 
     def show(self, event: Event) -> None:
         if self._held is not None:
-            return self._held.append(event)
+            self._held.append(event)
+            return self.on_held()
         match event:
+            case PromptTaken():
+                self.note(f"\n{prompt_line(event)}", BOLD)
             case TextDelta():
                 self._say(printable_lines(event.text))
             case ReasoningDelta():
@@ -85,7 +90,8 @@ class TerminalView:
         write(self.aside, self._styled(printable_lines(text), style, self.aside) + "\n")
 
     def hold(self) -> None:
-        self._held = []
+        self._end_words()
+        self._held = self._held or []
 
     def release(self) -> None:
         held, self._held = self._held or [], None

@@ -1,0 +1,211 @@
+"""A session's events and messages as the CLI server sends them, both ways.
+
+The shapes are the C++ Shepherd's. Its clients pass over the fields and the types that we add.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, assert_never
+
+from msgspec import Struct, json, to_builtins
+
+from shepherd_svc.agent.events import (
+    Event,
+    Notice,
+    Outcome,
+    PromptTaken,
+    ReplyEnded,
+    Spent,
+    Status,
+    ToolEnded,
+    ToolStarted,
+    TurnEnded,
+    arguments_of,
+    text_of,
+)
+from shepherd_svc.agent.transcript import spoken
+from shepherd_svc.backends.tokens import message_tokens
+from shepherd_svc.chat.events import ReasoningDelta, TextDelta
+from shepherd_svc.chat.messages import Message, Text, ToolCall, ToolResult
+from shepherd_svc.tools.access import NeedKind
+from shepherd_svc.wire.openai_chat.write_request import tool_call
+
+# An event's type, and its data.
+Sent = tuple[str, dict[str, Any]]
+
+# Every viewer is sent each prompt, and a result's failure.
+_LONGEST_TEXT = 100_000
+
+
+class Data(Struct):
+    """The fields of all events."""
+
+    content: str = ""
+    sender: str = ""
+    prompt_id: int | None = None
+    idempotency_key: str = ""
+    delta: str = ""
+    tool_call: str = ""
+    tool_name: str = ""
+    tool_call_id: str = ""
+    parameters: Any = None
+    via: tuple[str, ...] = ()
+    success: bool = True
+    summary: str = ""
+    error: str = ""
+    text: str = ""
+    response: str = ""
+    outcome: str = ""
+    usage: Spent | None = None
+    seconds: float = 0
+    status: Status | None = None
+    queue_position: int = 0
+    id: str = ""
+    call: str = ""
+    kind: NeedKind = "read"
+    target: str = ""
+
+
+class Received(Struct):
+    type: str = ""
+    data: Data | None = None
+
+
+def written(event: Event) -> Iterator[Sent]:
+    match event:
+        case PromptTaken():
+            content = event.text[:_LONGEST_TEXT]
+            yield "message_added", {"role": "user", "content": content, "sender": event.sender}
+        case TextDelta():
+            yield "delta", {"delta": event.text}
+        case ReasoningDelta():
+            yield "reasoning", {"delta": event.text}
+        case ReplyEnded():
+            pass  # what comes next shows it
+        case ToolStarted(call=call):
+            yield (
+                "tool_call",
+                {"tool_call": call.name, "parameters": arguments_of(call)} | _of(event),
+            )
+        case ToolEnded(result=result):
+            error = {"error": text_of(result)[-_LONGEST_TEXT:]} if result.is_error else {}
+            ending = {"success": not result.is_error, "summary": event.summary, **error}
+            yield "tool_result", {"tool_name": event.call.name, **ending} | _of(event)
+        case Notice():
+            yield "notice", {"text": event.text}
+        case TurnEnded():
+            if event.problem:
+                yield "error", {"error": event.problem}
+            figures = {"usage": to_builtins(event.spent), "seconds": round(event.seconds, 3)}
+            outcome = event.outcome.name.lower()
+            yield "response_complete", {"response": event.response, "outcome": outcome, **figures}
+        case _:
+            assert_never(event)
+
+
+class Reader:
+    """Turns what a server sends, ours or the C++ one, back into events."""
+
+    def __init__(self) -> None:
+        self._calls: list[ToolCall] = []
+        self._problem = ""
+
+    def events(self, kind: str, data: Data) -> Iterator[Event]:
+        match kind:
+            case "message_added":
+                self._calls, self._problem = [], ""
+                yield PromptTaken(data.content, data.sender or "someone")
+            case "delta":
+                yield TextDelta(data.delta)
+            case "codeblock":
+                yield TextDelta(f"```\n{data.content.rstrip()}\n```")
+            case "reasoning":
+                yield ReasoningDelta(data.delta)
+            case "tool_call":
+                arguments = json.encode(data.parameters or {}).decode()
+                self._calls.append(ToolCall(data.tool_call_id, data.tool_call, arguments))
+                yield ToolStarted(self._calls[-1], data.via)
+            case "tool_result":
+                call = self._answered(data)
+                text = Text(data.error or data.summary or "done")
+                yield ToolEnded(call, data.via, ToolResult(call.id, [text], not data.success))
+            case "notice":
+                yield Notice(data.text)
+            case "error":
+                self._problem = data.error
+            case "response_complete":
+                usual = Outcome.FAILED if self._problem else Outcome.ANSWERED
+                outcome = Outcome.__members__.get(data.outcome.upper(), usual)
+                spent = data.usage or Spent(cost=None)
+                yield TurnEnded(outcome, self._problem, spent, data.seconds, data.response)
+
+    def _answered(self, data: Data) -> ToolCall:
+        for call in self._calls:
+            if call.name == data.tool_name and data.tool_call_id in ("", call.id):
+                self._calls.remove(call)
+                return call
+        return ToolCall(data.tool_call_id, data.tool_name, "{}")
+
+
+def listed(messages: Sequence[tuple[int, str, Message]]) -> list[dict[str, Any]]:
+    """Each is given with its number and its sender."""
+    tools: dict[str, str] = {}
+    entries = []
+    for number, sender, message in messages:
+        calls = [part for part in message.parts if type(part) is ToolCall]
+        tools |= {call.id: call.name for call in calls}
+        role, content = spoken(
+            Message(message.role, [p for p in message.parts if type(p) is not ToolCall])
+        )
+        entry = {"id": number, "role": role, "content": content, "tokens": message_tokens(message)}
+        entry |= {"sender": sender} if sender else {}
+        entry |= {"tool_calls": list(map(tool_call, calls))} if calls else {}
+        for part in message.parts:
+            if type(part) is ToolResult:
+                entry |= {"tool_name": tools.get(part.call_id, ""), "tool_call_id": part.call_id}
+        entries.append(entry)
+    return entries
+
+
+class _Function(Struct):
+    name: str = ""
+    arguments: str = "{}"
+
+
+class _Call(Struct):
+    function: _Function
+    id: str = ""
+
+
+class Listed(Struct):
+    role: str
+    content: str | None = None
+    id: int = 0
+    sender: str = ""
+    tool_calls: list[_Call] = []
+    tool_name: str = ""
+    tool_call_id: str = ""
+
+
+def replayed(messages: Sequence[Listed]) -> Iterator[Event]:
+    """Past messages, as the events that would have shown them."""
+    calls: dict[str, ToolCall] = {}
+    for message in messages:
+        text = message.content or ""
+        if message.role == "user":
+            yield PromptTaken(text, message.sender)
+        elif message.role == "assistant":
+            yield from [TextDelta(text)] if text else []
+            for each in message.tool_calls:
+                calls[each.id] = ToolCall(each.id, each.function.name, each.function.arguments)
+                yield ToolStarted(calls[each.id], ())
+        elif call := calls.get(message.tool_call_id):
+            failed = text.startswith("Error: ")
+            yield ToolEnded(
+                call, (), ToolResult(call.id, [Text(text.removeprefix("Error: "))], failed)
+            )
+    if messages:
+        yield TurnEnded(Outcome.ANSWERED, "", Spent(), 0)
+
+
+def _of(event: ToolStarted | ToolEnded) -> dict[str, Any]:
+    return {"tool_call_id": event.call.id, **({"via": event.via} if event.via else {})}

@@ -1,0 +1,103 @@
+"""The requests that a remote client makes, with words for each way in which they can fail."""
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+from urllib.parse import urlencode
+
+from msgspec import DecodeError, json
+
+from shepherd_svc.agent.protocol import Data, Received
+from shepherd_svc.backends.http import Request, Response
+from shepherd_svc.backends.link import Link
+from shepherd_svc.chat.errors import ChatError
+from shepherd_svc.system.errors import SetupError
+from shepherd_svc.wire.faults import classify
+from shepherd_svc.wire.framing import BLANK_LINE, Framer, payload
+
+T = TypeVar("T")
+# Is given an event's number, its type and its data.
+Hear = Callable[[int | None, str, Data], None]
+
+_ID = re.compile(rb"^id: ?(\d{1,18})\r?$", re.MULTILINE)
+_LONGEST_EVENT = 32 * 1024 * 1024
+_RECEIVED = json.Decoder(Received)
+
+
+class LostError(SetupError):
+    """The server is out of reach, and may come back."""
+
+
+class Line:
+    def __init__(self, link: Link, updates: Link, address: str, root: str, session: str) -> None:
+        """`updates` gives up sooner on a silent server."""
+        self.address = address
+        self._link = link
+        self._updates = updates
+        self._root = root
+        self._session = {"session": session} if session else {}
+
+    async def get(self, path: str, kind: type[T], **query: object) -> T:
+        request = Request(b"GET", self._path(path, query), self._link.lines)
+        return self._read(await self._send(self._link, request), kind)
+
+    async def post(self, path: str, kind: type[T], body: dict[str, Any]) -> T:
+        request = Request(b"POST", self._path(path, {}), self._link.lines, json.encode(body))
+        return self._read(await self._send(self._link, request), kind)
+
+    async def listen(self, after: int | None, answers: bool, hear: Hear) -> None:
+        """Until the server ends the stream."""
+        lines = self._updates.lines + (b"" if after is None else b"Last-Event-ID: %d\r\n" % after)
+        path = self._path("updates", {"approvals": 1} if answers else {})
+        await self._send(
+            self._updates, Request(b"GET", path, lines, reader=lambda *_: _Events(hear))
+        )
+
+    def _path(self, path: str, query: dict[str, object]) -> bytes:
+        return f"{self._root}/{path}?{urlencode(query | self._session)}".removesuffix("?").encode()
+
+    async def _send(self, link: Link, request: Request) -> Response:
+        try:
+            response = await link.request(request, hops=0)
+        except ChatError as error:
+            words = error.message.replace("The provider", f"The server at {self.address}")
+            words = words.replace("set ca_bundle_path", "give --ca-bundle")
+            raise (SetupError if "certificate" in words else LostError)(words) from None
+        if response.status == 200:
+            return response
+        said = classify(response.status, link.redactor.error(response.body or b""), "").message
+        if response.status == 401:
+            raise SetupError(
+                f"The server at {self.address} did not accept the key, or was given none. Make "
+                "one there with `shepherd apikey add NAME --grant session`, and give --api-key."
+            )
+        if response.status in (404, 405) and request.method == b"GET":
+            raise SetupError(f"{self.address} is no CLI server. It says: {said}")
+        raise (LostError if response.status in (502, 503, 504) else SetupError)(said)
+
+    def _read(self, response: Response, kind: type[T]) -> T:
+        try:
+            return json.decode(response.body or b"", type=kind)
+        except (DecodeError, UnicodeDecodeError, RecursionError):
+            raise SetupError(f"{self.address} is no CLI server. Check --api-base.") from None
+
+
+class _Events:
+    def __init__(self, hear: Hear) -> None:
+        self._hear = hear
+        self._framer = Framer(BLANK_LINE, _LONGEST_EVENT)
+
+    def feed(self, data: bytes) -> None:
+        for frame in self._framer.feed(data):
+            received = Received()
+            with suppress(DecodeError, UnicodeDecodeError, RecursionError):  # such as a comment
+                received = _RECEIVED.decode(payload(frame))
+            if received.type:
+                number = _ID.search(frame)
+                self._hear(
+                    int(number[1]) if number else None, received.type, received.data or Data()
+                )
+
+    def shortcut(self) -> None:
+        return None

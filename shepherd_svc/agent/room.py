@@ -1,0 +1,113 @@
+"""A session's queue: prompts from any number of senders, taken one at a time and in order."""
+
+import asyncio
+import logging
+import traceback
+from collections import deque
+from collections.abc import Awaitable, Callable
+
+from msgspec import Struct
+
+from shepherd_svc.agent.asks import Ask
+from shepherd_svc.agent.events import Outcome, Spent, TurnEnded
+from shepherd_svc.agent.session import Session
+from shepherd_svc.system.errors import SetupError
+
+log = logging.getLogger(__name__)
+
+
+class Ticket(Struct, eq=False):
+    ask: Ask
+    # Is awaited when its turn has come. A SetupError fails the turn.
+    begin: Callable[[], Awaitable[None]]
+    # Is cancelled if the room closes first.
+    done: asyncio.Future[TurnEnded]
+
+
+class Room:
+    def __init__(self, session: Session, on_end: Callable[[Ticket, TurnEnded], None]) -> None:
+        self.session = session
+        self.waiting: deque[Ticket] = deque()
+        self.current: Ticket | None = None
+        # Held during a turn, and by whatever must not happen during one.
+        self.floor = asyncio.Lock()
+        self._on_end = on_end
+        self._serving: asyncio.Task[None] | None = None
+        self._turn: asyncio.Task[TurnEnded] | None = None
+        self._is_closing = False
+
+    @property
+    def is_busy(self) -> bool:
+        return self._serving is not None
+
+    def submit(self, ask: Ask, begin: Callable[[], Awaitable[None]]) -> Ticket:
+        ticket = Ticket(ask, begin, asyncio.get_running_loop().create_future())
+        if self._is_closing:
+            ticket.done.cancel()
+        else:
+            self.waiting.append(ticket)
+            self._serving = self._serving or asyncio.create_task(self._serve())
+        return ticket
+
+    def stop(self, ticket: Ticket) -> None:
+        """Ends its turn, or takes it out of the queue."""
+        if ticket is self.current and self._turn and not self._turn.cancelling():
+            self._turn.cancel()
+        elif ticket in self.waiting:
+            self.waiting.remove(ticket)
+            self._end(ticket, _ended(Outcome.STOPPED))
+
+    async def until_idle(self) -> None:
+        while self._serving:
+            await asyncio.wait([self._serving])
+
+    def take_no_more(self) -> None:
+        """The turn in progress goes on."""
+        self._is_closing = True
+        while self.waiting:
+            self.waiting.popleft().done.cancel()
+
+    async def close(self, *, to_be_resumed: bool = False) -> None:
+        self.take_no_more()
+        if self.current:
+            self.session.is_abandoning = to_be_resumed
+            self.stop(self.current)
+        await self.until_idle()
+
+    async def _serve(self) -> None:
+        while self.waiting:
+            async with self.floor:
+                if self.waiting:
+                    await self._run(self.waiting.popleft())
+        self._serving = None
+
+    async def _run(self, ticket: Ticket) -> None:
+        self.current, self._turn = ticket, asyncio.create_task(self._take(ticket))
+        await asyncio.wait([self._turn])
+        ended = _ended(Outcome.STOPPED) if self._turn.cancelled() else self._turn.result()
+        if self.session.is_abandoning and ended.outcome is Outcome.STOPPED:
+            ticket.done.cancel()
+        else:
+            self._end(ticket, ended)
+        self.current = None
+
+    async def _take(self, ticket: Ticket) -> TurnEnded:
+        try:
+            await ticket.begin()
+            return await self.session.ask(ticket.ask)
+        except (SetupError, OSError) as error:
+            return _ended(Outcome.FAILED, str(error))
+        except Exception as error:  # a fault of ours must not stop the prompts behind this one
+            trace = "".join(traceback.format_tb(error.__traceback__))
+            log.error(
+                "A turn failed.", extra={"fields": {"error": type(error).__name__, "trace": trace}}
+            )
+            return _ended(Outcome.FAILED, "Shepherd itself failed. Its log has the details.")
+
+    def _end(self, ticket: Ticket, ended: TurnEnded) -> None:
+        self._on_end(ticket, ended)
+        ticket.done.set_result(ended)
+
+
+def _ended(outcome: Outcome, problem: str = "") -> TurnEnded:
+    return TurnEnded(outcome, problem, Spent(), 0)

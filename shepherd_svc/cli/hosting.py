@@ -1,0 +1,114 @@
+"""Wires the CLI server: its sessions, their slash commands and the scheduler."""
+
+import asyncio
+import logging
+from contextlib import AsyncExitStack
+from functools import partial
+from pathlib import Path
+
+from shepherd_svc.agent.events import Emit
+from shepherd_svc.agent.log import InUseError, SessionLog, find, sessions_at
+from shepherd_svc.agent.room import Room
+from shepherd_svc.agent.session import Session
+from shepherd_svc.auth.keyring import Keyring
+from shepherd_svc.auth.keys import ClientKey
+from shepherd_svc.auth.runtime import ANYONE
+from shepherd_svc.cli.choices import Choices
+from shepherd_svc.cli.scheduling import stage_for
+from shepherd_svc.cli.setups import Setups
+from shepherd_svc.cli.slash import Live
+from shepherd_svc.cli.wiring import Wiring
+from shepherd_svc.commands.home import Home
+from shepherd_svc.commands.tools import remember
+from shepherd_svc.frontends.cli_server.hosted import Host
+from shepherd_svc.frontends.cli_server.routes import SessionRoutes
+from shepherd_svc.frontends.cli_server.sessions import Sessions
+from shepherd_svc.sched.scheduler import Scheduler
+from shepherd_svc.system.errors import SetupError
+from shepherd_svc.system.terminal import printable
+from shepherd_svc.tools.access import Approver
+
+log = logging.getLogger(__name__)
+
+_USUAL_NAME = "server"
+
+
+class Hosting:
+    def __init__(
+        self, home: Home, choices: Choices, wiring: Wiring, keyring: Keyring, port: int
+    ) -> None:
+        self._home = home
+        self._choices = choices
+        self._keyring = keyring
+        self.setups = Setups(home, choices, wiring, partial(log.warning, "%s"))
+        if reason := wiring.left_out.get(first := self.setups.first_provider.name):
+            raise SetupError(f"Provider '{first}': {reason}")
+        self._port = port
+        self._scheduling: asyncio.Task[None] | None = None
+
+    async def start(self, stack: AsyncExitStack) -> SessionRoutes:
+        choices = self._choices
+        if choices.has("server_tools") and not choices.has("server"):
+            await self.setups.use_tools_of(self.setups.first_provider, stack)
+        self.sessions = self._open_sessions()
+        stack.push_async_callback(self._close)
+        await self.sessions.start()
+        if self.setups.schedules:
+            main = self.sessions.main
+            stage = stage_for(
+                self._home, self.setups, main.room.session, main.submit_job, main.notify
+            )
+            self._scheduling = asyncio.create_task(Scheduler(self.setups.schedules, stage).follow())
+        return SessionRoutes(self.sessions)
+
+    def served(self) -> str:
+        session = self.sessions.main.room.session
+        status, where = session.status(), session.setup.workspace
+        model = f" ({status.model})" if status.model else ""
+        return printable(f"session '{session.log.name}' on {status.provider}{model}, in {where},")
+
+    @property
+    def chores(self) -> list[asyncio.Task[None]]:
+        return [self._scheduling] if self._scheduling else []
+
+    async def _close(self) -> None:
+        for chore in self.chores:
+            chore.cancel()
+        await asyncio.gather(*self.chores, return_exceptions=True)
+        await self.sessions.close()
+
+    def _open_sessions(self) -> Sessions:
+        """A second server on one data folder gets a session of its own, and keeps it."""
+        host = Host(
+            self._open_session, self._find_key, partial(remember, self._home), self._command
+        )
+        if chosen := self._choices.flag("session"):
+            return Sessions(host, chosen)
+        by_port = f"{_USUAL_NAME}-{self._port}"
+        with sessions_at(self._home.sessions) as db:
+            has_its_own = find(db, by_port)
+        try:
+            return Sessions(host, by_port if has_its_own else _USUAL_NAME)
+        except InUseError:
+            return Sessions(host, by_port)
+
+    def _open_session(self, name: str, emit: Emit, approver: Approver) -> Session:
+        self.setups.current()
+        # With no folder, so that no terminal's --continue picks it.
+        session = Session(
+            SessionLog(self._home.sessions, name, Path()), self.setups.current, emit, approver
+        )
+        session.model = session.log.model or self.setups.first_provider.name
+        if self._choices.names_a_provider:
+            session.model = self.setups.first_provider.name
+        return session
+
+    def _find_key(self, key_id: str) -> ClientKey | None:
+        return (
+            ANYONE
+            if key_id == ANYONE.id and self._choices.keyless
+            else self._keyring.with_id(key_id)
+        )
+
+    async def _command(self, room: Room, line: str) -> str | None:
+        return await Live(room, self._choices, is_remote=True).run(line)

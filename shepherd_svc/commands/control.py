@@ -1,0 +1,58 @@
+"""`shepherd ctl`: talks to this user's own servers, with the key that each has published."""
+
+import json
+import time
+from contextlib import closing
+from http.client import HTTPConnection, HTTPException
+from typing import Any
+
+from shepherd_svc.auth.runtime import RunningServer, running_servers
+from shepherd_svc.system.errors import SetupError
+from shepherd_svc.system.paths import runtime_dir
+
+# A reload may have a model to load.
+_PATIENCE_SECONDS = 600
+
+
+def servers(port: int | None, *, several: bool = False) -> list[RunningServer]:
+    found = list(running_servers(runtime_dir(), port))
+    if not found:
+        where = f" on port {port}" if port else ""
+        raise SetupError(f"No server of yours is running{where}. Start one: shepherd --cliserver")
+    if len(found) > 1 and not (several or port):
+        ports = ", ".join(str(each.port) for each in found)
+        raise SetupError(f"Several servers are running. Add a port: {ports}.")
+    return found
+
+
+def status(server: RunningServer) -> dict[str, Any]:
+    return _call(server, "GET", "/status")
+
+
+def reload(server: RunningServer) -> None:
+    _call(server, "POST", "/ctl/reload")
+
+
+def shut_down(server: RunningServer) -> None:
+    _call(server, "POST", "/ctl/shutdown")
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while server in running_servers(runtime_dir(), server.port):
+        if time.monotonic() > deadline:
+            raise SetupError(f"The server, process {server.pid}, is still finishing its work.")
+        time.sleep(0.05)
+
+
+def _call(server: RunningServer, method: str, path: str) -> dict[str, Any]:
+    try:
+        with closing(
+            HTTPConnection(server.address, server.port, timeout=_PATIENCE_SECONDS)
+        ) as link:
+            link.request(method, path, headers={"Authorization": f"Bearer {server.owner_key}"})
+            answer: dict[str, Any] = json.load(link.getresponse())
+    except (OSError, HTTPException, ValueError):
+        raise SetupError(
+            f"The server on port {server.port} does not answer. It may be stopping."
+        ) from None
+    if "error" in answer:
+        raise SetupError(answer["error"]["message"])
+    return answer

@@ -1,0 +1,1 @@
+"""The CLI server: lasting sessions that many clients share."""

@@ -1,0 +1,196 @@
+"""One session on the CLI server: its queue, with each prompt and each event stored."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
+
+from msgspec import Struct, json, to_builtins
+
+from shepherd_svc.agent import protocol
+from shepherd_svc.agent.asks import Ask
+from shepherd_svc.agent.events import Emit, Event, Notice, Outcome, PromptTaken, Spent, TurnEnded
+from shepherd_svc.agent.model import Caller
+from shepherd_svc.agent.room import Room, Ticket
+from shepherd_svc.agent.session import Session
+from shepherd_svc.auth.keys import ClientKey
+from shepherd_svc.chat.errors import ChatError, Fault
+from shepherd_svc.frontends.cli_server import inbox
+from shepherd_svc.frontends.cli_server.feed import Feed
+from shepherd_svc.frontends.cli_server.inbox import Accepted, Posted
+from shepherd_svc.frontends.cli_server.questions import Questions
+from shepherd_svc.system.errors import SetupError
+from shepherd_svc.tools.access import Approver, Need
+
+_MOST_WAITING, _MOST_WAITING_BYTES = 1000, 256 * 1024 * 1024
+# A prompt that brings the server down must not do so for ever.
+_MOST_STARTS = 5
+
+
+class Host(Struct, frozen=True):
+    """What a hosted session needs of the rest of Shepherd."""
+
+    open_session: Callable[[str, Emit, Approver], Session]
+    find_key: Callable[[str], ClientKey | None]
+    remember: Callable[[Need], None]
+    # Runs a slash command for a client. None if the line is no command.
+    command: Callable[[Room, str], Awaitable[str | None]]
+
+
+class Hosted:
+    def __init__(self, host: Host, name: str) -> None:
+        self.questions = Questions(self._publish, host.remember)
+        self.room = Room(host.open_session(name, self._show, self.questions.ask), self._ended)
+        self.log = self.room.session.log
+        self.feed: Feed
+        # Requests that are using it.
+        self.users = 0
+        # Where the turn in progress began: the last event, and the last message, before it.
+        self.turn_began: tuple[int, int] | None = None
+        self._host = host
+        self._prompts: dict[Ticket, Accepted] = {}
+
+    async def start(self) -> None:
+        self.feed = await Feed.of(self.log)
+        if await self.feed.has_open_job():
+            problem = "The server stopped during this scheduled run, which is not repeated."
+            self._show(TurnEnded(Outcome.FAILED, problem, Spent(), 0))
+        for prompt in await self.log.run(lambda db: inbox.unfinished(db, self.log.id)):
+            self._submit(prompt)
+
+    async def accept(
+        self, posted: Posted, key: ClientKey, idempotency_key: str | None, hops: int
+    ) -> Accepted:
+        waiting = self._prompts.values()
+        if (
+            len(waiting) >= _MOST_WAITING
+            or sum(len(each.body or b"") for each in waiting) > _MOST_WAITING_BYTES
+        ):
+            raise ChatError(Fault.RATE_LIMIT, "The session's queue is full.", retry_after=5)
+        asked = Accepted(0, key.id, key.name, idempotency_key, hops, json.encode(posted))
+
+        async def store_and_queue() -> Accepted:
+            prompt, is_new = await self.log.run(lambda db: inbox.accept(db, self.log.id, asked))
+            if is_new:
+                self._submit(prompt)
+            return prompt
+
+        # What is stored must be queued, even if its sender leaves this instant.
+        return await asyncio.shield(store_and_queue())
+
+    def ticket_of(self, prompt: int) -> Ticket | None:
+        return next((ticket for ticket, each in self._prompts.items() if each.id == prompt), None)
+
+    def position_of(self, ticket: Ticket | None) -> int:
+        """From 1 for the next to run. 0 once it has begun."""
+        return self.room.waiting.index(ticket) + 1 if ticket in self.room.waiting and ticket else 0
+
+    async def result_of(self, prompt: int) -> dict[str, Any] | None:
+        """Waits for it. None if the server stops first."""
+        if ticket := self.ticket_of(prompt):
+            await asyncio.wait([ticket.done])
+            if ticket.done.cancelled():
+                return None
+        await self.feed.flush()
+        return await self.log.run(lambda db: inbox.result_of(db, prompt))
+
+    def submit_job(self, ask: Ask, begin: Callable[[], Awaitable[None]]) -> Ticket:
+        """For the scheduler, which keeps its own record of what has run."""
+
+        async def announce() -> None:
+            self._announce(ask, None)
+            await begin()
+
+        return self.room.submit(ask, announce)
+
+    async def clear(self) -> None:
+        async with self.room.floor:
+            await self.room.session.clear()
+        self._publish("notice", {"text": "The conversation was cleared."})
+
+    async def command(self, line: str) -> str | None:
+        return await self._host.command(self.room, line)
+
+    async def stop(self) -> None:
+        await self.room.close(to_be_resumed=True)
+        await self.feed.close()
+
+    def _submit(self, prompt: Accepted) -> None:
+        posted = json.decode(prompt.body or b"", type=Posted)
+        ask = Ask(posted.prompt, posted.attachments, prompt.sender)
+        ask.max_tokens, ask.recall = posted.max_tokens, posted.memory
+        must_wait = self.room.is_busy
+        ticket = self.room.submit(ask, partial(self._begin, prompt, ask))
+        self._prompts[ticket] = prompt
+        if must_wait:
+            position = {"sender": prompt.sender, "queue_position": self.position_of(ticket)}
+            self.feed.publish("queued", position | _marks(prompt), prompt.id)
+
+    async def _begin(self, prompt: Accepted, ask: Ask) -> None:
+        prompt.starts += 1
+        if prompt.after_event is None or prompt.after_message is None:
+            self._announce(ask, prompt)
+        else:
+            self.turn_began = prompt.after_event, prompt.after_message
+            after = prompt.after_message
+            ask.is_resumed = any(each.is_prompt and each.number > after for each in self.log.kept)
+            notice = {
+                "text": "The server was restarted. It takes this turn up where it was stored."
+            }
+            self.feed.publish("notice", notice, prompt.id, partial(inbox.note_start, prompt))
+        await self.feed.flush()
+        if prompt.starts > _MOST_STARTS:
+            raise SetupError(
+                f"The server stopped {_MOST_STARTS} times in this turn, and gives it up."
+            )
+        key = self._host.find_key(prompt.key_id)
+        if key is None or not key.has("session"):
+            raise SetupError("The key that sent this prompt may no longer use the session.")
+        ask.caller = Caller(key, prompt.hops)
+
+    def _announce(self, ask: Ask, prompt: Accepted | None) -> None:
+        self.turn_began = self.feed.newest, self.log.newest
+        ((kind, data),) = protocol.written(PromptTaken(ask.text, ask.sender))
+        if prompt is None:
+            return self.feed.publish(kind, data)
+        prompt.after_event, prompt.after_message = self.turn_began
+        return self.feed.publish(
+            kind, data | _marks(prompt), prompt.id, partial(inbox.note_start, prompt)
+        )
+
+    def _ended(self, ticket: Ticket, ended: TurnEnded) -> None:
+        prompt = self._prompts.pop(ticket, None)
+        events = list(protocol.written(ended))
+        result = events[-1][1] | {
+            "error": ended.problem or None,
+            "success": ended.outcome is Outcome.ANSWERED,
+        }
+        if ticket is self.room.current and self.turn_began:
+            self.turn_began = None
+            events[-1][1]["status"] = to_builtins(self.room.session.status())
+        else:
+            events = [("withdrawn", {})]
+        number = prompt.id if prompt else None
+        for kind, data in events[:-1]:
+            self.feed.publish(kind, data, number)
+        effect = partial(inbox.note_end, prompt.id, result) if prompt else None
+        self.feed.publish(
+            events[-1][0], events[-1][1] | (_marks(prompt) if prompt else {}), number, effect
+        )
+
+    def _show(self, event: Event) -> None:
+        for kind, data in protocol.written(event):
+            self._publish(kind, data)
+
+    def _publish(self, kind: str, data: dict[str, Any]) -> None:
+        prompt = self._prompts.get(self.room.current) if self.room.current else None
+        self.feed.publish(kind, data, prompt.id if prompt else None)
+
+    def notify(self, text: str) -> None:
+        self._show(Notice(text))
+
+
+def _marks(prompt: Accepted) -> dict[str, Any]:
+    """By which a client knows its own prompt."""
+    key = {"idempotency_key": prompt.idempotency_key} if prompt.idempotency_key else {}
+    return {"prompt_id": prompt.id, **key}

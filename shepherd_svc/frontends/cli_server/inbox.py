@@ -1,0 +1,91 @@
+"""The prompts that a session has accepted, stored so that each runs once whatever crashes."""
+
+import hashlib
+import time
+from typing import Any
+
+import apsw
+from msgspec import Struct, json
+
+from shepherd_svc.chat.errors import ChatError, Fault
+from shepherd_svc.chat.messages import Content
+from shepherd_svc.store.sqlite import transaction
+
+# How long an idempotency key is known.
+_KEPT_SECONDS = 7 * 86400
+
+
+class Posted(Struct):
+    prompt: str = ""
+    attachments: list[Content] = []
+    max_tokens: int | None = None
+    memory: bool = True
+
+
+class Accepted(Struct):
+    id: int
+    key_id: str
+    sender: str
+    idempotency_key: str | None
+    hops: int
+    # None once it has run.
+    body: bytes | None
+    # From its start: the last event, and the last message, before it.
+    after_event: int | None = None
+    after_message: int | None = None
+    starts: int = 0
+    result: bytes | None = None
+
+
+_COLUMNS = ", ".join(Accepted.__struct_fields__)
+
+
+def accept(db: apsw.Connection, session: int, prompt: Accepted) -> tuple[Accepted, bool]:
+    """Returns it as it is stored, and whether it is new."""
+    digest = hashlib.sha256(prompt.body or b"").digest()
+    with transaction(db):
+        db.execute(
+            "DELETE FROM prompts WHERE body IS NULL AND time < ?", (time.time() - _KEPT_SECONDS,)
+        )
+        same = "session = ? AND key_id = ? AND idempotency_key = ?"
+        values = (session, prompt.key_id, prompt.idempotency_key)
+        if known := db.execute(f"SELECT digest, {_COLUMNS} FROM prompts WHERE {same}", values).get:
+            if known[0] != digest:
+                message = "This idempotency key came with another prompt. Use a new key for each."
+                raise ChatError(Fault.BAD_REQUEST, message, status=409)
+            return Accepted(*known[1:]), False
+        prompt.id = db.execute(
+            "INSERT INTO prompts (session, key_id, idempotency_key, sender, hops, body, digest,"
+            " time) VALUES (?, ?, ?, ?, ?, ?, ?, ?) RETURNING id",
+            (*values, prompt.sender, prompt.hops, prompt.body, digest, time.time()),
+        ).get
+    return prompt, True
+
+
+def unfinished(db: apsw.Connection, session: int) -> list[Accepted]:
+    query = f"SELECT {_COLUMNS} FROM prompts WHERE session = ? AND body IS NOT NULL ORDER BY id"
+    return [Accepted(*row) for row in db.execute(query, (session,))]
+
+
+def sessions_with_work(db: apsw.Connection) -> list[str]:
+    query = (
+        "SELECT name FROM sessions WHERE id IN (SELECT session FROM prompts WHERE body IS NOT NULL)"
+    )
+    return [name for (name,) in db.execute(query)]
+
+
+def result_of(db: apsw.Connection, prompt: int) -> dict[str, Any] | None:
+    result = db.execute("SELECT result FROM prompts WHERE id = ?", (prompt,)).get
+    return json.decode(result, type=dict[str, Any]) if result else None
+
+
+def note_start(prompt: Accepted, db: apsw.Connection) -> None:
+    db.execute(
+        "UPDATE prompts SET after_event = ?, after_message = ?, starts = ? WHERE id = ?",
+        (prompt.after_event, prompt.after_message, prompt.starts, prompt.id),
+    )
+
+
+def note_end(prompt: int, result: dict[str, Any], db: apsw.Connection) -> None:
+    statement = "UPDATE prompts SET body = NULL, result = ? WHERE id = ?"
+    db.execute(statement, (json.encode(result), prompt))

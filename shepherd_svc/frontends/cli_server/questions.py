@@ -1,0 +1,55 @@
+"""Puts a tool's need to the clients that can answer it. The first answer counts."""
+
+import asyncio
+import secrets
+from collections.abc import Callable
+from typing import Any
+
+from shepherd_svc.auth.keys import ClientKey
+from shepherd_svc.chat.errors import ChatError, Fault
+from shepherd_svc.tools.access import Answer, Need
+
+_PATIENCE_SECONDS = 300
+
+
+class Questions:
+    def __init__(
+        self, publish: Callable[[str, dict[str, Any]], None], remember: Callable[[Need], None]
+    ) -> None:
+        # How many viewers have said that they will answer.
+        self.listeners = 0
+        self._publish = publish
+        self._remember = remember
+        self._open: dict[str, tuple[Need, asyncio.Future[Answer]]] = {}
+
+    async def ask(self, need: Need, call: str) -> Answer:
+        if not self.listeners:
+            return Answer.NOBODY
+        name, answer = secrets.token_hex(8), Answer.NOBODY
+        self._open[name] = need, asyncio.get_running_loop().create_future()
+        self._publish(
+            "approval_request", {"id": name, "call": call, "kind": need.kind, "target": need.target}
+        )
+        try:
+            async with asyncio.timeout(_PATIENCE_SECONDS):
+                answer = await self._open[name][1]
+        except TimeoutError:
+            pass
+        finally:
+            del self._open[name]
+            self._publish("approval_closed", {"id": name, "answer": answer.name.lower()})
+        return answer
+
+    def answer(self, name: str, answer: Answer, key: ClientKey) -> Answer:
+        """Returns the answer as it was taken: only an admin's "always" changes the settings."""
+        need, waiting = self._open.get(name, (None, None))
+        if not need or not waiting or waiting.done():
+            raise ChatError(Fault.NOT_FOUND, "That question has been answered, or has lapsed.")
+        if need.kind == "unconfined" and answer is not Answer.NO:
+            key.require("admin", "let a command run with no sandbox")
+        if answer is Answer.ALWAYS and key.has("admin"):
+            self._remember(need)
+        elif answer is Answer.ALWAYS:
+            answer = Answer.ONCE
+        waiting.set_result(answer)
+        return answer

@@ -1,0 +1,182 @@
+"""The TUI's parts. None of them reads markup in anyone's text."""
+
+import asyncio
+import json
+from collections.abc import Callable, Iterable, Sequence
+from itertools import takewhile
+from typing import ClassVar
+
+from rich.text import Text
+from textual import events
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Horizontal, Vertical, VerticalScroll
+from textual.content import Content
+from textual.message import Message
+from textual.screen import ModalScreen
+from textual.widgets import Button, Collapsible, Static, TextArea
+
+from shepherd_svc.agent.events import ToolEnded, ToolStarted, arguments_of, text_of
+from shepherd_svc.frontends.terminal.blocks import Blocks
+from shepherd_svc.frontends.terminal.markdown import drawn
+from shepherd_svc.frontends.wording import call_line
+from shepherd_svc.system.terminal import printable, printable_lines
+from shepherd_svc.tools.access import Answer, Need
+
+_LONGEST_DETAIL = 6000
+_REDRAW_SECONDS = 0.05
+_LONGEST_OPEN_BLOCK = 200
+
+
+def plain(text: str, classes: str = "") -> Static:
+    return Static(Text(printable_lines(text)), classes=classes)
+
+
+class Reply(Vertical):
+    """Streamed Markdown. A finished block is drawn once, and only the last is redrawn."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._blocks, self._open = Blocks(), Static()
+        self._finished: list[str] = []
+        self._is_whole = self._is_stale = False
+
+    def compose(self) -> ComposeResult:
+        yield self._open
+
+    def on_mount(self) -> None:
+        self._redraw()
+
+    def feed(self, text: str) -> None:
+        self._finished += self._blocks.feed(printable_lines(text))
+        self._go_stale()
+
+    def close(self) -> None:
+        self._is_whole = True
+        self._go_stale()
+
+    def _go_stale(self) -> None:
+        if self._open.is_attached and not self._is_stale:
+            self._is_stale = True
+            self.set_timer(_REDRAW_SECONDS, self._redraw)
+
+    def _redraw(self) -> None:
+        finished, self._finished, self._is_stale = self._finished, [], False
+        if finished:
+            self.mount(
+                *(Static(drawn(block), classes="block") for block in finished), before=self._open
+            )
+        self._open.update(
+            drawn(self._blocks.unfinished(None if self._is_whole else _LONGEST_OPEN_BLOCK))
+        )
+
+
+class Folded(Collapsible):
+    """A line that opens to show more."""
+
+    def __init__(self, title: str, detail: str = "") -> None:
+        self._detail, self._body = detail, plain(detail)
+        super().__init__(self._body, title="")
+        self.retitle(title)
+
+    def retitle(self, title: str) -> None:
+        self.title = Content(printable(title))  # type: ignore[assignment]
+
+    def add(self, text: str) -> None:
+        self._detail = (self._detail + text)[-_LONGEST_DETAIL * 2 :]
+        self._body.update(Text(printable_lines(self._detail)))
+
+
+class ToolCallFold(Folded):
+    def __init__(self, started: ToolStarted) -> None:
+        self._line = "".join(f"{each}: " for each in started.via) + call_line(started.call)
+        arguments = json.dumps(arguments_of(started.call), indent=2, ensure_ascii=False)
+        super().__init__(f"{self._line} ...", arguments[:_LONGEST_DETAIL])
+
+    def end(self, ended: ToolEnded) -> None:
+        self.retitle(f"{self._line} \u2192 {ended.summary}")
+        self.add(f"\n\n{text_of(ended.result)[:_LONGEST_DETAIL]}")
+        self.set_class(ended.result.is_error, "failed")
+
+
+class Editor(TextArea):
+    class Sent(Message):
+        def __init__(self, text: str) -> None:
+            super().__init__()
+            self.text = text
+
+    def __init__(self) -> None:
+        super().__init__(compact=True, highlight_cursor_line=False)
+        self.completions: Callable[[Sequence[str]], Iterable[str]] = lambda _: ()
+        self._earlier: list[str] = []
+        self._place = 0
+
+    async def _on_key(self, event: events.Key) -> None:
+        if event.key == "enter" and not self.text.endswith("\\"):
+            self._send()
+        elif event.key in ("enter", "alt+enter", "shift+enter", "ctrl+j"):
+            if event.key == "enter":
+                self.action_delete_left()
+            self.insert("\n")
+        elif event.key == "tab" and self.text.startswith("/"):
+            self._complete()
+        elif event.key in ("up", "down") and self.document.line_count == 1:
+            self._recall(-1 if event.key == "up" else 1)
+        else:
+            return
+        event.prevent_default()
+        event.stop()
+
+    def _send(self) -> None:
+        if self.text.strip():
+            self._earlier.append(self.text)
+            self.post_message(self.Sent(self.text))
+        self._place = len(self._earlier)
+        self.clear()
+
+    def _complete(self) -> None:
+        *before, word = self.text.split(" ")
+        fitting = [each for each in self.completions(before) if each.startswith(word)]
+        shared = takewhile(lambda letters: len(set(letters)) == 1, zip(*fitting, strict=False))
+        rest = "".join(letters[0] for letters in shared)[len(word) :]
+        self.insert(rest + " " * (len(fitting) == 1), self.document.end)
+
+    def _recall(self, step: int) -> None:
+        self._place = min(max(self._place + step, 0), len(self._earlier))
+        self.text = [*self._earlier, ""][self._place]
+        self.move_cursor(self.document.end)
+
+
+class Question(ModalScreen[Answer]):
+    AUTO_FOCUS = "#no"
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("left", "app.focus_previous"),
+        Binding("right", "app.focus_next"),
+        Binding("escape", "refuse"),
+    ]
+
+    def __init__(self, need: Need, call: str) -> None:
+        super().__init__()
+        self.answered: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
+        self._need, self._call = need, call
+
+    def compose(self) -> ComposeResult:
+        with Vertical():
+            with VerticalScroll(can_focus=False):
+                yield plain(printable(self._call[:_LONGEST_DETAIL]))
+            yield plain(f"wants to {printable(str(self._need))}", "notice")
+            with Horizontal():
+                yield from (
+                    Button(word.title(), id=word, compact=True) for word in ("no", "once", "always")
+                )
+            yield plain("Arrows choose, Enter answers.", "quiet")
+
+    def on_button_pressed(self, event: Button.Pressed) -> None:
+        self._give(Answer[str(event.button.id).upper()])
+
+    def action_refuse(self) -> None:
+        self._give(Answer.NO)
+
+    def _give(self, answer: Answer) -> None:
+        if not self.answered.done():
+            self.answered.set_result(answer)

@@ -1,0 +1,1 @@
+"""Schedules: when they are due, their runs, and where the results go."""

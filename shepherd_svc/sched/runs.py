@@ -1,0 +1,149 @@
+"""Claims due times and records how their runs went. Each step is one transaction."""
+
+from pathlib import Path
+
+from msgspec import Struct
+
+from shepherd_svc.agent.events import LimitError, Outcome, Spent, TurnEnded
+from shepherd_svc.config.settings import AssistantSettings
+from shepherd_svc.metering.days import DAY
+from shepherd_svc.metering.prices import NANO
+from shepherd_svc.sched.schedules import Book, Schedule
+from shepherd_svc.store.sqlite import transaction
+from shepherd_svc.system.claims import Claim
+
+_LATE_SECONDS = 60
+_LONGEST_BACK_OFF = 6 * 3600
+_RUNS_KEPT = 200
+_LONGEST_TEXT = 20_000
+_UNFINISHED = "outcome IN ('queued', 'running')"
+
+
+class Claimed(Struct):
+    """A run that is this process's to make. While it is held, its schedule can have no other."""
+
+    schedule: Schedule
+    run: int
+    claim: Claim
+    # How much of it is in the day's spending.
+    entered: tuple[int, int] = (0, 0)
+
+
+def claim_due(
+    book: Book, now: float, only: int | None = None
+) -> tuple[list[Claimed], float | None]:
+    """Also returns the next due time."""
+    db, claimed = book.db, []
+    with transaction(db):
+        unfinished = {
+            each for (each,) in db.execute(f"SELECT schedule FROM runs WHERE {_UNFINISHED}")
+        }
+        for schedule in book.all():
+            is_due = schedule.due is not None and schedule.due <= now and only is None
+            if (is_due or schedule.id in unfinished) and only in (None, schedule.id):
+                claimed += _claim(book, schedule, now, is_due)
+        soonest = db.execute(
+            "SELECT min(due) FROM schedules WHERE scheduler = ?", (book.scheduler,)
+        )
+        return claimed, soonest.get
+
+
+def note_start(book: Book, claimed: Claimed, now: float) -> bool:
+    """False if its schedule was removed or switched off while it waited."""
+    state = "(SELECT state FROM schedules WHERE id = schedule)"
+    wanted = f"cause = 'asked' OR {state} IN ('enabled', 'done')"
+    statement = f"UPDATE runs SET outcome = 'running', started = ? WHERE id = ? AND ({wanted})"
+    book.db.execute(statement, (now, claimed.run))
+    return bool(book.db.changes())
+
+
+def check_spending(
+    book: Book, claimed: Claimed, spent: Spent, settings: AssistantSettings, now: float
+) -> None:
+    with transaction(book.db):
+        tokens, cost = _enter(book, claimed, spent, now)
+    if spent.input + spent.output >= claimed.schedule.terms.tokens:
+        raise LimitError(f"The run was stopped at its {claimed.schedule.terms.tokens:,} tokens.")
+    if cost >= settings.sched_daily_usd * NANO or tokens >= settings.sched_daily_tokens:
+        raise LimitError(
+            "Unattended runs have spent today's allowance (sched_daily_usd, sched_daily_tokens)."
+        )
+
+
+def note_end(book: Book, claimed: Claimed, ended: TurnEnded, now: float) -> int | None:
+    """Lets the claim go. Returns how many runs in a row have failed, unless it never began."""
+    db, schedule = book.db, claimed.schedule
+    with transaction(db):
+        claimed.claim.close()  # nobody can act on that before this is committed
+        _enter(book, claimed, ended.spent, now)
+        started = db.execute("SELECT started FROM runs WHERE id = ?", (claimed.run,)).get
+        outcome = ended.outcome.name.lower() if started else "skipped"
+        text = (ended.problem or ended.response)[:_LONGEST_TEXT]
+        statement = "UPDATE runs SET outcome = ?, seconds = ? - started, text = ? WHERE id = ?"
+        db.execute(statement, (outcome, now, text, claimed.run))
+        _forget_old_runs(book, schedule.id)
+        if not started or ended.outcome is Outcome.STOPPED:
+            return None
+        failures = 0 if ended.outcome is Outcome.ANSWERED else schedule.failures + 1
+        db.execute("UPDATE schedules SET failures = ? WHERE id = ?", (failures, schedule.id))
+        if failures > 1 or schedule.failures > 1:
+            wait = min(60 * 2 ** min(failures, 10), _LONGEST_BACK_OFF) if failures else 0
+            due = schedule.terms.timing.next_after(now + wait)
+            db.execute(
+                "UPDATE schedules SET due = ? WHERE id = ? AND state = 'enabled'",
+                (due, schedule.id),
+            )
+        return failures
+
+
+def note_delivery(book: Book, run: int, how: str) -> None:
+    book.db.execute("UPDATE runs SET delivery = ? WHERE id = ?", (how, run))
+
+
+def _claim(book: Book, schedule: Schedule, now: float, is_due: bool) -> list[Claimed]:
+    db, run = book.db, None
+    claim = Claim.take(Path(db.filename).with_suffix(".running") / str(schedule.id))
+    if claim:
+        # Whoever had these is dead. What it had begun is not begun again.
+        lost = "UPDATE runs SET outcome = 'interrupted' WHERE schedule = ? AND outcome = 'running'"
+        db.execute(lost, (schedule.id,))
+        queued = "SELECT min(id) FROM runs WHERE schedule = ? AND outcome = 'queued'"
+        run = db.execute(queued, (schedule.id,)).get
+    if is_due and schedule.due:
+        # However many times were missed, they make one run.
+        due = schedule.terms.timing.next_after(now)
+        statement = (
+            "UPDATE schedules SET due = ?1, state = iif(?1 IS NULL, 'done', state) WHERE id = ?2"
+        )
+        db.execute(statement, (due, schedule.id))
+        cause = "late" if now - schedule.due > _LATE_SECONDS else "due"
+        if claim:
+            run = run or book.note_run(schedule.id, schedule.due, cause, "queued")
+        else:
+            book.note_run(schedule.id, schedule.due, cause, "skipped", "The last run was not over.")
+    if claim and run:
+        return [Claimed(schedule, run, claim)]
+    if claim:
+        claim.close()
+    return []
+
+
+def _enter(book: Book, claimed: Claimed, spent: Spent, now: float) -> tuple[int, int]:
+    """Returns the day's tokens and cost."""
+    db, total = book.db, (spent.input + spent.output, max(spent.cost or 0, claimed.entered[1]))
+    db.execute(
+        "UPDATE runs SET tokens = ?, cost = ? WHERE id = ?", (total[0], spent.cost, claimed.run)
+    )
+    tokens, cost = db.execute(
+        "INSERT INTO spending VALUES (?, ?, ?) ON CONFLICT DO UPDATE"
+        " SET tokens = tokens + excluded.tokens, cost = cost + excluded.cost"
+        " RETURNING tokens, cost",
+        (int(now // DAY), total[0] - claimed.entered[0], total[1] - claimed.entered[1]),
+    ).get
+    claimed.entered = total
+    return tokens, cost
+
+
+def _forget_old_runs(book: Book, schedule: int) -> None:
+    newest = f"SELECT id FROM runs WHERE schedule = ?1 ORDER BY id DESC LIMIT 1 OFFSET {_RUNS_KEPT}"
+    book.db.execute(f"DELETE FROM runs WHERE schedule = ?1 AND id <= ({newest})", (schedule,))

@@ -1,0 +1,168 @@
+"""Runs the schedules of one set as they come due."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
+from functools import partial
+
+from msgspec import Struct
+
+from shepherd_svc.agent.asks import Ask, Job
+from shepherd_svc.agent.events import Outcome, Spent, TurnEnded
+from shepherd_svc.agent.log import SessionLog
+from shepherd_svc.agent.model import Caller
+from shepherd_svc.agent.room import Room, Ticket
+from shepherd_svc.agent.session import Session, Setup
+from shepherd_svc.auth.keys import ClientKey
+from shepherd_svc.config.secrets import SecretStore
+from shepherd_svc.sched import runs
+from shepherd_svc.sched.delivery import deliver
+from shepherd_svc.sched.runs import Claimed
+from shepherd_svc.sched.sets import ScheduleSet
+from shepherd_svc.system.errors import SetupError
+from shepherd_svc.system.files import fingerprint, is_settled
+
+log = logging.getLogger(__name__)
+
+# Under whose name the ledger has unattended runs.
+_CALLER = Caller(ClientKey(id="(schedule)", name="(schedule)", grants=("session",)))
+_WATCH_SECONDS = 0.5
+# For a run whose process has died, which changes no file.
+_LOOK_AGAIN_SECONDS = 60
+_MOST_ALONE = 4
+
+Begin = Callable[[], Awaitable[None]]
+
+
+class Stage(Struct, frozen=True):
+    """What a scheduler needs of the process that it runs in."""
+
+    # Queues a prompt in the shared session.
+    submit: Callable[[Ask, Begin], Ticket]
+    open_log: Callable[[str], SessionLog]
+    setups: Callable[[], Setup]
+    # Takes in any change to the configuration.
+    refresh: Begin
+    # The provider for a job that runs alone and names none.
+    usual_model: Callable[[], str]
+    notify: Callable[[str], None]
+    secrets: SecretStore
+
+
+class Scheduler:
+    def __init__(self, schedules: ScheduleSet, stage: Stage) -> None:
+        self._schedules = schedules
+        self._stage = stage
+        self._running: set[asyncio.Task[TurnEnded | None]] = set()
+        self._alone = asyncio.Semaphore(_MOST_ALONE)
+
+    async def follow(self, deference: float = 0) -> None:
+        """A terminal has some `deference`, in seconds, so that a server gets there first."""
+        files = (self._schedules.database, self._schedules.config)
+        seen: list[tuple[int, ...]] | None = None
+        look_at, trouble = 0.0, ""
+        with self._schedules.attended():
+            try:
+                while True:
+                    marks = list(map(fingerprint, files))
+                    if marks != seen or time.time() >= look_at:
+                        seen = marks if is_settled(marks) else None
+                        look_at, trouble = await self._look(deference, trouble)
+                    await asyncio.sleep(min(_WATCH_SECONDS, max(look_at - time.time(), 0.01)))
+            finally:
+                for task in self._running:
+                    task.cancel()
+                await asyncio.gather(*self._running, return_exceptions=True)
+
+    async def run_now(self, schedule: int) -> TurnEnded | None:
+        """The run that was asked for, unless another process has taken it."""
+        claimed, _ = await self._schedules.run(
+            lambda book: runs.claim_due(book, time.time(), schedule)
+        )
+        return await self._run(claimed[0]) if claimed else None
+
+    async def _look(self, deference: float, last_trouble: str) -> tuple[float, str]:
+        """Returns when to look again, and what went wrong."""
+        now, trouble = time.time(), ""
+        try:
+            await self._schedules.run(lambda _: None, with_cpp=True)
+        except (SetupError, OSError) as error:  # a broken config must not stop our own schedules
+            trouble = str(error)
+        try:
+            claimed, due = await self._schedules.run(
+                lambda book: runs.claim_due(book, now - deference)
+            )
+        except (SetupError, OSError) as error:
+            claimed, due, trouble = [], None, str(error)
+        if trouble and trouble != last_trouble:
+            log.error("Schedules: %s", trouble)
+        for each in claimed:
+            self._running.add(task := asyncio.create_task(self._run(each)))
+            task.add_done_callback(self._running.discard)
+        return min(now + _LOOK_AGAIN_SECONDS, (due or float("inf")) + deference), trouble
+
+    async def _run(self, claimed: Claimed) -> TurnEnded | None:
+        schedule, terms = claimed.schedule, claimed.schedule.terms
+        check = partial(self._check, claimed)
+        job = Job(
+            terms.seconds, terms.rounds, check, terms.allow_read, terms.allow_net, terms.tools
+        )
+        ask = Ask(terms.prompt, sender=f"schedule {schedule.name}", caller=_CALLER, job=job)
+        try:
+            if terms.alone:
+                ended = await self._run_alone(claimed, ask)
+            else:
+                ended = await asyncio.shield(
+                    self._stage.submit(ask, partial(self._begin, claimed)).done
+                )
+            failures = await self._schedules.run(
+                lambda book: runs.note_end(book, claimed, ended, time.time())
+            )
+            if failures is not None:
+                await self._report(claimed, ended, failures)
+        except (SetupError, OSError) as error:
+            log.error("Schedule '%s': %s", schedule.name, error)
+            return None
+        finally:
+            claimed.claim.close()
+        return ended
+
+    async def _run_alone(self, claimed: Claimed, ask: Ask) -> TurnEnded:
+        stage, schedule = self._stage, claimed.schedule
+        async with self._alone, AsyncExitStack() as stack:
+            try:
+                await self._begin(claimed)
+                session_log = stage.open_log(f"sched:{schedule.name}")
+            except SetupError as error:
+                return TurnEnded(Outcome.FAILED, str(error), Spent(), 0)
+            stack.push_async_callback(session_log.close)
+            room = Room(Session(session_log, stage.setups, lambda _: None, None), lambda *_: None)
+            stack.push_async_callback(room.close)
+            room.session.model = schedule.terms.provider or stage.usual_model()
+            return await asyncio.shield(room.submit(ask, room.session.clear).done)
+
+    async def _begin(self, claimed: Claimed) -> None:
+        await self._stage.refresh()
+        if not await self._schedules.run(lambda book: runs.note_start(book, claimed, time.time())):
+            raise SetupError("The schedule was removed or disabled while it waited.")
+
+    async def _check(self, claimed: Claimed, spent: Spent) -> None:
+        settings = self._stage.setups().assistant.settings
+        await self._schedules.run(
+            lambda book: runs.check_spending(book, claimed, spent, settings, time.time())
+        )
+
+    async def _report(self, claimed: Claimed, ended: TurnEnded, failures: int) -> None:
+        """Of a row of failures, only the first is told."""
+        schedule, terms = claimed.schedule, claimed.schedule.terms
+        if failures > 1:
+            return
+        if failures:
+            log.warning("Schedule '%s' failed. See `shepherd sched history`.", schedule.name)
+        if terms.alone:
+            self._stage.notify(f"Schedule '{schedule.name}': {ended.problem or ended.response}")
+        if terms.webhook or terms.command:
+            how = await deliver(schedule, claimed.run, ended, self._stage.secrets)
+            await self._schedules.run(lambda book: runs.note_delivery(book, claimed.run, how))

@@ -1,0 +1,65 @@
+"""Where one set of schedules is kept, and whether any process is running it."""
+
+import asyncio
+import fcntl
+import hashlib
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+from msgspec import Struct
+
+from shepherd_svc.sched.cpp import copy_changes
+from shepherd_svc.sched.schedules import Book, schedules_at
+from shepherd_svc.system.files import private_dir
+
+T = TypeVar("T")
+
+
+class ScheduleSet(Struct, frozen=True):
+    database: Path
+    # Which may hold the C++ Shepherd's schedules.
+    config: Path
+    name: str
+
+    @contextmanager
+    def opened(self, *, with_cpp: bool = True) -> Iterator[Book]:
+        with schedules_at(self.database) as db:
+            book = Book(db, self.name)
+            if with_cpp:
+                copy_changes(book, self.config)
+            yield book
+
+    async def run(self, job: Callable[[Book], T], *, with_cpp: bool = False) -> T:
+        def work() -> T:
+            with self.opened(with_cpp=with_cpp) as book:
+                return job(book)
+
+        return await asyncio.to_thread(work)
+
+    @contextmanager
+    def attended(self) -> Iterator[None]:
+        """Shows for as long as it lasts that a scheduler is at work."""
+        with self._sign() as sign:
+            fcntl.flock(sign, fcntl.LOCK_SH)
+            yield
+
+    def is_attended(self) -> bool:
+        with self._sign() as sign:
+            try:
+                fcntl.flock(sign, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+        return False
+
+    @contextmanager
+    def _sign(self) -> Iterator[int]:
+        name = hashlib.sha256(self.name.encode()).hexdigest()[:16]
+        folder = private_dir(self.database.with_suffix(".running"))
+        descriptor = os.open(folder / f"set-{name}", os.O_RDONLY | os.O_CREAT, 0o600)
+        try:
+            yield descriptor
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,103 @@
+"""Tools by which a model keeps schedules. They can give a job no rights and no outlet."""
+
+import json
+import time
+from collections.abc import Callable
+from typing import Annotated
+
+from msgspec import structs
+
+from shepherd_svc.sched import views
+from shepherd_svc.sched.schedules import Book, State, Terms
+from shepherd_svc.sched.sets import ScheduleSet
+from shepherd_svc.sched.times import read_timing
+from shepherd_svc.tools.errors import RefusedError
+from shepherd_svc.tools.tool import Effect, Output, Tool, Use, about, tool
+
+_FROM_THE_WEB = ("http_", "web")
+_RUNS_SHOWN = 5
+
+
+def schedule_tools(schedules: ScheduleSet) -> list[Tool]:
+    reading, writing = (
+        tool(Effect.READS, reads_outside=False),
+        tool(Effect.WRITES, reads_outside=False),
+    )
+
+    @reading
+    async def list_schedules(use: Use) -> Output:
+        """List the scheduled prompts."""
+        found = await schedules.run(Book.all, with_cpp=True)
+        return "\n".join(_text(views.summary(each)) for each in found) or "There are none."
+
+    @tool(Effect.READS)
+    async def get_schedule(use: Use, name_or_id: str) -> Output:
+        """Show one, with its next and last runs."""
+
+        def look_up(book: Book) -> object:
+            details = views.details(book.find(name_or_id))
+            outlets = {name: "(set)" for name in ("webhook", "command") if name in details}
+            return details | outlets | {"runs": views.history(book, name_or_id, _RUNS_SHOWN)}
+
+        return _text(await schedules.run(look_up, with_cpp=True))
+
+    @writing
+    async def add_schedule(
+        use: Use,
+        name: str,
+        cron: Annotated[str, about("Or once: 2030-01-31 09:00, in 20m")],
+        prompt: str,
+        timezone: str = "",
+    ) -> Output:
+        """Have a prompt sent to you at set times."""
+        terms = Terms(
+            read_timing(cron, timezone, time.time()),
+            prompt,
+            made_by=f"a model, in {use.turn.origin}",
+        )
+        state: State = "enabled" if _is_trusted(use) else "pending"
+        added = await schedules.run(lambda book: book.add(name, terms, state), with_cpp=True)
+        if state == "pending":
+            return f"It waits for a person to run: shepherd sched approve {added.name}"
+        idle = "" if schedules.is_attended() else " It runs only while Shepherd does."
+        return f"Added. Next: {', '.join(views.next_times(added, 3))}.{idle}"
+
+    def changer(action: str, change: Callable[[Book, str], object]) -> Tool:
+        @writing
+        async def run(use: Use, name_or_id: str) -> Output:
+            def work(book: Book) -> None:
+                waits = book.find(name_or_id).state == "pending" and action != "remove"
+                if waits or not (_is_trusted(use) or action == "disable"):
+                    raise RefusedError(
+                        f"A person has to do that: shepherd sched {action} {name_or_id}"
+                    )
+                change(book, name_or_id)
+
+            await schedules.run(work, with_cpp=True)
+            return "Its run is queued." if action == "run" else "Done."
+
+        return structs.replace(run, name=f"{action}_schedule", description=f"{action.title()} one.")
+
+    changes = {
+        "enable": Book.enable,
+        "disable": Book.disable,
+        "remove": Book.remove,
+        "run": Book.ask_for_run,
+    }
+    return [
+        list_schedules,
+        get_schedule,
+        add_schedule,
+        *(changer(*each) for each in changes.items()),
+    ]
+
+
+def _is_trusted(use: Use) -> bool:
+    """A person started this turn, and no web page has had a say in it."""
+    return use.turn.by_person and not any(
+        each.startswith(_FROM_THE_WEB) for each in use.turn.sources
+    )
+
+
+def _text(record: object) -> str:
+    return json.dumps(record, ensure_ascii=False)

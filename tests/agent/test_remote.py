@@ -1,0 +1,164 @@
+import json
+import queue
+import signal
+import ssl
+import threading
+
+import pytest
+import trustme
+
+from tests.support.assistant import calling, results
+from tests.support.replies import Answer, data
+from tests.support.screen import Screen
+from tests.support.shepherd import free_port, until
+from tests.support.upstream import Mock, refusal, stalled_stream
+from tests.support.viewer import Viewer, echo, gated
+
+READY = "commands.\n\n>"
+
+
+def test_a_script_hears_only_of_its_own_prompt(desk, mock):
+    server, gate = desk.host(), threading.Event()
+    mock.once(gated(gate))
+    mock.always(echo)
+    server.post("/request", {"prompt": "Other", "async": True})
+    chat = desk.chat(*server.flags)
+    chat.send("Mine")
+    assert "place 1 in the queue" in chat.until("system")[-1]["content"]
+    gate.set()
+    assert [each.get("content", each["type"]) for each in chat.until("done")] == [
+        "Re: ",
+        "Mine",
+        "end_turn",
+        "done",
+    ]
+    (desk.folder / "a.png").write_bytes(b"\x89PNG\r\n\x1a\n")
+    mock.once(Answer(), refusal(400, "No"))
+    assert (
+        desk.ok(*server.flags, "-s", "side", "-a", "a.png", "--max-tokens", 9, "-e", "Look")
+        == "Hello there\n"
+    )
+    assert (
+        len(mock.last.body["messages"]),
+        mock.last.body["max_tokens"],
+        b"image/png" in mock.last.raw,
+    ) == (2, 9, True)
+    assert desk.run(*server.flags, "-e", "Fail").returncode == 2
+
+
+def test_a_wrong_key_address_or_certificate_is_named(desk, other_mock):
+    plain, server, tls = (
+        desk.home.key("plain"),
+        desk.host(),
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER),
+    )
+    trustme.CA().issue_cert("127.0.0.1").configure_cert(tls)
+    untrusted = Mock(tls)
+    cases = [
+        (server.url, "made-up", "did not accept the key"),
+        (server.url, plain, "shepherd apikey set plain --grant session"),
+        (f"http://127.0.0.1:{free_port()}", plain, "can't be reached: Connection refused"),
+        (desk.home.serve().url, plain, "without --cliserver"),
+        (other_mock.url, plain, "is no CLI server"),
+        (untrusted.url, plain, "bad certificate"),
+        (server.url.replace("http", "https"), plain, "should be http://"),
+    ]
+    for address, key, words in cases:
+        assert words in desk.home.error(
+            "--backend", "cli", "--api-base", address, "--api-key", key, "-e", "Hi"
+        )
+    assert "is for the server" in desk.home.error(*server.flags, "--notools", "-e", "Hi")
+    assert "only on the server's own machine" in desk.home.error(
+        *server.flags, stdin="/provider main set api_key x"
+    )
+    untrusted.stop()
+
+
+@pytest.mark.parametrize(
+    ("number", "outcome"), [(signal.SIGINT, "stopped"), (signal.SIGHUP, "answered")]
+)
+def test_ctrl_c_cancels_the_turn_and_closing_the_terminal_does_not(desk, mock, number, outcome):
+    server, gate = desk.host(), threading.Event()
+    mock.once(gated(gate))
+    with Viewer(server) as viewer:
+        chat = desk.chat(*server.flags)
+        chat.send("Go")
+        chat.until("text")
+        chat.process.send_signal(number)
+        assert chat.process.wait(10) == 128 + number
+        gate.set()
+        assert viewer.until()[-1]["data"]["outcome"] == outcome
+
+
+def test_it_resumes_after_a_restart(desk, mock):
+    server = desk.host(port=(port := free_port()))
+    mock.once(calling(("get_time", {})), stalled_stream)
+    chat = desk.chat(*server.flags)
+    chat.send("Go")
+    events = chat.until("text")
+    server.process.kill()
+    server.process.wait()
+    desk.host(port=port)
+    events += chat.until("done")
+    told = [each["type"] for each in events if each["type"] not in ("system", "end_turn")]
+    assert (told, events[-1]["outcome"]) == (
+        ["tool_use", "tool_result", "text", "text", "text", "done"],
+        "answered",
+    )
+
+
+def test_a_terminal_shows_history_the_reply_in_progress_and_others_turns(desk, mock):
+    (desk.home.path / "notes").write_text("mine")
+    key, server, gate = desk.home.key("ada", "--grant", "session"), desk.host(), threading.Event()
+    mock.once(
+        calling(("get_time", {})), Answer(), gated(gate), calling(("read", {"path": "../notes"}))
+    )
+    server.post("/request", {"prompt": "Earlier"}, key)
+    server.post("/request", {"prompt": "Running", "async": True}, key)
+    until(lambda: len(mock.requests) == 3)
+    with Screen(desk.home, desk.folder, *server.flags) as screen:
+        shown = screen.wait_for("ada> Running\nBefore")
+        assert "ada> Earlier\n* get_time()" in shown
+        gate.set()
+        screen.wait_for("s]\n\n>")
+        screen.press("half typed")
+        screen.wait_for("> half typed")
+        server.post("/request", {"prompt": "Needs a file", "async": True}, key)
+        screen.answer("Allow it?", "once")
+        screen.wait_for("s]\n\n> half typed")
+        assert results(mock.last)[-1] == "mine"
+        screen.press("Enter")
+        shown = screen.wait_for("> half typed\nHello there")
+    assert (shown.count("Before after"), shown.count("half typed")) == (1, 1)
+
+
+def test_with_the_cpp_shepherds_server(desk, other_mock):
+    updates = queue.Queue()
+
+    def event(kind, **fields):
+        return data({"data": fields, "type": kind})
+
+    def cpp(seen):
+        if seen.path.startswith("/session"):
+            return seen.send(
+                200, {"success": True, "model": "m", "context_size": 9, "messages": []}
+            )
+        if seen.path.startswith("/updates"):
+            updates.put(event("connected", client_id="c") + b": keepalive\n\n")
+            return seen.stream(iter(updates.get, None))
+        for each in (
+            event("message_added", role="user", content=seen.body["prompt"]),
+            event("tool_call", tool_call="read", parameters={"file_path": "a"}),
+            event("tool_result", tool_name="read", success=False, error="not found"),
+            event("delta", delta="Here:\n") + event("codeblock", content="print(1)\n"),
+            event("response_complete", response="Here:\nprint(1)"),
+        ):
+            updates.put(each)
+        return seen.send(200, {"success": True, "queued": True, "queue_position": 1})
+
+    other_mock.always(cpp)
+    done = desk.run("--backend", "cli", "--api-base", other_mock.url, "-e", "Hi", stdin="notes")
+    updates.put(None)
+    assert (done.returncode, done.stdout) == (0, "Here:\n```\nprint(1)\n```\n")
+    assert done.stderr == '* read(file_path="a")\n  not found\n'
+    assert "notes" in json.loads(other_mock.last.raw)["prompt"]

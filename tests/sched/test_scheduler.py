@@ -1,0 +1,234 @@
+import json
+import sqlite3
+import threading
+import time
+from contextlib import closing
+
+import pytest
+
+from tests.support.assistant import calling, offered, results
+from tests.support.replies import Answer
+from tests.support.screen import Screen
+from tests.support.shepherd import until
+from tests.support.upstream import refusal, stalled_stream
+from tests.support.viewer import Viewer, gated
+
+
+def add(desk, name="job", *options, when="0 9 1 1 *"):
+    return desk.ok("sched", "add", name, when, f"Prompt of {name}", *options)
+
+
+def sql(desk, statement, *values):
+    with closing(sqlite3.connect(desk.home.data / "schedules.db", timeout=10)) as db, db:
+        return db.execute(statement, values).fetchall()
+
+
+def make_due(desk, seconds_ago=0):
+    sql(desk, "UPDATE schedules SET due = ? WHERE state = 'enabled'", time.time() - seconds_ago)
+
+
+def outcomes(desk):
+    return [outcome for (outcome,) in sql(desk, "SELECT outcome FROM runs ORDER BY id")]
+
+
+def test_the_commands_in_both_word_orders(desk):
+    printed = add(desk, "morning", "--tz", "asia/tokyo", when="0 9 * * *")
+    assert printed.count("09:00+09:00") == 3
+    assert "exists" in desk.home.error("sched", "add", "Morning", "@daily", "Hi")
+    desk.ok("sched", "morning", "disable")
+    assert (desk.home.json("sched")[0]["state"], desk.home.json("sched", "next")) == (
+        "disabled",
+        [],
+    )
+    desk.ok(stdin="/sched enable morning\n")
+    assert len(desk.home.json("sched", "morning", "next")) == 5
+    assert desk.home.json("sched", "morning")["when"] == "0 9 * * * Asia/Tokyo"
+    assert desk.home.json("sched", "list", "--scheduler", "other") == []
+    assert desk.ok("sched", "run", "morning") == "Hello there\n"  # with no scheduler running
+    (run,) = desk.home.json("sched", "history")
+    assert (run["outcome"], run["cause"], run["tokens"]) == ("answered", "asked", 18)
+    desk.ok("sched", "remove", "morning")
+    assert "Unknown schedule" in desk.home.error("sched", "morning", "show")
+
+
+def test_it_fires_with_nobody_attached_and_a_later_client_sees_it(desk, mock):
+    desk.ok("provider", "main", "price", 1, 2)
+    server = desk.host()
+    assert "Nothing is running" not in add(desk, when="in 1s")
+    until(lambda: outcomes(desk) == ["answered"])
+    shown = desk.ok(*server.flags, SHEPHERD_INTERACTIVE="1")
+    assert "schedule job> Prompt of job\nHello there" in shown
+    assert (
+        desk.home.json("sched")[0]["state"],
+        desk.home.json("sched", "history")[0]["cost_usd"],
+    ) == ("done", 0.000025)
+    assert desk.ok("sched", "run", "job") == "Hello there\n"
+    assert len(server.get("/session").json()["messages"]) == 4
+
+
+@pytest.mark.parametrize("flags", [(), ("--tui",)])
+def test_it_fires_in_a_terminal(desk, flags):
+    add(desk)
+    with Screen(desk.home, desk.folder, *flags) as screen:
+        screen.wait_for("/help lists")
+        make_due(desk, 5)
+        assert "schedule job> Prompt of job" in screen.wait_for("Hello there")
+
+
+def test_each_due_time_is_claimed_once_and_downtime_makes_one_run(desk, mock):
+    for number in range(10):
+        add(desk, f"job{number}")
+    make_due(desk, 400 * 86400)
+    desk.host(), desk.host()
+    until(lambda: outcomes(desk) == ["answered"] * 10)
+    make_due(desk)
+    until(lambda: outcomes(desk) == ["answered"] * 20)
+    assert [run["cause"] for run in desk.home.json("sched", "history", "job0")] == ["late", "due"]
+    assert sum(request.method == "POST" for request in mock.requests) == 20
+
+
+def test_a_job_never_overlaps_itself(desk, mock):
+    gate = threading.Event()
+    mock.once(gated(gate))
+    add(desk, "job", "--alone")
+    desk.host(), desk.host()
+    make_due(desk)
+    until(lambda: outcomes(desk) == ["running"])
+    make_due(desk)
+    until(lambda: outcomes(desk) == ["running", "skipped"])
+    gate.set()
+    until(lambda: outcomes(desk) == ["answered", "skipped"])
+
+
+def test_after_a_kill_a_begun_run_is_not_repeated_and_a_waiting_one_is_made(desk, mock):
+    mock.once(stalled_stream)
+    add(desk, "a"), add(desk, "b")
+    make_due(desk)
+    server = desk.host()
+    until(lambda: mock.requests)
+    server.process.kill()
+    server.process.wait()
+    with Viewer(desk.host(), Last_Event_ID="0") as viewer:
+        assert [viewer.until()[-1]["data"]["outcome"] for _ in range(2)] == ["failed", "answered"]
+    until(lambda: outcomes(desk) == ["interrupted", "answered"])
+
+
+def test_alone_with_its_own_provider_tools_and_rights(desk, mock):
+    desk.providers(main="openai", cheap="openai")
+    (desk.home.path / "log").write_text("a line")
+    add(desk, "plain")
+    add(desk, "job", "-p", "cheap", "--tools", "read,grep", "--allow-read", desk.home.path / "log")
+    server = desk.host()
+    with Viewer(server, "?approvals=1"):
+        for name, expected in (("plain", "needs approval"), ("job", "a line"), ("job", "a line")):
+            mock.once(calling(("read", {"path": "../log"})), Answer())
+            desk.ok("sched", "run", name)
+            assert expected in results(mock.last)[-1]
+    assert (mock.last.body["model"], offered(mock.last), len(mock.last.body["messages"])) == (
+        "cheap-1",
+        ["read", "grep"],
+        4,
+    )
+    assert "Prompt of job" not in server.get("/session").text
+
+
+@pytest.mark.parametrize(
+    ("options", "settings", "calls"),
+    [
+        (("--max-rounds", 2), {}, 2),
+        (("--max-tokens", 50), {}, 3),
+        ((), {"sched_daily_tokens": 60}, 4),
+        ((), {"sched_daily_usd": 0.00012}, 5),
+    ],
+)
+def test_limits(desk, mock, options, settings, calls):
+    desk.home.configure(**settings)
+    desk.ok("provider", "main", "price", 1, 2)
+    mock.always(calling(("get_time", {})))
+    add(desk, "job", *options)
+    assert [desk.run("sched", "run", "job").returncode for _ in range(2)] == [3, 3]
+    assert sum(each.method == "POST" for each in mock.requests) == calls * (1 if settings else 2)
+
+
+def test_the_time_limit(desk, mock):
+    mock.once(stalled_stream)
+    add(desk, "job", "--timeout", "0.3s")
+    assert "stopped after 0.3 s" in desk.run("sched", "run", "job").stderr
+
+
+def test_results_are_delivered_and_repeated_failure_backs_off_and_alerts_once(
+    desk, mock, other_mock
+):
+    hook = f"{other_mock.url}/made-up-token"
+    add(
+        desk,
+        "job",
+        "--webhook",
+        hook,
+        "--command",
+        'echo "$SHEPHERD_OUTCOME $(cat)" >> told',
+        when="* * * * *",
+    )
+    mock.once(Answer(["$(touch pwned)"]), Answer(["NO_NEWS"]), *[refusal(500, "Down")] * 3)
+    assert [desk.run("sched", "run", "job").returncode for _ in range(5)] == [0, 0, 2, 2, 2]
+    assert sql(desk, "SELECT due FROM schedules")[0][0] > time.time() + 400
+    desk.ok("sched", "run", "job")
+    assert sql(desk, "SELECT due FROM schedules")[0][0] < time.time() + 61
+    told = ["answered $(touch pwned)", "failed Schedule 'job' failed: Down", "answered Hello there"]
+    assert (desk.home.path / "told").read_text().splitlines() == told
+    assert [f"{each.body['outcome']} {each.body['text']}" for each in other_mock.requests] == told
+    assert (
+        b"made-up-token"
+        not in desk.ok("sched", "show", "job").encode()
+        + (desk.home.data / "schedules.db").read_bytes()
+    )
+
+
+def test_a_models_schedule_waits_for_approval_unless_a_person_started_the_turn(desk, mock):
+    def adding(name):
+        return "add_schedule", {"name": name, "cron": "@daily", "prompt": "Hi"}
+
+    assert desk.call(*adding("asked")).startswith("Added. Next: ")
+    changes = [
+        (f"{action}_schedule", {"name_or_id": name})
+        for action, name in (("enable", "own"), ("run", "asked"), ("remove", "asked"))
+    ]
+    mock.once(calling(adding("own"), *changes), Answer())
+    desk.ok("sched", "run", "asked")
+    assert ["A person has to" in each for each in results(mock.last)] == [False, True, True, True]
+    assert "A person has to" in desk.call(*changes[0])
+    assert [row["state"] for row in desk.home.json("sched")] == ["enabled", "pending"]
+    assert "waits for approval" in desk.home.error("sched", "run", "own")
+    desk.ok("sched", "approve", "own")
+    assert json.loads(desk.call("get_schedule", {"name_or_id": "own"}))["state"] == "enabled"
+    assert "no tool" in desk.call("list_schedules", {}, "--nosched")
+
+
+@pytest.mark.parametrize("early", [False, True])
+def test_the_cpp_shepherds_schedules(desk, early):
+    entry = {
+        "id": "k3x9a0pq",
+        "name": "odd",
+        "cron": "0 0 13 * 5",
+        "prompt": "Hi",
+        "enabled": True,
+        "last_run": "",
+    }
+    file = desk.home.config.with_name("schedule.json") if early else desk.home.config
+
+    def write(*entries):
+        if early:
+            file.write_text(json.dumps({"schedules": entries}))
+        else:
+            desk.home.configure(schedulers=[{"name": "default", "schedules": entries}])
+
+    write(entry)
+    before = file.read_text()
+    assert all(
+        when.startswith("Fri") and "-13 " in when
+        for when in desk.home.json("sched", "k3x9a0pq")["next"]
+    )
+    desk.ok("sched", "remove", "odd")
+    assert (desk.home.json("sched"), file.read_text()) == ([], before)
+    write(entry | {"enabled": False})
+    assert [row["state"] for row in desk.home.json("sched")] == ["disabled"]

@@ -1,0 +1,63 @@
+"""Reads a CLI server's /updates, as any SSE client would."""
+
+import json
+
+from tests.support import replies
+from tests.support.replies import Answer
+
+
+class Viewer:
+    def __init__(self, server, query="", key=None, **headers):
+        self._stream = server.http.stream(
+            "GET", f"/updates{query}", headers=server.headers(key, **headers)
+        )
+        self.response = self._stream.__enter__()
+        self._lines = self.response.iter_lines()
+        self.ids = []
+        self.connected = self.until("connected")[0]["data"]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._stream.__exit__(None, None, None)
+
+    def until(self, kind="response_complete"):
+        events = []
+        for line in self._lines:
+            if line.startswith("id: "):
+                self.ids.append(int(line[4:]))
+            elif line.startswith("data: "):
+                events.append(json.loads(line[6:]))
+                if events[-1]["type"] == kind:
+                    break
+        return events
+
+
+def kinds(events):
+    return [event.get("type", "done") for event in events]
+
+
+def echo(seen):
+    """Answers a prompt with itself."""
+    if seen.command == "GET":
+        return seen.send(200, {"data": []})
+    asked = seen.body["messages"][-1]["content"].partition("\n\n<recalled")[0]
+    return seen.answer(Answer(["Re: ", asked.rpartition("\n\n")[2]]))
+
+
+def gated(gate, pieces=("Before ", "after")):
+    """Says the first piece, and the rest once the gate is opened."""
+
+    def script(seen):
+        def frames():
+            for number, frame in enumerate(
+                replies.frames(seen.dialect, replies.Answer(list(pieces)))
+            ):
+                if number == 2:
+                    gate.wait(30)
+                yield frame
+
+        seen.stream(frames())
+
+    return script
