@@ -24,6 +24,7 @@ from tests.support import replies
 
 _ROUNDS = 40
 _GIGABYTE = 1 << 30
+_READY, _TRIES = rb"commands\..*>", range(7)
 
 
 class Model(threading.Thread):
@@ -81,12 +82,12 @@ class Desk:
         peak = int(re.search(r"VmHWM:\s*(\d+)", status)[1]) / 1024
         return statistics.median(self.model.gaps) * 1000, peak
 
-    def seconds_to_prompt(self, *flags):
+    def seconds_to_prompt(self, ready, *flags):
         ours, theirs = pty.openpty()
         began, shown = time.monotonic(), b""
         streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
         with subprocess.Popen([*self.command, *flags], **streams, **self.options) as process:
-            while not re.search(rb"commands\..*>", shown, re.DOTALL):
+            while not re.search(ready, shown, re.DOTALL):
                 assert select.select([ours], [], [], 20)[0], shown
                 shown += os.read(ours, 4096)
             seconds = time.monotonic() - began
@@ -128,7 +129,10 @@ async def assistant(_):
     with desk_for("openai") as desk:
         await desk.fill("long", 1000)
         rows = [
-            [name, f"{statistics.median(desk.seconds_to_prompt(*flags) for _ in range(7)):.2f}"]
+            [
+                name,
+                f"{statistics.median(desk.seconds_to_prompt(_READY, *flags) for _ in _TRIES):.2f}",
+            ]
             for name, flags in (("A new session", ()), ("1,000 messages", ("-s", "long")))
         ]
         table(["Prompt ready", "s"], rows)

@@ -105,7 +105,7 @@ def smg(gateway, upstream, _):
         *("--api-key", UPSTREAM_KEY, "--prometheus-host", "127.0.0.1"),
         *(
             "--prometheus-port",
-            _free_port(),
+            free_port(),
             "--disable-tokenizer-autoload",
             "--log-level",
             "error",
@@ -165,7 +165,7 @@ def nginx(gateway, upstream, _):
 @asynccontextmanager
 async def running(prepare, upstream, dialect="openai"):
     with tempfile.TemporaryDirectory() as home:
-        gateway = Gateway(_free_port(), Path(home))
+        gateway = Gateway(free_port(), Path(home))
         prepare(gateway, upstream, dialect)
         began = time.monotonic()
         process = await asyncio.create_subprocess_exec(
@@ -201,6 +201,6 @@ async def _until_serving(port):
             await asyncio.sleep(0.005)
 
 
-def _free_port():
+def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]

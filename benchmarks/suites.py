@@ -17,6 +17,7 @@ from benchmarks.assistant import assistant
 from benchmarks.gateways import running
 from benchmarks.load import WrongReplyError, connect, heads, measure
 from benchmarks.memory import million, recall
+from benchmarks.sessions import sessions
 from benchmarks.tables import cell, table
 from benchmarks.upstream import GAP_SECONDS, Upstream
 from benchmarks.workloads import AGENT, CLIENTS, MODEL, OTHER, SMALL, STREAM, USUAL, request
@@ -168,10 +169,8 @@ async def commands(_):
     table(["Command", "s"], rows)
 
 
-SUITES = {
-    suite.__name__: suite
-    for suite in (relay, translation, pairs, sizes, crowd, commands, assistant, recall, million)
-}
+_OF_THE_GATEWAY = (relay, translation, pairs, sizes, crowd, commands)
+SUITES = {each.__name__: each for each in (*_OF_THE_GATEWAY, assistant, recall, million, sessions)}
 
 
 def _timed(line, home):

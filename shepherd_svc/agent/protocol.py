@@ -24,7 +24,7 @@ from shepherd_svc.agent.events import (
 )
 from shepherd_svc.agent.transcript import spoken
 from shepherd_svc.backends.tokens import message_tokens
-from shepherd_svc.chat.events import ReasoningDelta, TextDelta
+from shepherd_svc.chat.events import Reason, ReasoningDelta, TextDelta
 from shepherd_svc.chat.messages import Message, Text, ToolCall, ToolResult
 from shepherd_svc.tools.access import NeedKind
 from shepherd_svc.wire.openai_chat.write_request import tool_call
@@ -32,8 +32,8 @@ from shepherd_svc.wire.openai_chat.write_request import tool_call
 # An event's type, and its data.
 Sent = tuple[str, dict[str, Any]]
 
-# Every viewer is sent each prompt, and a result's failure.
-_LONGEST_TEXT = 100_000
+# Every viewer is sent each prompt and each result.
+_LONGEST_TEXT, _LONGEST_OUTPUT = 100_000, 6000
 
 
 class Data(Struct):
@@ -51,6 +51,7 @@ class Data(Struct):
     via: tuple[str, ...] = ()
     success: bool = True
     summary: str = ""
+    output: str = ""
     error: str = ""
     text: str = ""
     response: str = ""
@@ -87,8 +88,11 @@ def written(event: Event) -> Iterator[Sent]:
                 {"tool_call": call.name, "parameters": arguments_of(call)} | _of(event),
             )
         case ToolEnded(result=result):
-            error = {"error": text_of(result)[-_LONGEST_TEXT:]} if result.is_error else {}
-            ending = {"success": not result.is_error, "summary": event.summary, **error}
+            ending = {"success": not result.is_error, "summary": event.summary}
+            if result.is_error:
+                ending["error"] = text_of(result)[-_LONGEST_TEXT:]
+            else:
+                ending["output"] = text_of(result)[:_LONGEST_OUTPUT]
             yield "tool_result", {"tool_name": event.call.name, **ending} | _of(event)
         case Notice():
             yield "notice", {"text": event.text}
@@ -121,12 +125,14 @@ class Reader:
             case "reasoning":
                 yield ReasoningDelta(data.delta)
             case "tool_call":
+                if not self._calls:
+                    yield ReplyEnded(Reason.TOOL_CALLS, Spent())
                 arguments = json.encode(data.parameters or {}).decode()
                 self._calls.append(ToolCall(data.tool_call_id, data.tool_call, arguments))
                 yield ToolStarted(self._calls[-1], data.via)
             case "tool_result":
                 call = self._answered(data)
-                text = Text(data.error or data.summary or "done")
+                text = Text(data.error or data.output or data.summary or "done")
                 yield ToolEnded(call, data.via, ToolResult(call.id, [text], not data.success))
             case "notice":
                 yield Notice(data.text)
@@ -136,6 +142,8 @@ class Reader:
                 usual = Outcome.FAILED if self._problem else Outcome.ANSWERED
                 outcome = Outcome.__members__.get(data.outcome.upper(), usual)
                 spent = data.usage or Spent(cost=None)
+                if outcome is Outcome.ANSWERED:
+                    yield ReplyEnded(Reason.STOP, spent)
                 yield TurnEnded(outcome, self._problem, spent, data.seconds, data.response)
 
     def _answered(self, data: Data) -> ToolCall:

@@ -27,7 +27,7 @@ class _Resume(Struct):
 
 
 class _Attached(Struct):
-    messages: list[Listed] = []
+    messages: list[Listed]
     model: str = ""
     context_size: int = 0
     total_tokens: int = 0

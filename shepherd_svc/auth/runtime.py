@@ -37,6 +37,9 @@ class RunningServer(Struct, frozen=True):
     def new(cls, address: str, port: int) -> "RunningServer":
         return cls(address, port, os.getpid(), new_token(), new_token())
 
+    def record_in(self, folder: Path) -> Path:
+        return folder / f"{self.address}-{self.port}.json".replace(":", "_")
+
     def keys(self) -> list[ClientKey]:
         owner, chain = (secret_of(self.owner_key),), (secret_of(self.models_key),)
         return [
@@ -48,17 +51,17 @@ class RunningServer(Struct, frozen=True):
 @contextmanager
 def published(server: RunningServer, folder: Path) -> Iterator[Path]:
     """Yields a second file, of one header for `curl -H @FILE`, which keeps the key out of `ps`."""
-    stem = f"{server.address}-{server.port}".replace(":", "_")
-    record, header = folder / f"{stem}.json", folder / f"{stem}.header"
+    record = server.record_in(folder)
+    header = record.with_suffix(".header")
     write_private(header, f"Authorization: Bearer {server.models_key}\n".encode())
     write_private(record, json.encode(server))
-    with record.open("rb") as held:
-        fcntl.flock(held, fcntl.LOCK_EX)
-        try:
-            yield header
-        finally:
-            record.unlink(missing_ok=True)
-            header.unlink(missing_ok=True)
+    # Never closed: the lock ends with the process, which is what `ctl shutdown` waits for.
+    fcntl.flock(os.open(record, os.O_RDONLY), fcntl.LOCK_EX)
+    try:
+        yield header
+    finally:
+        record.unlink(missing_ok=True)
+        header.unlink(missing_ok=True)
 
 
 def running_servers(folder: Path, port: int | None) -> Iterator[RunningServer]:

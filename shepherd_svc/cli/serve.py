@@ -82,8 +82,7 @@ async def _run(home: Home, choices: Choices, listener: socket.socket) -> None:
     async def control(action: str) -> None:
         return await wiring.reload() if action == "reload" else stop.ask()
 
-    # The outer stack holds the server's record until all else is closed, for `ctl shutdown`.
-    async with AsyncExitStack() as outer, AsyncExitStack() as stack:
+    async with AsyncExitStack() as stack, AsyncExitStack() as while_listening:
         stack.push_async_callback(wiring.close)
         await wiring.start()
         listener.listen()  # from here on the port is ours, so its keys can be published
@@ -96,7 +95,7 @@ async def _run(home: Home, choices: Choices, listener: socket.socket) -> None:
         tools = _tools(wiring) if has_api else None
         server = ApiServer(wiring.gateway, tools, guard, Offer(has_api, routes, control))
         wiring.on_reload = lambda: server.use(wiring.gateway, _tools(wiring) if has_api else None)
-        header_file = outer.enter_context(published(running, runtime_dir()))
+        header_file = while_listening.enter_context(published(running, runtime_dir()))
         await server.start(listener)
         for job in (keyring.follow(), wiring.follow_spending(), wiring.follow_config()):
             stack.push_async_callback(_end, _chore(asyncio.create_task(job)))
@@ -119,6 +118,7 @@ async def _run(home: Home, choices: Choices, listener: socket.socket) -> None:
         gc.freeze()
         gc.set_threshold(20_000)
         await stop.wait()
+        await while_listening.aclose()  # the port is about to be anyone's
         sessions_stopping = (
             [hosting.sessions.stop(wiring.config.settings.drain_timeout, stop.again)]
             if hosting

@@ -60,6 +60,7 @@ class Wiring:
         self._meter = Meter(self._ledger, config.settings, lambda: keyring.stored)
         # The last is the one in use. The others still have calls open.
         self._gateways: list[Gateway] = []
+        self._secret_files: list[Path] = []
         self._memories: dict[Path, MemoryFile] = {}
         self._reload_asked = False
 
@@ -80,9 +81,7 @@ class Wiring:
         if settings.memory:
             path = home.memory_file(settings.memory_database)
             memory = self._memories.setdefault(path, MemoryFile(path))
-        return Assistant(
-            self.gateway, settings, home.secrets, home.secret_files(self.config), memory
-        )
+        return Assistant(self.gateway, settings, home.secrets, self._secret_files, memory)
 
     async def reload(self) -> None:
         """Raises if the new configuration is bad. The old one then stays."""
@@ -142,6 +141,7 @@ class Wiring:
             self._for_sessions or assistant.server_tools or assistant.use_tools
         ):
             self._home.memory_file(assistant.memory_database)
+        secret_files = self._home.secret_files(config)  # now, while the file is known to be good
         shared = Shared(settings, self._owners, self._signatures)
         alone = len(config.providers) == 1 and not self._for_sessions
         self.left_out = {}
@@ -159,6 +159,7 @@ class Wiring:
             raise
         router = Router(usable, config.aliases, alone)
         self._gateways.append(Gateway(router, shared, self._meter))
+        self._secret_files = secret_files
         if (settings.host, settings.port) != (
             self.config.settings.host,
             self.config.settings.port,

@@ -1,7 +1,7 @@
 """`shepherd ctl`: talks to this user's own servers, with the key that each has published."""
 
+import fcntl
 import json
-import time
 from contextlib import closing
 from http.client import HTTPConnection, HTTPException
 from typing import Any
@@ -34,12 +34,10 @@ def reload(server: RunningServer) -> None:
 
 
 def shut_down(server: RunningServer) -> None:
-    _call(server, "POST", "/ctl/shutdown")
-    deadline = time.monotonic() + _PATIENCE_SECONDS
-    while server in running_servers(runtime_dir(), server.port):
-        if time.monotonic() > deadline:
-            raise SetupError(f"The server, process {server.pid}, is still finishing its work.")
-        time.sleep(0.05)
+    """Returns when its process has ended."""
+    with server.record_in(runtime_dir()).open("rb") as record:
+        _call(server, "POST", "/ctl/shutdown")
+        fcntl.flock(record, fcntl.LOCK_SH)
 
 
 def _call(server: RunningServer, method: str, path: str) -> dict[str, Any]:

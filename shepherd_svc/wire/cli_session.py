@@ -49,7 +49,7 @@ _FRAME = json.Decoder(_Frame)
 
 
 def _write(prompt: Prompt, _: Target) -> Body:
-    parts = prompt.messages[-1].parts
+    parts = prompt.messages[-1].parts if prompt.messages else []
     text = "\n\n".join([part.text for part in parts if type(part) is Text])
     attachments = [part for part in parts if type(part) is not Text]
     body: Body = {"prompt": text, **({"attachments": attachments} if attachments else {})}

@@ -13,7 +13,8 @@ DETAIL = "The vault door code is kumquat-7731."
 
 
 @pytest.fixture
-def strict(mock):
+def strict(desk, mock):
+    desk.home.configure(disabled_tools=["*_schedule*"])  # the window below is sized for the rest
     provider = Strict(mock, 4096)
     yield provider
     assert not provider.faults

@@ -103,7 +103,8 @@ def test_a_refused_prompt_does_not_spoil_the_next(chat, mock):
     assert mock.last.body["messages"][1:] == [{"role": "user", "content": "Good"}]
 
 
-def test_a_model_that_cannot_see_goes_on_without_the_picture(chat, mock):
+def test_a_model_that_cannot_see_goes_on_without_the_picture(desk, mock):
+    chat = desk.chat("--context-size", 100_000)
     (chat.folder / "p").write_bytes(b"\x89PNG\r\n\x1a\n")
     mock.once(calling(("read", {"path": "p"})), refusal(400, "No images"), Answer())
     events = chat.say("Look")

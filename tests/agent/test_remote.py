@@ -18,7 +18,7 @@ READY = "commands.\n\n>"
 
 
 def test_a_script_hears_only_of_its_own_prompt(desk, mock):
-    server, gate = desk.host(), threading.Event()
+    server, gate = desk.host("--context-size", 100_000), threading.Event()
     mock.once(gated(gate))
     mock.always(echo)
     server.post("/request", {"prompt": "Other", "async": True})

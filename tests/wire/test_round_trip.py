@@ -31,7 +31,9 @@ from shepherd_svc.wire.framing import Framer, payload
 from shepherd_svc.wire.freeform import object_schema
 from shepherd_svc.wire.replies import Progress, Wishes
 
-SERVED = [pytest.param(each, id=name) for name, each in DIALECTS.items() if name != "ollama"]
+SERVED = [
+    pytest.param(each, id=name) for name, each in DIALECTS.items() if name not in ("ollama", "cli")
+]
 
 words = st.text(min_size=1, max_size=12).filter(str.strip)
 values = st.recursive(

@@ -109,7 +109,11 @@ class Hosted:
         self._publish("notice", {"text": "The conversation was cleared."})
 
     async def command(self, line: str) -> str | None:
-        return await self._host.command(self.room, line)
+        before = self.room.session.model
+        output = await self._host.command(self.room, line)
+        if self.room.session.model != before:  # the other viewers' prompts now go there too
+            self.notify(f"The session now uses {self.room.session.model}.")
+        return output
 
     async def stop(self) -> None:
         await self.room.close(to_be_resumed=True)

@@ -57,7 +57,7 @@ class Tui(App[SetupError | None]):
         self._talking: asyncio.Task[None] | None = None
         self._speaking: Reply | Folded | None = None
         self._calls: dict[int, ToolCallFold] = {}
-        self._is_open = True
+        self._is_open, self._is_asking = True, False
 
     async def hold(self) -> int:
         try:
@@ -101,9 +101,8 @@ class Tui(App[SetupError | None]):
             each.collapsed = close
 
     def action_page(self, direction: int) -> None:
-        (self._thread.scroll_page_up if direction < 0 else self._thread.scroll_page_down)(
-            animate=False
-        )
+        lines = direction * (self._thread.size.height - 1)
+        self._thread.scroll_relative(y=lines, animate=False, immediate=True)
 
     def show(self, event: Event) -> None:
         if not self._is_open:
@@ -160,8 +159,10 @@ class Tui(App[SetupError | None]):
                 self._update_status()
                 line = await self._typed.get()
                 self._add(plain(f"> {line}", "prompt"))
+                self._is_asking = True
                 self.call_later(self._update_status)
                 await conversation.take(line)
+                self._is_asking = False
 
     def _leave_with(self, talking: asyncio.Task[None]) -> None:
         if not talking.cancelled() and (error := talking.exception()):
@@ -204,7 +205,7 @@ class Tui(App[SetupError | None]):
             waiting = f", {count} waiting" if (count := self._typed.qsize()) else ""
             state = (
                 f"working{waiting}, Ctrl-C stops"
-                if partner.is_busy
+                if self._is_asking or partner.is_busy
                 else "Ctrl-O unfolds, Ctrl-D leaves"
             )
             self._status.update(

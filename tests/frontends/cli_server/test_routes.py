@@ -350,7 +350,7 @@ def test_ctl(desk):
     desk.home.ok("ctl", "reload")
     desk.home.config.write_text("{")
     assert "not valid JSON" in desk.home.error("ctl", "reload")
-    assert post(one, "Hi").status_code == 200
+    assert post(one, "Hi").json().get("error") is None
 
 
 @pytest.mark.parametrize("stream", [False, True])
