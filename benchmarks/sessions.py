@@ -12,7 +12,7 @@ from benchmarks.gateways import DATA, SHEPHERD, UPSTREAM_KEY, running
 from benchmarks.tables import table
 from shepherd_svc.auth.key_store import KeyDatabase
 from shepherd_svc.auth.keys import ClientKey, new_token, secret_of
-from tests.support.replies import chat_chunk, data
+from tests.support.replies import chat_chunk
 
 _VIEWERS, _DELTAS, _GAP_SECONDS = 1000, 1000, 0.01
 _IDLE_SECONDS = 30
@@ -45,8 +45,8 @@ async def _stamping_model(reader, writer):
     began = time.monotonic()
     for number in range(_DELTAS if length else 0):
         await asyncio.sleep(began + number * _GAP_SECONDS - time.monotonic())
-        writer.write(data(chat_chunk({"content": f"<{time.monotonic_ns()}> "})))
-    writer.write(data(chat_chunk({}, "stop")) + b"data: [DONE]\n\n")
+        writer.write(chat_chunk({"content": f"<{time.monotonic_ns()}> "}))
+    writer.write(chat_chunk({}, "stop") + b"data: [DONE]\n\n")
     writer.close()
 
 

@@ -1,11 +1,13 @@
+import os
 import subprocess
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support.assistant import Desk
+from tests.support.azure import Azure
 from tests.support.replies import DIALECTS
-from tests.support.shepherd import Home, provider
+from tests.support.shepherd import NO_IDENTITY, Home, provider
 from tests.support.upstream import Mock
 
 settings.register_profile(
@@ -16,6 +18,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+os.environ |= NO_IDENTITY
 
 
 @pytest.fixture
@@ -85,3 +88,11 @@ def chat(lasting_chat, mock):
     lasting_chat.command("/clear")
     subprocess.run(["find", lasting_chat.folder, "-mindepth", "1", "-delete"], check=True)
     return lasting_chat
+
+
+@pytest.fixture
+def azure(home):
+    azure = Azure(home.path)
+    home.env |= azure.env
+    yield azure
+    azure.stop()

@@ -15,6 +15,7 @@ from shepherd_svc.backends.redact import Redactor
 from shepherd_svc.config.secrets import SecretStore
 from shepherd_svc.config.settings import AssistantSettings
 from shepherd_svc.memory.memory import Memory, MemoryFile, owners_for
+from shepherd_svc.smcp.servers import McpServers
 from shepherd_svc.system.errors import SetupError
 from shepherd_svc.system.exact import resolved
 from shepherd_svc.system.files import private_dir
@@ -34,7 +35,9 @@ class Assistant:
         secrets: SecretStore,
         secret_files: Iterable[Path],
         memory: MemoryFile | None,
+        mcp: McpServers,
     ) -> None:
+        self.mcp = mcp
         self._memory = memory
         self.gateway = gateway
         self.settings = settings
@@ -82,7 +85,8 @@ class Assistant:
         rights = Rights(
             self.places, self.settings, workspace, home, is_owner=False, shell_network=network
         )
-        return self._toolbox(caller, self.settings, rights, TurnState("API")).adding(self.tools)
+        tools = self.tools + self.mcp.tools(for_owner=caller.key.has("admin"))
+        return self._toolbox(caller, self.settings, rights, TurnState("API")).adding(tools)
 
     def _toolbox(
         self, caller: Caller, settings: AssistantSettings, rights: Rights, turn: TurnState

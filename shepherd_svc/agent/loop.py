@@ -136,10 +136,12 @@ class Agent(Struct, frozen=True):
         async def run(call: ToolCall, earlier: list[asyncio.Task[None]]) -> None:
             if earlier:
                 await asyncio.wait(earlier)
-            self.turn.emit(ToolStarted(call, self.via))
+            tool = toolbox.find(call.name)
+            shown = structs.replace(call, name=tool.name) if tool else call  # not by its alias
+            self.turn.emit(ToolStarted(shown, self.via))
             result = await toolbox.run(call)
             await history.add(Message("user", [result]))
-            self.turn.emit(ToolEnded(call, self.via, result))
+            self.turn.emit(ToolEnded(shown, self.via, result))
 
         if len(calls) == 1:
             return await run(calls[0], [])

@@ -63,6 +63,8 @@ class Line:
         except ChatError as error:
             words = error.message.replace("The provider", f"The server at {self.address}")
             words = words.replace("set ca_bundle_path", "give --ca-bundle")
+            if "closed the connection" in words and self.address.startswith("http:"):
+                words += " If it serves TLS, its address starts with https://."
             raise (SetupError if "certificate" in words else LostError)(words) from None
         if response.status == 200:
             return response

@@ -51,6 +51,9 @@ class Setup(Struct, frozen=True):
     left_out: dict[str, str]
     has_local_tools: bool
 
+    def all_tools(self) -> list[Tool]:
+        return [*self.tools, *self.assistant.mcp.tools(for_owner=True)]
+
 
 class Session:
     def __init__(
@@ -86,7 +89,7 @@ class Session:
 
     def tools(self) -> list[Tool]:
         """Enabled or not."""
-        return [*self.setup.tools, *self.agent(Ask("")).consultants(but=self.provider)]
+        return [*self.setup.all_tools(), *self.agent(Ask("")).consultants(but=self.provider)]
 
     async def clear(self) -> None:
         await self._archive(self.agent(Ask("")))
@@ -103,7 +106,7 @@ class Session:
         origin = TurnState(f"session {self.log.name}", by_person=job is None)
         approver = None if job else self._approver
         toolbox = assistant.owners_toolbox(ask.caller, settings, setup.workspace, approver, origin)
-        toolbox = structs.replace(toolbox, only=job.tools if job else ()).adding(setup.tools)
+        toolbox = structs.replace(toolbox, only=job.tools if job else ()).adding(setup.all_tools())
         usual = _USUAL_SYSTEM
         if toolbox.tools and setup.has_local_tools:
             usual += _ABOUT_TOOLS.format(workspace=setup.workspace)
@@ -122,6 +125,9 @@ class Session:
         """Cancelling it stops the turn, and leaves the session whole."""
         began = time.monotonic()
         self.model = await self._routable(self.model)
+        await self.setup.assistant.mcp.settle()
+        for trouble in self.setup.assistant.mcp.news():
+            self._emit(Notice(trouble))
         agent, outcome, problem, response = self.agent(ask), Outcome.ANSWERED, "", ""
         try:
             with agent.model.gateway.held():

@@ -4,22 +4,24 @@ import asyncio
 import logging
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Protocol
 
 from msgspec import structs
 
 from shepherd_svc.auth.keys import ClientKey, KeySecret
 from shepherd_svc.system.errors import SetupError
-from shepherd_svc.system.files import fingerprint, is_settled
+from shepherd_svc.system.files import is_settled
+from shepherd_svc.system.ticks import next_tick
 
 log = logging.getLogger(__name__)
 
-_POLL_SECONDS = 0.3
-
 
 class KeySource(Protocol):
-    path: Path
+    @property
+    def where(self) -> object: ...
+
+    def mark(self) -> tuple[int, ...]:
+        """Changes when the keys may have, as a file's fingerprint does."""
 
     def read(self) -> list[ClientKey]: ...
 
@@ -47,7 +49,7 @@ class Keyring:
         return next((key for key in keys if not key.expires or key.expires > time.time()), None)
 
     async def refresh(self) -> None:
-        marks = [fingerprint(source.path) for source in self._sources]
+        marks = [source.mark() for source in self._sources]
         if marks != self._seen:
             settled = is_settled(marks)
             problems = await asyncio.to_thread(self._reload)
@@ -59,7 +61,7 @@ class Keyring:
 
     async def follow(self) -> None:
         while True:
-            await asyncio.sleep(_POLL_SECONDS)
+            await next_tick()
             await self.refresh()
 
     def _reload(self) -> set[str]:
@@ -68,7 +70,7 @@ class Keyring:
             try:
                 keys += source.read()
             except (SetupError, OSError) as error:
-                problems.add(f"No key in {source.path} is accepted until it can be read. {error}")
+                problems.add(f"No key in {source.where} is accepted until it can be read. {error}")
         self.stored = len(keys)
         self._by_digest = {
             secret.digest: _as_opened_by(key, secret)

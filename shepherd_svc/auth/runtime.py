@@ -13,6 +13,7 @@ from pathlib import Path
 from msgspec import DecodeError, Struct, json, structs
 
 from shepherd_svc.auth.keys import ClientKey, new_token, secret_of
+from shepherd_svc.system.addresses import in_url
 from shepherd_svc.system.files import write_private
 
 # Who is calling when a loopback server runs with `--auth-mode none`.
@@ -29,13 +30,24 @@ class RunningServer(Struct, frozen=True):
     pid: int
     owner_key: str
     models_key: str
+    # The address that it listens on, which may be all of them.
+    host: str = ""
+    # Its file, if it serves TLS.
+    certificate: str = ""
+    has_sessions: bool = False
 
     def __repr__(self) -> str:
         return f"<server at {self.address}:{self.port}>"  # never its keys
 
     @classmethod
-    def new(cls, address: str, port: int) -> "RunningServer":
-        return cls(address, port, os.getpid(), new_token(), new_token())
+    def new(cls, host: str, port: int, certificate: str, has_sessions: bool) -> "RunningServer":
+        address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        keys = new_token(), new_token()
+        return cls(address, port, os.getpid(), *keys, host, certificate, has_sessions)
+
+    @property
+    def url(self) -> str:
+        return f"http{'s' * bool(self.certificate)}://{in_url(self.address)}:{self.port}"
 
     def record_in(self, folder: Path) -> Path:
         return folder / f"{self.address}-{self.port}.json".replace(":", "_")

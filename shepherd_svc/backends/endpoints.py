@@ -12,7 +12,7 @@ from shepherd_svc.config.presets import PRESETS
 from shepherd_svc.config.providers import Provider
 from shepherd_svc.system.errors import SetupError
 
-_AZURE_HOST = re.compile(r".*\.(openai|services\.ai|cognitiveservices)\.azure\.(com|us|cn)")
+AZURE_HOST = re.compile(r".*\.(openai|services\.ai|cognitiveservices)\.azure\.(com|us|cn)")
 _AZURE_PATH = re.compile(r"(.*?)(?:/openai)?(?:/v1|/deployments/([^/]+))?")
 _AZURE_VERSION = "2024-10-21"
 
@@ -106,7 +106,7 @@ def endpoints_of(provider: Provider) -> Endpoints:
         return Endpoints(url, f"{root}/request{query}", None, f"{root}/status")
     responses = preset.dialect == "openai-responses"
     azure_settings = provider.type == "azure" or provider.deployment_name or provider.api_version
-    azure_address = _AZURE_HOST.fullmatch(url.host or "") or "/openai/deployments/" in root
+    azure_address = AZURE_HOST.fullmatch(url.host or "") or "/openai/deployments/" in root
     if azure_settings or azure_address:
         return _azure(url, root, provider, responses)
     query = f"?{url.raw_query_string}" if url.raw_query_string else ""

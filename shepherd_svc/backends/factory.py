@@ -8,7 +8,8 @@ from msgspec import Struct
 from shepherd_svc.backends.api import ApiBackend
 from shepherd_svc.backends.attempt import Shared
 from shepherd_svc.backends.backend import Backend
-from shepherd_svc.backends.endpoints import endpoints_of
+from shepherd_svc.backends.bearer import by_client_credentials, by_identity
+from shepherd_svc.backends.endpoints import AZURE_HOST, endpoints_of
 from shepherd_svc.backends.link import Link
 from shepherd_svc.backends.local.llamacpp import LlamaCpp, command_of, model_name
 from shepherd_svc.backends.network import reach
@@ -17,7 +18,7 @@ from shepherd_svc.backends.session_server import SessionServer
 from shepherd_svc.chat.errors import ChatError
 from shepherd_svc.config.limits import Limits
 from shepherd_svc.config.presets import PRESETS
-from shepherd_svc.config.providers import Provider
+from shepherd_svc.config.providers import SENSITIVE, Provider
 from shepherd_svc.config.secrets import SecretStore
 from shepherd_svc.config.settings import Settings
 from shepherd_svc.metering.prices import PriceList
@@ -54,8 +55,6 @@ def connect(
             f"This version has no '{provider.type}' backend. Run that server yourself, and reach "
             "its OpenAI API with type openai and its address."
         )
-    if provider.token_url and not provider.api_key:
-        raise SetupError("This version has no OAuth client credentials. Give it an api_key.")
     for rates in (provider.pricing, *provider.pricing.models.values()):
         if (rates.prompt_per_million is None) != (rates.completion_per_million is None):
             log.warning(
@@ -93,9 +92,23 @@ def link_to(
     endpoints = endpoints_of(provider)
     url = endpoints.url
     extra = {name: secrets.resolve(value) for name, value in provider.extra_headers.items()}
-    key = secrets.resolve(provider.api_key or _usual_key(provider, url.host, bool(extra)))
-    upstream = reach(url, provider, settings, has_key=bool(key or extra), as_owner=as_owner)
-    return Link(provider.name, upstream, endpoints, key, extra)
+    bearer, key = None, ""
+    if provider.token_url:
+        bearer = by_client_credentials(provider, secrets.expand(provider.client_secret), settings)
+    elif endpoints.azure and not provider.api_key and _has_identity(provider, url.host or ""):
+        bearer = by_identity(provider)
+    else:
+        key = secrets.resolve(provider.api_key or _usual_key(provider, url.host, bool(extra)))
+    has_key = bool(key or extra or bearer)
+    upstream = reach(url, provider, settings, has_key=has_key, as_owner=as_owner)
+    return Link(provider.name, upstream, endpoints, key, extra, bearer)
+
+
+def _has_identity(provider: Provider, host: str) -> bool:
+    """Unless it is asked for, the machine's token goes to Azure's own hosts alone."""
+    has_other_key = any(map(SENSITIVE.search, provider.extra_headers))
+    is_azures = AZURE_HOST.fullmatch(host) and provider.base_url.startswith("https:")
+    return bool(provider.identity or (is_azures and not has_other_key))
 
 
 def _usual_key(provider: Provider, host: str | None, has_headers: bool) -> str:

@@ -22,6 +22,7 @@ from shepherd_svc.chat.errors import ChatError, Fault
 from shepherd_svc.config.settings import Settings
 
 Headers = dict[bytes, bytes]
+Trust = ssl.SSLContext | aiohttp.Fingerprint | bool
 
 _MOST_HEAD_BYTES = 256 * 1024
 # How a read of each length starts if it is exactly one HTTP chunk. Nearly every read of a stream
@@ -211,7 +212,7 @@ class Upstream:
         connector: aiohttp.BaseConnector,
         settings: Settings,
         *,
-        tls: ssl.SSLContext | bool = True,
+        tls: Trust = True,
         proxy: URL | None = None,
         greet: Callable[[str], bytes] | None = None,
     ) -> None:
@@ -297,9 +298,17 @@ def _unreachable(error: Exception) -> ChatError:
     """Names the cause in our own words: aiohttp's may quote a proxy's password."""
     if isinstance(error, TimeoutError):
         return _outage("did not accept a connection in time (connect_timeout)", status=504)
+    if isinstance(error, aiohttp.ServerFingerprintMismatch):
+        return _outage(
+            f"has a certificate whose fingerprint is {error.got.hex()}, not the pinned one. If the "
+            "server itself prints that one, pin it instead"
+        )
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
         cause = getattr(error.certificate_error, "verify_message", "it is not trusted")
-        return _outage(f"has a bad certificate: {cause}. For a private CA, set ca_bundle_path")
+        return _outage(
+            f"has a bad certificate: {cause}. For a private CA, set ca_bundle_path; for a Shepherd "
+            "with --tls, give its --fingerprint"
+        )
     if isinstance(error, aiohttp.ClientHttpProxyError):
         return _outage(f"can't be reached: the HTTP proxy answered {error.status}")
     if isinstance(error, aiohttp.ClientProxyConnectionError):

@@ -8,6 +8,7 @@ from contextlib import suppress
 from email.utils import parsedate_to_datetime
 
 from shepherd_svc import __version__
+from shepherd_svc.backends.bearer import Bearer
 from shepherd_svc.backends.endpoints import Endpoints
 from shepherd_svc.backends.http import Headers, Request, Response, Upstream
 from shepherd_svc.backends.redact import Redactor
@@ -29,14 +30,23 @@ _LONGEST_ERROR = 1024 * 1024
 
 class Link:
     def __init__(
-        self, name: str, upstream: Upstream, endpoints: Endpoints, key: str, extra: dict[str, str]
+        self,
+        name: str,
+        upstream: Upstream,
+        endpoints: Endpoints,
+        key: str,
+        extra: dict[str, str],
+        bearer: Bearer | None = None,
     ) -> None:
+        self._bearer = bearer
+        self._token = ""
         self._name = name
         self._upstream = upstream
         self._key = key
         self._extra = extra
         secret_values = [value for header, value in extra.items() if SENSITIVE.search(header)]
-        self.redactor = Redactor([key, *(value.split()[-1] for value in secret_values if value)])
+        self._secrets = [key, *(value.split()[-1] for value in secret_values if value)]
+        self.redactor = Redactor(self._secrets)
         # A Microsoft Entra token, unlike an Azure key, is a bearer token.
         entra = endpoints.azure and key.startswith("eyJ")
         self.lines = self.lines_with_key_in("Authorization" if entra else endpoints.key_header)
@@ -52,7 +62,20 @@ class Link:
 
     def request(self, request: Request, hops: int) -> Awaitable[Response]:
         request.lines += b"x-shepherd-hops: %d\r\n" % (hops + 1)
+        if self._bearer:
+            return self._with_token(request, self._bearer)
         return self._upstream.request(request)
+
+    async def _with_token(self, request: Request, bearer: Bearer) -> Response:
+        if (token := await bearer.token()) != self._token:
+            # Calls with the last one may still be open.
+            self.redactor.hide([*self._secrets, self._token, token])
+            self._token = token
+        request.lines += b"authorization: Bearer %b\r\n" % token.encode()
+        response = await self._upstream.request(request)
+        if response.status == 401:
+            bearer.was_refused(token)
+        return response
 
     def passed_on(self, headers: Headers) -> bytes:
         lines = [
@@ -78,7 +101,9 @@ class Link:
         # The provider's words may quote part of the key, so they stay in our log.
         log.error("Provider '%s' refused our key: %s", self._name, error.message[:300])
         cause = (
-            "refused the gateway's key" if self._key else "wants a key, and the gateway has none"
+            "refused the gateway's key"
+            if self._key or self._bearer
+            else "wants a key, and the gateway has none"
         )
         return ChatError(
             Fault.PROVIDER_AUTH,

@@ -1,5 +1,6 @@
 """How a provider's server is reached: the proxy, the trusted CAs, and a local chain's key."""
 
+import asyncio
 import os
 import socket
 import ssl
@@ -11,7 +12,7 @@ from aiohttp.abc import ResolveResult
 from yarl import URL
 
 from shepherd_svc.auth.runtime import running_servers
-from shepherd_svc.backends.http import Upstream
+from shepherd_svc.backends.http import Trust, Upstream
 from shepherd_svc.config.providers import Provider
 from shepherd_svc.config.settings import Settings
 from shepherd_svc.system.addresses import is_loopback
@@ -24,10 +25,15 @@ _IDLE_SECONDS = 60
 def reach(
     url: URL, provider: Provider, settings: Settings, *, has_key: bool, as_owner: bool = False
 ) -> Upstream:
-    tls, proxy = _trust(provider), proxy_for(url)
+    tls: Trust = _trust(provider)
+    proxy = proxy_for(url)
     # With no key of its own, a provider on this machine may be another Shepherd of this user's.
     local = not (has_key or proxy) and is_loopback(url.host)
     chain = _LocalChain(url.port or 0, as_owner) if local else None
+    if provider.fingerprint and url.origin() == URL(provider.base_url).origin():
+        tls = aiohttp.Fingerprint(bytes.fromhex(provider.pin))
+    elif chain and (own := chain.certificate()):
+        tls = own
     connector = aiohttp.TCPConnector(
         limit=0,  # the keys' limits bound the calls; a queue here would only hide them
         keepalive_timeout=_IDLE_SECONDS,
@@ -89,6 +95,10 @@ class _LocalChain(aiohttp.ThreadedResolver):
         self._port = port
         self._as_owner = as_owner
 
+    def certificate(self) -> "_OwnCertificate | None":
+        servers = running_servers(runtime_dir(), self._port)
+        return _OwnCertificate(self._port) if any(each.certificate for each in servers) else None
+
     def greet(self, peer: str) -> bytes:
         for server in running_servers(runtime_dir(), self._port):
             if server.address == peer:
@@ -103,3 +113,16 @@ class _LocalChain(aiohttp.ThreadedResolver):
         servers = running_servers(runtime_dir(), self._port)
         recorded = next((each.address for each in servers if is_loopback(each.address)), host)
         return await super().resolve(recorded, port, family)
+
+
+class _OwnCertificate(aiohttp.Fingerprint):
+    """Accepts whichever certificate this user's own server has, for as long as it has the port."""
+
+    def __init__(self, port: int) -> None:
+        super().__init__(bytes(32))
+        self._port = port
+
+    def check(self, transport: asyncio.Transport) -> None:
+        peer = transport.get_extra_info("peername")[0]
+        if all(each.address != peer for each in running_servers(runtime_dir(), self._port)):
+            super().check(transport)

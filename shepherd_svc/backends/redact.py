@@ -1,5 +1,6 @@
 """Takes a provider's credentials out of whatever it sends back."""
 
+import json
 import re
 from collections.abc import Iterable
 from urllib.parse import quote
@@ -16,10 +17,14 @@ _RUN = 12
 
 class Redactor:
     def __init__(self, secrets: Iterable[str]) -> None:
+        self.hide(secrets)
+
+    def hide(self, secrets: Iterable[str]) -> None:
+        """These, and no longer any others."""
         secrets = sorted({each for each in secrets if len(each) >= _SHORTEST_IN_ERRORS}, key=len)
-        self._in_errors = _spellings(secrets[::-1])
+        self._in_errors = spellings(secrets[::-1])
         long = [each for each in secrets if len(each) >= _SHORTEST_IN_ANSWERS]
-        self.in_answers = _spellings(
+        self.in_answers = spellings(
             [each for each in long[::-1] if not _PLACEHOLDER.fullmatch(each)]
         )
 
@@ -41,11 +46,18 @@ class Redactor:
         return data
 
 
-def _spellings(secrets: list[str]) -> tuple[bytes, ...]:
+def spellings(secrets: list[str]) -> tuple[bytes, ...]:
     """Each secret as it is, inside a URL, and as JSON encoders escape it."""
     found = []
     for secret in secrets:
         in_json = secret.replace("\\", "\\\\").replace('"', '\\"')
         dotnet = in_json.replace("+", "\\u002B")
-        found += [secret, quote(secret, safe=""), in_json, in_json.replace("/", "\\/"), dotnet]
+        found += [
+            json.dumps(secret)[1:-1],
+            secret,
+            quote(secret, safe=""),
+            in_json,
+            in_json.replace("/", "\\/"),
+            dotnet,
+        ]
     return tuple(spelling.encode() for spelling in dict.fromkeys(found))

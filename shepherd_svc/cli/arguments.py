@@ -1,22 +1,25 @@
 """Rewrites the spellings that users know into the one that the parser knows."""
 
+import re
+from itertools import pairwise
+
 import click
 
-from shepherd_svc.cli.cpp_flags import explain_command
 from shepherd_svc.system.errors import SetupError, nearest, unknown
 
+_ADDING_A_SERVER = (("mcp", "add"), ("smcp", "add"))
 _WITHOUT_NAMES = ("ctl", "engine", "memory")
-_LISTED_WHEN_BARE = ("alias", "apikey", "sched", "session", "tools")
+_LISTED_WHEN_BARE = ("alias", "apikey", "mcp", "smcp", "sched", "secret", "session", "tools")
 
 
 def rewritten(arguments: list[str], root: click.Group) -> list[str]:
     """A flag that picks files may stand anywhere, and a name may come before its action."""
-    config, words = _without(arguments, "-c", "--config")
-    for flag in ("--memory-db", "--scheduler"):
-        given, words = _without(words, flag)
-        config += given
-    if words and (advice := explain_command(words[0])):
-        raise SetupError(advice)
+    config, words = _without(_command_set_apart(arguments), "-c", "--config")
+    for flag in ("--memory-db", "--scheduler", "--kv", "--apikey-store", "--identity"):
+        # `provider add` has an --identity of its own.
+        if flag != "--identity" or words[:1] != ["provider"] or "add" not in words:
+            given, words = _without(words, flag)
+            config += given
     if words[:1] == ["help"]:
         return [*words[1:2], "--help"]
     group = root.commands.get(words[0]) if words else None
@@ -24,6 +27,24 @@ def rewritten(arguments: list[str], root: click.Group) -> list[str]:
         return config + words
     actions = [name for name, command in group.commands.items() if not command.hidden]
     return [*config, words[0], *_action_first(words[0], actions, words[1:])]
+
+
+def _command_set_apart(arguments: list[str]) -> list[str]:
+    """In `mcp add NAME COMMAND ARGS`, all but our own settings is the command's, -c and -h too."""
+    adding = [n for n, pair in enumerate(pairwise(arguments)) if pair in _ADDING_A_SERVER]
+    if not adding:
+        return arguments
+    ours, rest, theirs = arguments[: adding[0] + 2], arguments[adding[0] + 2 :], list[str]()
+    while rest and (word := rest.pop(0)) != "--":
+        flag, _, value = word.partition("=")
+        has_begun = len(theirs) > 1 and "://" not in theirs[1]
+        is_variable = flag in ("-e", "--env") and re.match(r"\w+=", value or "".join(rest[:1]))
+        if is_variable or flag in ("--cred", "--owner-only") or (word[:1] == "-" and not has_begun):
+            takes_next = "=" not in word and flag not in ("--owner-only", "-h", "--help")
+            ours += [word, *([rest.pop(0)] if takes_next and rest else [])]
+        else:
+            theirs.append(word)
+    return [*ours, "--", *theirs, *rest]
 
 
 def _without(arguments: list[str], *flags: str) -> tuple[list[str], list[str]]:

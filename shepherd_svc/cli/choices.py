@@ -90,10 +90,13 @@ class Choices:
     def config(self) -> Config:
         """As the file stands now."""
         file, given = self._home.config, self._given
-        if given.get("config") and not file.path.exists():
+        if given.get("config", "msi") != "msi" and not file.path.exists():
             raise SetupError(f"There is no config file {file.path}.")
         config = file.load()
         settings = structs.replace(config.settings, **_fields(Settings, given))
+        mode = given.get("auth_mode", config.shared.auth_mode).lower()
+        if mode == "msi" and not settings.apikey_store:  # the early C++ Shepherd's way to say so
+            settings = structs.replace(settings, apikey_store="msi://")
         providers = _providers(config.providers, given)
         if not providers and self._last_resort:
             providers = [self._last_resort()]
@@ -105,7 +108,9 @@ class Choices:
             )
         rules = {"disabled_tools": config.assistant.disabled_tools + self.tool_rules}
         assistant = structs.replace(config.assistant, **_fields(AssistantSettings, given) | rules)
-        return structs.replace(config, settings=settings, assistant=assistant, providers=providers)
+        wants_mcp = "nomcp" not in given and assistant.disabled_tools[-1:] != ["*"]
+        mcp_servers = config.mcp_servers if wants_mcp else []
+        return Config(settings, assistant, config.shared, providers, config.aliases, mcp_servers)
 
 
 def _providers(saved: list[Provider], given: dict[str, Any]) -> list[Provider]:
@@ -137,8 +142,6 @@ def _fields(kind: type[Struct], given: dict[str, Any]) -> dict[str, Any]:
 def _keyless(given: dict[str, Any]) -> bool:
     """Only the flag can turn keys off. Old C++ configs say "none" without anyone choosing it."""
     mode: str = given.get("auth_mode", "json").lower()
-    if mode == "msi":
-        raise SetupError("--auth-mode msi is the C++ Shepherd's. Use `shepherd apikey add`.")
-    if mode not in ("json", "none"):
+    if mode not in ("json", "none", "msi"):
         raise unknown("--auth-mode", mode, ("json", "none"))
     return mode == "none"

@@ -23,7 +23,7 @@ Decorator = Callable[[Command], Command]
 json_option = option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 # Flags of `shepherd` itself that hold for its subcommands too.
-FILE_FLAGS = ("config", "apikey_store", "memory_database", "scheduler")
+FILE_FLAGS = ("config", "apikey_store", "memory_database", "scheduler", "kv", "identity")
 
 # Lets a value begin with a dash, as -1 does.
 TAKES_ANY_VALUE = {"ignore_unknown_options": True}
@@ -42,6 +42,8 @@ PROVIDER_OPTIONS = (
     option("--deployment-name", metavar="NAME", help="Azure's deployment."),
     option("--api-version", metavar="DATE", help="Azure's api-version."),
     option("--ca-bundle", "ca_bundle_path", type=FILE, metavar="FILE", help="Also trust this CA."),
+    option("--fingerprint", metavar="SHA256", help="Accept this certificate and no other."),
+    option("--identity", metavar="ID", help="Azure managed identity: system, or a client id."),
     option("-k", "--insecure", is_flag=True, help="Skip the check of its certificate."),
     option("--context-size", metavar="N", help="The model's window."),
     option("--max-tokens", metavar="N", help="For requests that set none."),
@@ -86,16 +88,16 @@ def live() -> "Live | None":
 def home() -> "Home":
     from shepherd_svc.commands.home import Home
 
-    chosen = root_flag("config")
-    if chosen in ("msi", "vault"):
+    chosen = root_flag("config") or ""
+    if chosen == "vault":
         raise SetupError(
-            f"--config {chosen} is the C++ Shepherd's. Use --config FILE, with the provider's key "
-            "as ${VAR} or ${file:PATH}."
+            "--config vault is the C++ Shepherd's. Have HashiCorp's agent write a file, and use "
+            "--config FILE or ${file:PATH}."
         )
-    writes = click.get_current_context().info_name in ("add", "create", "set")
-    if chosen and not writes and not user_path(chosen).exists():
+    writes = click.get_current_context().info_name in ("add", "create", "set", "import")
+    if chosen not in ("", "msi") and not writes and not user_path(chosen).exists():
         raise SetupError(f"There is no config file {chosen}.")
-    return Home(user_path(chosen) if chosen else None)
+    return Home(chosen, root_flag("kv") or "", root_flag("identity") or "")
 
 
 def provider_fields(flags: Mapping[str, Any]) -> dict[str, Any]:
@@ -118,14 +120,18 @@ def provider_fields(flags: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def ask_for_key() -> str:
+    return ask_for_secret("API key").strip()
+
+
+def ask_for_secret(what: str) -> str:
     if (session := live()) and not session.has_terminal:
-        raise SetupError("A key can't be asked for here. Use the subcommand, or give '${VAR}'.")
+        raise SetupError("A secret can't be asked for here. Use the subcommand, or give '${VAR}'.")
     if sys.stdin.isatty():
-        return str(click.prompt("API key", hide_input=True, err=True))
-    key = sys.stdin.buffer.read().decode("utf-8-sig", errors="replace").strip()
-    if not key:
-        raise SetupError("Standard input held no key.")
-    return key
+        return str(click.prompt(what, hide_input=True, err=True))
+    text = sys.stdin.buffer.read().decode("utf-8-sig", errors="replace").rstrip("\r\n")
+    if not text.strip():
+        raise SetupError(f"Standard input held no key or value. ({what})")
+    return text
 
 
 def show_record(record: Mapping[str, Any], as_json: bool) -> None:

@@ -2,11 +2,12 @@
 
 import io
 import os
+import re
 import sys
 
 import click
 
-from shepherd_svc.cli import ctl, engine
+from shepherd_svc.cli import ctl, engine, pair
 from shepherd_svc.cli.arguments import rewritten
 from shepherd_svc.cli.problems import problem_of
 from shepherd_svc.cli.root import shepherd
@@ -14,7 +15,9 @@ from shepherd_svc.cli.subcommands import SUBCOMMANDS
 from shepherd_svc.system.errors import SetupError
 from shepherd_svc.system.terminal import printable
 
-for command in (*SUBCOMMANDS, engine.group, ctl.group):
+_LEADS_TO_A_SECRET = re.compile(r"api.key|^(client_)?secret$|^s?mcp$")
+
+for command in (*SUBCOMMANDS, engine.group, ctl.group, pair.pair):
     shepherd.add_command(command)
 
 
@@ -22,7 +25,7 @@ def main() -> None:
     arguments = sys.argv[1:]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a locale may lack a name's letters
-    if any("api-key" in word or "api_key" in word for word in arguments):
+    if any(map(_LEADS_TO_A_SECRET.search, arguments)):
         from setproctitle import setproctitle
 
         setproctitle("shepherd")  # takes the key out of `ps`

@@ -208,6 +208,11 @@ _THE_SERVERS = {
     "temperature": "--temperature",
     "reasoning": "--reasoning",
     "norag": "--norag",
+    "nomcp": "--nomcp",
+    "model": "--model",
+    "top_p": "--top-p",
+    "top_k": "--top-k",
+    "context_size": "--context-size",
 }
 
 

@@ -50,7 +50,7 @@ def add(name: str, kind: str | None, **flags: Any) -> None:
     if fields.setdefault("type", kind or usual) != (kind or fields["type"]):
         raise SetupError(f"The type is given as both {kind} and {fields['type']}. Give it once.")
     can_ask = session.has_terminal if (session := live()) else sys.stdin.isatty()
-    if "api_key" not in fields and can_ask and wants_key(fields["type"]):
+    if fields.keys().isdisjoint(("api_key", "identity")) and can_ask and wants_key(fields["type"]):
         typed = click.prompt("API key (Enter for none)", "", hide_input=True, show_default=False)
         fields |= {"api_key": typed} if typed else {}
     added = add_provider(home(), name, fields)
@@ -92,7 +92,7 @@ def set_field(name: str, field: str, value: str | None) -> None:
     from shepherd_svc.commands.providers import change_provider, field_name
 
     field = field_name(field)
-    if field == "api_key" and value in (None, "-"):
+    if field in ("api_key", "client_secret") and value in (None, "-"):
         value = ask_for_key()
     if value is None:
         raise SetupError(f"Give a value: `shepherd provider {name} set {field} VALUE`.")

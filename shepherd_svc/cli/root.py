@@ -26,6 +26,9 @@ _ADDRESS = (
 
 _SERVER = (
     *_ADDRESS,
+    option("--tls", is_flag=True, help="Serve HTTPS with a certificate that Shepherd makes."),
+    option("--ssl-cert", metavar="FILE", help="Serve HTTPS with this PEM certificate."),
+    option("--ssl-key", metavar="FILE", help="Its key."),
     option("--auth-mode", metavar="MODE", help="json (keys), or none on a loopback address."),
     option("--use-tools", is_flag=True, help="Run tools inside chat requests, for granted keys."),
     option("--show-tool-calls", metavar="BOOL", help="Echo those calls in the reply (true)."),
@@ -62,6 +65,7 @@ _TOOLS = (
     option("--memory-db", "memory_database", metavar="FILE", help="Keep memory in this file."),
     option("--nomemory", is_flag=True, help="Recall nothing unasked."),
     option("--norag", is_flag=True, help="Never open the memory database."),
+    option("--nomcp", is_flag=True, help="Start no MCP or SMCP server."),
     option("--nosched", is_flag=True, help="Run no schedules, and offer no tools for them."),
     option("--scheduler", metavar="SET", help="Use this set of schedules (default)."),
     option("--truncate", "truncate_limit", metavar="N", help="Tokens shown of one tool result."),
@@ -77,10 +81,11 @@ _TOOLS = (
 @option("--server", "--apiserver", is_flag=True, help="Run the gateway.")
 @option("--cliserver", is_flag=True, help="Serve one lasting session, and run the schedules.")
 @with_options(_SERVER)
-@option("--apikey-store", metavar="URI", help="A C++ key file, as file:///PATH.")
+@option("--apikey-store", metavar="URI", help="More keys: file:///PATH, or msi:// for the vault's.")
 @option("--log-format", metavar="FORM", help="text or json.")
 @option("--log-level", metavar="LEVEL", help="debug logs each call.")
-@option("-c", "--config", metavar="FILE", help="Use this config.json.")
+@option("-c", "--config", metavar="FILE", help="Use this config.json, or msi for the vault's.")
+@option("--kv", metavar="VAULT", help="An Azure Key Vault, by name or URL.")
 @option("-p", "--provider", metavar="NAME", help="Use this saved provider.")
 @option("--list-models", is_flag=True, help="Print the models and exit.")
 @with_options(PROVIDER_OPTIONS)

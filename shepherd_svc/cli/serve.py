@@ -2,31 +2,25 @@
 
 import asyncio
 import gc
-import json
 import logging
-import shlex
 import signal
 import socket
 from contextlib import AsyncExitStack, suppress
-from ipaddress import ip_address
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import uvloop
 
-from shepherd_svc import __version__
 from shepherd_svc.auth.keyring import Keyring
 from shepherd_svc.auth.runtime import ANYONE, RunningServer, published
-from shepherd_svc.backends.routing import Router
 from shepherd_svc.chat.errors import ChatError
+from shepherd_svc.cli.banner import Banner
 from shepherd_svc.cli.choices import Choices
 from shepherd_svc.cli.wiring import Wiring
 from shepherd_svc.commands.home import Home
-from shepherd_svc.config.presets import USUAL_MODELS
 from shepherd_svc.frontends.api_server.guard import Guard
 from shepherd_svc.frontends.api_server.server import ApiServer, Offer
 from shepherd_svc.system import logs
-from shepherd_svc.system.addresses import in_url, is_loopback
+from shepherd_svc.system.addresses import is_loopback
 from shepherd_svc.system.errors import SetupError
 from shepherd_svc.system.listen import allow_many_connections, bind
 from shepherd_svc.system.paths import runtime_dir
@@ -34,6 +28,7 @@ from shepherd_svc.system.terminal import printable
 
 if TYPE_CHECKING:
     from shepherd_svc.frontends.api_server.tools import ServerTools
+    from shepherd_svc.system.certificates import Certificate
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +38,11 @@ def serve(home: Home, choices: Choices) -> None:
     settings = config.settings
     logs.configure(settings.log_format, settings.log_level)
     allow_many_connections()
+    certificate = None
+    if files := home.certificate_files(settings, make=settings.tls):
+        from shepherd_svc.system.certificates import Certificate
+
+        certificate = Certificate(*files)
     with bind(settings.host, settings.port) as listener:
         if choices.keyless and not is_loopback(listener.getsockname()[0]):
             raise SetupError(
@@ -50,7 +50,7 @@ def serve(home: Home, choices: Choices) -> None:
                 "--host, or leave out --auth-mode and give clients keys: `shepherd apikey add`."
             )
         with suppress(asyncio.CancelledError):  # stopped before it had started
-            uvloop.run(_run(home, choices, listener))
+            uvloop.run(_run(home, choices, listener, certificate))
 
 
 def list_models(home: Home, choices: Choices) -> None:
@@ -68,9 +68,12 @@ def list_models(home: Home, choices: Choices) -> None:
     uvloop.run(listing())
 
 
-async def _run(home: Home, choices: Choices, listener: socket.socket) -> None:
+async def _run(
+    home: Home, choices: Choices, listener: socket.socket, certificate: "Certificate | None"
+) -> None:
     address, port = listener.getsockname()[:2]
-    running = RunningServer.new({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address), port)
+    certificate_file = str(certificate.path) if certificate else ""
+    running = RunningServer.new(address, port, certificate_file, choices.has("cliserver"))
     keyring, stop = Keyring(running.keys()), _Stop()
     guard = Guard(keyring, loopback=is_loopback(address), keyless=choices.keyless)
     has_api = choices.has("server") or not choices.has("cliserver")
@@ -93,27 +96,19 @@ async def _run(home: Home, choices: Choices, listener: socket.socket) -> None:
             hosting = Hosting(home, choices, wiring, keyring, port)
             routes = await hosting.start(stack)
         tools = _tools(wiring) if has_api else None
-        server = ApiServer(wiring.gateway, tools, guard, Offer(has_api, routes, control))
+        offer = Offer(has_api, routes, control, wiring.status)
+        server = ApiServer(wiring.gateway, tools, guard, offer)
         wiring.on_reload = lambda: server.use(wiring.gateway, _tools(wiring) if has_api else None)
         header_file = while_listening.enter_context(published(running, runtime_dir()))
-        await server.start(listener)
-        for job in (keyring.follow(), wiring.follow_spending(), wiring.follow_config()):
-            stack.push_async_callback(_end, _chore(asyncio.create_task(job)))
+        await server.start(listener, certificate.context if certificate else None)
+        jobs = [keyring.follow, wiring.follow_spending, wiring.follow_config, wiring.follow_vaults]
+        for job in [*jobs, certificate.follow] if certificate else jobs:
+            stack.push_async_callback(_end, _chore(asyncio.create_task(job())))
         for task in hosting.chores if hosting else ():
             _chore(task)
-        url, router = f"http://{in_url(running.address)}:{port}", wiring.gateway.router
-        served = _served(router) if has_api or not hosting else hosting.served()
-        print(f"Shepherd {__version__} is serving {served} at {url}\n{_reach(address)}")
-        if choices.keyless:
-            print("It asks for no key: any user or program on this machine can call it.")
-        elif not keyring.stored:
-            grant = " --grant session" if hosting else ""
-            print(f"No client has a key yet. Make one with: shepherd apikey add NAME{grant}")
-        if tools:
-            print("Tools are for the keys that have them: shepherd apikey set NAME --grant tools")
-        attach = [f"  shepherd --backend cli --api-base {url}"] if hosting else []
-        call = [_example(url, header_file, router)] if has_api else []
-        print("Try it:", *attach, *call, sep="\n", flush=True)
+        banner = Banner(running, header_file, wiring.gateway.router if has_api else None)
+        banner.session = hosting.served() if hosting else ""
+        print(banner.text(choices.keyless, bool(keyring.stored), bool(tools)), flush=True)
         # What start-up made lives for ever, and requests leave almost no cycles.
         gc.freeze()
         gc.set_threshold(20_000)
@@ -172,30 +167,3 @@ def _report_end(chore: asyncio.Task[None]) -> None:
     if not chore.cancelled():
         log.error("Stopping, because a background task failed: %r", chore.exception())
         signal.raise_signal(signal.SIGTERM)
-
-
-def _reach(address: str) -> str:
-    if is_loopback(address):
-        return "It is reachable from this machine only. For others, add --host 0.0.0.0"
-    where = "every address of this machine" if ip_address(address).is_unspecified else address
-    return f"Other machines can reach it on {where}, over plain HTTP."
-
-
-def _served(router: Router) -> str:
-    return ", ".join(
-        f"{name} ({printable(each.model)})" if each.model else name
-        for name, each in router.providers.items()
-    )
-
-
-def _example(url: str, header_file: Path, router: Router) -> str:
-    curl = f"  curl -sS -H {shlex.quote(f'@{header_file}')} {url}"
-    default = router.default
-    model = default.model or USUAL_MODELS.get(default.host)
-    if model is None:
-        return f"{curl}/v1/models"
-    if not router.sole:
-        model = default.provider.name if default.model else f"{default.provider.name}/{model}"
-    messages = [{"role": "user", "content": "Say hello in one short sentence."}]
-    body = shlex.quote(json.dumps({"model": model, "messages": messages}))
-    return f"{curl}/v1/chat/completions -H 'Content-Type: application/json' -d {body}"

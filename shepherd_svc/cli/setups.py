@@ -1,5 +1,6 @@
 """Keeps sessions on the configuration as it stands."""
 
+import asyncio
 import logging
 from collections.abc import Callable
 from contextlib import AsyncExitStack
@@ -57,7 +58,7 @@ class Setups:
         self._upstream_tools = await remote_tools(link, f"{root or '/v1'}/tools")
 
     def _setup(self) -> Setup:
-        assistant = self._wiring.assistant()
+        assistant = self._wiring.assistant(with_mcp=self._upstream_tools is None)
         tools = assistant.tools
         if self._upstream_tools is not None:
             # What this session evicts is in this machine's memory.
@@ -87,9 +88,10 @@ async def terminal_setups(
     wiring = Wiring(home, choices.for_terminal, Keyring(()), for_sessions=True)
     stack.push_async_callback(wiring.close)
     # The turn's own error says the same, and says it better.
-    for chatty in ("backends.gateway", "backends.link"):
+    for chatty in ("backends.gateway", "backends.link", "smcp"):
         logging.getLogger(f"shepherd_svc.{chatty}").setLevel(logging.CRITICAL)
     await wiring.start()
+    stack.callback(asyncio.create_task(wiring.follow_vaults()).cancel)
     setups = Setups(home, choices, wiring, notify)
     if choices.has("server_tools"):
         earlier = wiring.gateway.router.providers.get((resumed or "").partition("/")[0])

@@ -150,6 +150,8 @@ def _interruptible() -> Iterator[None]:
 @option("--apikey-store", hidden=True)
 @option("--memory-database", "--memory-db", hidden=True)
 @option("--scheduler", hidden=True)
+@option("--kv", hidden=True)
+@option("--identity", hidden=True)
 def slash(**_: str | None) -> None:
     pass
 

@@ -1,5 +1,6 @@
 """`shepherd tools`."""
 
+import re
 from typing import Any
 
 import click
@@ -22,7 +23,8 @@ def list_tools(as_json: bool) -> None:
     rows = _rows()
     if not as_json:
         rows = [
-            row | {"description": row["description"].split(". ")[0].rstrip(".")} for row in rows
+            row | {"description": re.split(r"\.\s|\.$|\n", row["description"].strip())[0]}
+            for row in rows
         ]
     show_table(rows, ("name", "enabled", "description"), as_json, "There are no tools.")
 

@@ -3,10 +3,12 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from operator import attrgetter
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from shepherd_svc.auth.keyring import Keyring
+from shepherd_svc.auth.keys import ClientKey
 from shepherd_svc.auth.owners import Owners
 from shepherd_svc.backends.attempt import Shared
 from shepherd_svc.backends.factory import Connected, connect
@@ -21,15 +23,17 @@ from shepherd_svc.metering.meter import Meter
 from shepherd_svc.system import logs
 from shepherd_svc.system.errors import SetupError
 from shepherd_svc.system.files import fingerprint
+from shepherd_svc.system.ticks import next_tick
 
 if TYPE_CHECKING:
     from shepherd_svc.agent.assistant import Assistant
     from shepherd_svc.memory.memory import MemoryFile
+    from shepherd_svc.smcp.servers import McpServers
 
 log = logging.getLogger(__name__)
 
-_WATCH_SECONDS = 0.4
-_CATCH_UP_SECONDS = 2
+_CATCH_UP_TICKS = 5
+_LISTENER = attrgetter("host", "port", "tls", "ssl_cert", "ssl_key")
 
 
 class Wiring:
@@ -61,8 +65,12 @@ class Wiring:
         # The last is the one in use. The others still have calls open.
         self._gateways: list[Gateway] = []
         self._secret_files: list[Path] = []
+        self._mcp: McpServers | None = None
         self._memories: dict[Path, MemoryFile] = {}
         self._reload_asked = False
+        # The last reload failed.
+        self.is_behind = False
+        self._refreshing = asyncio.Lock()
 
     @property
     def gateway(self) -> Gateway:
@@ -73,21 +81,31 @@ class Wiring:
         await self._keyring.refresh()
         await self._meter.catch_up()
 
-    def assistant(self) -> "Assistant":
+    def assistant(self, *, with_mcp: bool = True) -> "Assistant":
+        """The first one starts the MCP servers."""
         from shepherd_svc.agent.assistant import Assistant
         from shepherd_svc.memory.memory import MemoryFile
+        from shepherd_svc.smcp.servers import McpServers
 
         home, settings, memory = self._home, self.config.assistant, None
         if settings.memory:
             path = home.memory_file(settings.memory_database)
             memory = self._memories.setdefault(path, MemoryFile(path))
-        return Assistant(self.gateway, settings, home.secrets, self._secret_files, memory)
+        if with_mcp and not self._mcp:
+            self._mcp = McpServers()
+            self._follow_mcp()
+        mcp = self._mcp or McpServers()
+        return Assistant(self.gateway, settings, home.secrets, self._secret_files, memory, mcp)
 
     async def reload(self) -> None:
         """Raises if the new configuration is bad. The old one then stays."""
         async with self._reloading:
-            self._reload_asked, self._marks = False, self._fingerprints()
+            self._reload_asked = False
+            await self._refresh_vaults()
+            self._marks, self.is_behind = self._fingerprints(), True
             await self._build(await asyncio.to_thread(self._choose))
+            self.is_behind = False
+            self._follow_mcp()
             self.on_reload()
             await self._retire_the_idle()
 
@@ -103,7 +121,7 @@ class Wiring:
         """Reloads on request, or once an edit has been left alone for a moment."""
         latest = self._marks
         while True:
-            await asyncio.sleep(_WATCH_SECONDS)
+            await next_tick()
             before, latest = latest, self._fingerprints()
             if self._reload_asked or self._marks != latest == before:
                 try:
@@ -116,15 +134,44 @@ class Wiring:
                     log.info("The configuration was reloaded.")
             await self._retire_the_idle()
 
+    async def follow_vaults(self) -> None:
+        """What has changed is taken up as an edit of a file would be."""
+        while True:
+            await asyncio.sleep(self.config.settings.vault_refresh)
+            await self._refresh_vaults()
+
+    def status(self, key: ClientKey) -> dict[str, Any]:
+        vaults = self._home.vaults
+        status: dict[str, Any] = {"config_ok": not self.is_behind}
+        if vaults.are_used:
+            status["vault"] = vaults.status(with_causes=key.has("metrics"))
+        if self._mcp and self.config.mcp_servers and key.has("metrics"):
+            status["mcp"] = self._mcp.states()
+        return status
+
+    def _follow_mcp(self) -> None:
+        if self._mcp:
+            from shepherd_svc.commands.mcp import follow
+
+            follow(self._mcp, self._home, self.config, self._secret_files)
+
+    async def _refresh_vaults(self) -> None:
+        if self._home.vaults.are_used:
+            async with self._refreshing:  # or an older answer could overwrite a newer
+                for problem in await asyncio.to_thread(self._home.vaults.refresh):
+                    log.error("The last good copy stays. %s", problem)
+
     async def follow_spending(self) -> None:
         while True:
-            await asyncio.sleep(_CATCH_UP_SECONDS)
+            await next_tick(_CATCH_UP_TICKS)
             try:
                 await self._meter.catch_up()
             except (SetupError, OSError) as error:
                 log.error("%s", error)
 
     async def close(self) -> None:
+        if self._mcp:
+            await self._mcp.close()
         while self._gateways:
             await self._retire(self._gateways[0])
         for memory in self._memories.values():
@@ -135,6 +182,7 @@ class Wiring:
     async def _build(self, config: Config) -> None:
         """Changes nothing unless it succeeds."""
         settings = config.settings
+        await asyncio.to_thread(self._home.fetch_from_vaults, config)
         key_file = self._home.key_file(settings.apikey_store)
         assistant = config.assistant
         if assistant.memory and (
@@ -160,11 +208,8 @@ class Wiring:
         router = Router(usable, config.aliases, alone)
         self._gateways.append(Gateway(router, shared, self._meter))
         self._secret_files = secret_files
-        if (settings.host, settings.port) != (
-            self.config.settings.host,
-            self.config.settings.port,
-        ):
-            log.warning("A new host or port takes effect at the next start.")
+        if _LISTENER(settings) != _LISTENER(self.config.settings):
+            log.warning("A new host, port or TLS setting takes effect at the next start.")
         self.config, self._meter.settings = config, settings
         self._ledger.days_kept = settings.ledger_days
         self._keyring.read_from([key_file, self._home.key_database])
@@ -199,4 +244,5 @@ class Wiring:
                 await connected.backend.close()
 
     def _fingerprints(self) -> list[tuple[int, ...]]:
-        return [fingerprint(self._home.config.path), fingerprint(self._home.secrets.path)]
+        home = self._home
+        return [*map(fingerprint, (home.config.path, home.secrets.path)), (home.vaults.version,)]

@@ -10,14 +10,13 @@ from typing import Any
 
 from msgspec import structs
 
-from shepherd_svc.auth.key_store import KeyFile
+from shepherd_svc.auth.key_store import KeyFile, VaultKeys
 from shepherd_svc.auth.keys import ClientKey, new_token, secret_of
 from shepherd_svc.commands.home import Home
 from shepherd_svc.commands.key_rules import KeyChange, whole
 from shepherd_svc.commands.usage import moment, note_key_change
 from shepherd_svc.config.file import get
 from shepherd_svc.system.errors import SetupError, unknown
-from shepherd_svc.system.files import read_json_object
 from shepherd_svc.system.spans import seconds_in
 
 ACTIONS = ("list", "add", "create", "show", "set", "rotate", "remove", "help")
@@ -32,9 +31,9 @@ class Keys:
         self._apikey_store = apikey_store
 
     @cached_property
-    def file(self) -> KeyFile:
+    def file(self) -> KeyFile | VaultKeys:
         """Only its own setting is read, so that no other mistake in the config is in the way."""
-        store = self._apikey_store or get(read_json_object(self._home.config.path), "apikey_store")
+        store = self._apikey_store or get(self._home.config.read(), "apikey_store")
         return self._home.key_file(str(store or "").strip())
 
     def all(self) -> list[ClientKey]:
@@ -106,6 +105,7 @@ class Keys:
         """A key from the C++ file moves to the database, since that file can't hold its rules."""
         with self._database.editing() as keys:
             named = _named(({key.id: key for key in self.file.read()} | keys).values(), name)
+            self.file.check_changeable(named[0])
             keys |= {key.id: change(key) for key in named}
             self._note(event, keys[named[0].id])
         for key in named:

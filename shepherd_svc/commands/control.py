@@ -2,8 +2,9 @@
 
 import fcntl
 import json
+import ssl
 from contextlib import closing
-from http.client import HTTPConnection, HTTPException
+from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from typing import Any
 
 from shepherd_svc.auth.runtime import RunningServer, running_servers
@@ -42,9 +43,7 @@ def shut_down(server: RunningServer) -> None:
 
 def _call(server: RunningServer, method: str, path: str) -> dict[str, Any]:
     try:
-        with closing(
-            HTTPConnection(server.address, server.port, timeout=_PATIENCE_SECONDS)
-        ) as link:
+        with closing(_link_to(server)) as link:
             link.request(method, path, headers={"Authorization": f"Bearer {server.owner_key}"})
             answer: dict[str, Any] = json.load(link.getresponse())
     except (OSError, HTTPException, ValueError):
@@ -54,3 +53,12 @@ def _call(server: RunningServer, method: str, path: str) -> dict[str, Any]:
     if "error" in answer:
         raise SetupError(answer["error"]["message"])
     return answer
+
+
+def _link_to(server: RunningServer) -> HTTPConnection:
+    if not server.certificate:
+        return HTTPConnection(server.address, server.port, timeout=_PATIENCE_SECONDS)
+    # The lock on its record shows whose port this is, whatever names the certificate has.
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    return HTTPSConnection(server.address, server.port, timeout=_PATIENCE_SECONDS, context=context)

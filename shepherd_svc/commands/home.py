@@ -10,13 +10,13 @@ from urllib.parse import unquote
 
 from msgspec import to_builtins
 
-from shepherd_svc.auth.key_store import KeyDatabase, KeyFile
-from shepherd_svc.config.file import ConfigFile, get
-from shepherd_svc.config.secrets import REFERENCE, SecretStore
-from shepherd_svc.config.settings import Config
+from shepherd_svc.auth.key_store import KeyDatabase, KeyFile, VaultKeys
+from shepherd_svc.config.file import ConfigFile, VaultConfig, get
+from shepherd_svc.config.secrets import REFERENCE, SecretStore, file_named
+from shepherd_svc.config.settings import Config, Settings
+from shepherd_svc.config.vault import Vaults, vaults
 from shepherd_svc.system import paths
 from shepherd_svc.system.errors import SetupError
-from shepherd_svc.system.files import read_json_object
 from shepherd_svc.system.paths import user_path
 
 if TYPE_CHECKING:
@@ -24,21 +24,27 @@ if TYPE_CHECKING:
 
 
 class Home:
-    def __init__(self, config_path: Path | None = None) -> None:
-        self.config = ConfigFile(config_path or paths.default_config_file())
+    def __init__(self, config: str = "", vault: str = "", identity: str = "") -> None:
+        """`config` is a file's path, or "msi"."""
+        self.vaults = vaults(vault, identity)
+        self.config = _config_named(config, self.vaults)
         self.data = paths.data_dir()
-        self.secrets = SecretStore(paths.config_dir() / "secrets.json", self.data / "master.key")
+        self.secrets = SecretStore(
+            paths.config_dir() / "secrets.json", self.data / "master.key", self.vaults
+        )
         self.ledger = self.data / "ledger.db"
         self.sessions = self.data / "sessions.db"
         self.key_database = KeyDatabase(self.data / "keys.db")
 
-    def key_file(self, apikey_store: str) -> KeyFile:
-        """The C++ Shepherd's key file, which its `apikey_store` setting can move."""
+    def key_file(self, apikey_store: str) -> KeyFile | VaultKeys:
+        """The keys in the C++ Shepherd's format, wherever `apikey_store` says that they are."""
         scheme, _, path = apikey_store.partition("://")
+        if scheme.lower() == "msi":
+            return VaultKeys(self.vaults, path.rstrip("/"))
         if apikey_store and scheme != "file":
             raise SetupError(
-                "apikey_store must be file:// or file:///PATH: this version keeps client keys on "
-                "its own disk. Make them with `shepherd apikey add NAME`."
+                "apikey_store must be file://, file:///PATH or msi://. Or leave it out, and make "
+                "keys with `shepherd apikey add NAME`."
             )
         return KeyFile(user_path(unquote(path)) if path else paths.config_dir() / "api_keys.json")
 
@@ -64,14 +70,47 @@ class Home:
             raise SetupError(f"memory_database is the folder {file}. Name a file in it.")
         return file
 
+    def certificate_files(self, settings: Settings, *, make: bool) -> tuple[Path, Path] | None:
+        if bool(settings.ssl_cert) != bool(settings.ssl_key):
+            raise SetupError("Give both --ssl-cert and --ssl-key, or only --tls to have them made.")
+        if settings.ssl_cert:
+            return file_named(settings.ssl_cert).absolute(), file_named(settings.ssl_key).absolute()
+        if not make:
+            return None
+        from shepherd_svc.system.certificates import own_certificate
+
+        return own_certificate(self.data / "tls")
+
+    def fetch_from_vaults(self, config: Config) -> None:
+        """Blocks, so that nothing else has to."""
+        if isinstance(keys := self.key_file(config.settings.apikey_store), VaultKeys):
+            keys.read()
+        for name in _referred_to("vault", to_builtins(config, enc_hook=str)):
+            self.vaults.read(self.vaults.place(name))
+
     def secret_files(self, config: Config) -> list[Path]:
         """Those that can lie anywhere: by the flags, and by the file, whichever is in use."""
-        saved = read_json_object(self.config.path)
+        saved = self.config.read()
         written = [saved, self.config.provider_entries(saved), to_builtins(config.providers)]
-        references = REFERENCE.findall(json.dumps(written, ensure_ascii=False))
-        keys = [user_path(name) for kind, name in references if kind == "file"]
-        # Also the saved one, if a flag has put another in its place.
+        files = [self.config.path, *map(user_path, _referred_to("file", written))]
+        # Also the saved ones, if flags have put others in their place.
         for setting in (config.assistant.memory_database, str(get(saved, "memory_database") or "")):
             with suppress(SetupError):
-                keys += [Path(f"{self.memory_file(setting)}{end}") for end in ("", "-wal", "-shm")]
-        return [self.config.path, self.key_file(config.settings.apikey_store).path, *keys]
+                files += [Path(f"{self.memory_file(setting)}{end}") for end in ("", "-wal", "-shm")]
+        tls_keys = (config.settings.ssl_key, get(saved, "ssl_key"))
+        files += [user_path(str(each)) for each in tls_keys if each]
+        with suppress(SetupError):  # a vault that is not named
+            if isinstance(keys := self.key_file(config.settings.apikey_store), KeyFile):
+                files.append(keys.path)
+        return files
+
+
+def _config_named(name: str, vaults: Vaults) -> ConfigFile:
+    if name == "msi":
+        return VaultConfig(vaults)
+    return ConfigFile(user_path(name) if name else paths.default_config_file())
+
+
+def _referred_to(kind: str, written: object) -> list[str]:
+    found = REFERENCE.findall(json.dumps(written, ensure_ascii=False))
+    return [name for its_kind, name in found if its_kind == kind]

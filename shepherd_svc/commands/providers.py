@@ -1,20 +1,17 @@
 """`shepherd provider`: adds, changes and removes providers. Their keys go to the secret store."""
 
-import hashlib
-import json
-import re
-import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from msgspec import Struct, structs
 
 from shepherd_svc.commands.home import Home
+from shepherd_svc.commands.secrets import forget_secrets, references_in, stored_secret
 from shepherd_svc.config.file import SINGLE_PROVIDER, Document, get, put
 from shepherd_svc.config.limits import Pricing, RateLimits, Rates
 from shepherd_svc.config.providers import KEPT_FIELDS, SENSITIVE, Provider
-from shepherd_svc.config.secrets import REFERENCE, checked, masked
+from shepherd_svc.config.secrets import masked
 from shepherd_svc.config.values import fields_of, plain_key, read_struct, read_value, storable
 from shepherd_svc.system.errors import SetupError, unknown
 from shepherd_svc.system.files import write_json_object
@@ -43,6 +40,8 @@ def described(provider: Provider) -> dict[str, Any]:
         if value != plain[field] or field in _ALWAYS_SHOWN
     }
     shown["api_key"] = masked(provider.api_key)
+    if provider.client_secret:
+        shown["client_secret"] = masked(provider.client_secret)
     if provider.extra_headers:
         shown["extra_headers"] = {
             name: masked(text) for name, text in provider.extra_headers.items()
@@ -71,7 +70,7 @@ def add_provider(home: Home, name: str, given: dict[str, Any]) -> Provider:
                 f"Provider '{name}' exists. Change it: `shepherd provider {name} set`."
             )
         entries.append(entry)
-        _vault(home, entry)
+        _store_secrets(home, entry)
     return provider
 
 
@@ -87,7 +86,7 @@ def change_provider(home: Home, name: str, field: str, text: str | None) -> str:
             put(_section(entry, section), field, changed[field])
         else:
             read_struct(Provider, {"name": name, **changed}, f"Provider '{name}'")
-            _vault(home, changed)
+            _store_secrets(home, changed)
             put(entry, field, changed[field])
     return field
 
@@ -146,38 +145,19 @@ def _editing(home: Home) -> Iterator[tuple[Document, list[Document]]]:
         files = home.config.provider_files() if imported else []
         if imported and entries:  # from an early C++ layout, which must not come back later
             for entry in entries:
-                _vault(home, entry)
+                _store_secrets(home, entry)
             for key in SINGLE_PROVIDER:
                 put(document, key, None)
-        before, kept = _references(entries), [dict(entry) for entry in entries]
+        before, kept = references_in(entries), [dict(entry) for entry in entries]
         put(document, "providers", entries)
         yield document, entries
     for path, entry in zip(files, kept, strict=False):
         write_json_object(path.with_suffix(".json.migrated"), entry)
         path.unlink()
-    forget_secrets(home, before - _references(entries))
+    forget_secrets(home, before - references_in(entries))
 
 
-def stored_secret(home: Home, text: Any) -> Any:
-    """The reference to write in a secret's place."""
-    if not isinstance(text, str) or not text or REFERENCE.search(text):
-        return text
-    if re.fullmatch(r"\$\w+", text):
-        raise SetupError(f"To refer to a variable, write it as '${{{text[1:]}}}'.")
-    return home.secrets.put(_secret_prefix(home) + secrets.token_hex(4), checked(text))
-
-
-def forget_secrets(home: Home, references: Iterable[str]) -> None:
-    # A copy of this config shares the store, and must not drop the original's secrets.
-    ours = f"${{secret:{_secret_prefix(home)}"
-    home.secrets.forget(" ".join(each for each in references if each.startswith(ours)))
-
-
-def _secret_prefix(home: Home) -> str:
-    return hashlib.sha256(bytes(home.config.path.resolve())).hexdigest()[:6]
-
-
-def _vault(home: Home, entry: Document) -> None:
+def _store_secrets(home: Home, entry: Document) -> None:
     """Replaces each secret that is written out with a reference to the store."""
 
     for field in ("api_key", "client_secret"):
@@ -192,10 +172,6 @@ def _section(entry: Document, name: str) -> Document:
     section: Document = get(entry, name) or {}
     put(entry, name, section)
     return section
-
-
-def _references(entries: list[Document]) -> set[str]:
-    return {found[0] for found in REFERENCE.finditer(json.dumps(entries))}
 
 
 def _entry(entries: list[Document], name: str) -> Document:

@@ -7,7 +7,8 @@ from msgspec import Struct, structs
 
 from shepherd_svc.commands import tools
 from shepherd_svc.commands.home import Home
-from shepherd_svc.commands.providers import find_provider, forget_secrets, stored_secret
+from shepherd_svc.commands.providers import find_provider
+from shepherd_svc.commands.secrets import forget_secrets, stored_secret
 from shepherd_svc.config.hosts import HostRule
 from shepherd_svc.config.providers import from_environment
 from shepherd_svc.config.secrets import REFERENCE

@@ -6,7 +6,8 @@ from typing import Any
 from msgspec import Struct, structs
 
 from shepherd_svc.commands.home import Home
-from shepherd_svc.commands.providers import find_provider, forget_secrets, stored_secret
+from shepherd_svc.commands.providers import find_provider
+from shepherd_svc.commands.secrets import forget_secrets, stored_secret
 from shepherd_svc.config.file import get, put
 from shepherd_svc.config.secrets import masked
 from shepherd_svc.config.settings import KEPT_KEYS, AssistantSettings, Settings, SharedSettings
@@ -35,7 +36,7 @@ def change_setting(home: Home, key: str, text: str | None) -> Any:
     key = _name(key)
     owner = _owner(key)
     value = None if text is None else storable(read_value(owner, key, text))
-    if key == "apikey_store":
+    if key == "apikey_store" and value != "msi://":  # whose vault is named at the start
         home.key_file(value or "")
     if key == "memory_database" and value and "$" not in value:
         file = home.memory_file(value)

@@ -1,10 +1,12 @@
 """`shepherd tools`: which tools are offered, and what they may reach."""
 
+import asyncio
 from collections.abc import Sequence
 from typing import Any
 
 from shepherd_svc.agent.consult import description_of, tool_name
 from shepherd_svc.commands.home import Home
+from shepherd_svc.commands.mcp import probe
 from shepherd_svc.config.file import put
 from shepherd_svc.config.hosts import HostRule
 from shepherd_svc.config.settings import Config
@@ -21,6 +23,8 @@ from shepherd_svc.tools.toolbox import is_enabled, matches
 def descriptions(home: Home, config: Config) -> dict[str, str]:
     """Of every tool that there is under this configuration, by name."""
     tools = builtin_tools(config.assistant, home.secrets) + schedule_tools(home.schedules(None))
+    if config.mcp_servers:
+        tools += asyncio.run(probe(home, config))[0]
     found = {tool.name: tool.description for tool in tools}
     for provider in config.providers if len(config.providers) > 1 else ():
         found[tool_name(provider.name)] = description_of(provider)

@@ -3,8 +3,11 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
+from msgspec import structs
+
+from shepherd_svc.config.mcp import McpServer
 from shepherd_svc.config.providers import KEPT_FIELDS, Provider
 from shepherd_svc.config.settings import (
     KEPT_KEYS,
@@ -15,8 +18,10 @@ from shepherd_svc.config.settings import (
     SharedSettings,
 )
 from shepherd_svc.config.values import check_for_slip, fields_of, plain_key, read_struct
+from shepherd_svc.config.vault import Vaults
 from shepherd_svc.system.errors import SetupError, unknown
-from shepherd_svc.system.files import locked, read_json_object, write_json_object
+from shepherd_svc.system.files import json_object, locked, read_json_object, write_json_object
+from shepherd_svc.system.paths import config_dir
 
 Document = dict[str, Any]
 
@@ -32,7 +37,8 @@ SINGLE_PROVIDER = {
     "context_size": "context_size",
     "ssl_verify": "ssl_verify",
 }
-_SECTIONS = ("providers", "aliases")
+MCP_SECTIONS = {"mcp": "mcp_servers", "smcp": "smcp_servers"}
+_SECTIONS = ("providers", "aliases", *MCP_SECTIONS.values())
 _NO_SLIPS = {
     *(*_SECTIONS, *KEPT_KEYS, *SINGLE_PROVIDER, "timeout"),
     *(*fields_of(Settings), *fields_of(AssistantSettings), *fields_of(SharedSettings)),
@@ -42,9 +48,13 @@ _NO_SLIPS = {
 class ConfigFile:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.where = str(path)
+
+    def read(self) -> Document:
+        return read_json_object(self.path)
 
     def load(self) -> Config:
-        return self.parse(read_json_object(self.path))
+        return self.parse(self.read())
 
     @contextmanager
     def editing(self) -> Iterator[Document]:
@@ -63,7 +73,7 @@ class ConfigFile:
     def provider_entries(self, document: Document) -> list[Any]:
         entries = get(document, "providers") or []
         if not isinstance(entries, list):
-            raise SetupError(f"{self.path}: 'providers' must be a list, in square brackets.")
+            raise SetupError(f"{self.where}: 'providers' must be a list, in square brackets.")
         return (
             entries
             or [{"name": path.stem} | read_json_object(path) for path in self.provider_files()]
@@ -71,7 +81,7 @@ class ConfigFile:
         )
 
     def parse(self, document: Document) -> Config:
-        where = str(self.path)
+        where = self.where
         for key in document:
             if plain_key(key) not in _NO_SLIPS:
                 check_for_slip(key, _SECTIONS, document, where)
@@ -88,15 +98,32 @@ class ConfigFile:
         providers.sort(key=lambda each: (each.name != settings.default_provider, each.priority))
         shared = read_struct(SharedSettings, document, where, _NO_SLIPS)
         assistant = read_struct(AssistantSettings, document, where, _NO_SLIPS)
-        return Config(settings, assistant, shared, providers, self._aliases(document, names))
+        aliases, mcp_servers = self._aliases(document, names), self._mcp_servers(document)
+        return Config(settings, assistant, shared, providers, aliases, mcp_servers)
+
+    def _mcp_servers(self, document: Document) -> list[McpServer]:
+        servers: dict[str, McpServer] = {}
+        for kind, section in MCP_SECTIONS.items():
+            if not isinstance(entries := get(document, section) or [], list):
+                raise SetupError(
+                    f"{self.where}: '{section}' must be a list, in square brackets. For another "
+                    "client's file, use `shepherd mcp import`."
+                )
+            for number, entry in enumerate(entries, start=1):
+                server = read_struct(McpServer, entry, f"{self.where}, {section} {number}")
+                if server.name in servers:
+                    raise SetupError(f"{self.where} has two servers '{server.name}'. Rename one.")
+                credentials = (server.credentials or {}) if kind == "smcp" else None
+                servers[server.name] = structs.replace(server, credentials=credentials)
+        return list(servers.values())
 
     def _aliases(self, document: Document, providers: list[str]) -> dict[str, list[AliasTarget]]:
         written = get(document, "aliases") or {}
         if not isinstance(written, dict):
-            raise SetupError(f"{self.path}: 'aliases' must be an object, in braces.")
+            raise SetupError(f"{self.where}: 'aliases' must be an object, in braces.")
         aliases = {}
         for name, entries in written.items():
-            where = f"{self.path}, alias '{name}'"
+            where = f"{self.where}, alias '{name}'"
             entries = entries if isinstance(entries, list) else [entries]
             targets = [
                 read_struct(AliasTarget, target_entry(entry, place), where)
@@ -109,6 +136,27 @@ class ConfigFile:
                     raise SetupError(f"{where}: {unknown('provider', target.provider, providers)}")
             aliases[name.strip()] = targets
         return aliases
+
+
+class VaultConfig(ConfigFile):
+    """config.json, as the text of a Key Vault secret."""
+
+    def __init__(self, vaults: Vaults) -> None:
+        super().__init__(config_dir() / "config.json")
+        self._vaults, self._place = vaults, vaults.place("shepherd-config")
+        self.where = str(self._place)
+
+    def read(self) -> Document:
+        def document(text: str) -> Document:
+            return json_object(text.encode(errors="replace"), self.where)
+
+        return document(self._vaults.read(self._place, lambda text: self.parse(document(text))))
+
+    def editing(self) -> NoReturn:
+        raise SetupError(f"{self.where} is the config, and is read-only here. Change it in Azure.")
+
+    def provider_files(self) -> list[Path]:
+        return []
 
 
 def _single_provider(document: Document) -> list[Document]:

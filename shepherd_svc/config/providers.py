@@ -14,12 +14,9 @@ from shepherd_svc.system.errors import SetupError
 Count = Annotated[int, Meta(ge=0)]
 
 # The C++ Shepherd's fields that this version keeps in the file and does not read.
-KEPT_FIELDS = (
-    *("memory", "reasoning", "repeat_penalty", "tp", "pp", "gpu_id"),
-    *("client_id", "client_secret", "token_url", "token_scope"),
-)
+KEPT_FIELDS = ("memory", "reasoning", "repeat_penalty", "tp", "pp", "gpu_id")
 SENSITIVE = re.compile(r"key|auth|token|secret|passw|cookie|credential|^sig$|^code$", re.IGNORECASE)
-_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 
 class Provider(Struct, frozen=True, kw_only=True):
@@ -36,7 +33,14 @@ class Provider(Struct, frozen=True, kw_only=True):
     # A literal key or a reference to one: see config/secrets.py.
     api_key: str = ""
     extra_headers: dict[str, str] = {}
+    # In place of a key: "system" or a managed identity's client id; or OAuth client credentials.
+    identity: str = ""
     token_url: str = ""
+    client_id: str = ""
+    client_secret: str = ""
+    token_scope: str = ""
+    # The SHA-256 of the one certificate that is accepted.
+    fingerprint: str = ""
     ssl_verify: bool = True
     ca_bundle_path: str = ""
     deployment_name: str = ""
@@ -74,13 +78,21 @@ class Provider(Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if not self.name or not self.name.isprintable() or "/" in self.name:
             raise SetupError("A provider's name must be printable text with no '/'.")
-        if self.base_url:
-            check_url(self.base_url)
-        if not all(map(_HEADER_NAME.fullmatch, self.extra_headers)):
+        for url in filter(None, (self.base_url, self.token_url)):
+            check_url(url)
+        if self.fingerprint and not re.fullmatch("[0-9a-f]{64}", self.pin):
+            raise SetupError("A fingerprint is 64 hex digits, as the server prints it.")
+        if self.fingerprint and not self.base_url.startswith("https:"):
+            raise SetupError("A fingerprint needs an address that starts with https://.")
+        if not all(map(HEADER_NAME.fullmatch, self.extra_headers)):
             raise SetupError(f"Provider '{self.name}' has an extra header with an illegal name.")
 
     def __repr__(self) -> str:
         return f"<provider {self.name}>"  # never its key
+
+    @property
+    def pin(self) -> str:
+        return self.fingerprint.lower().removeprefix("sha256").replace(":", "")
 
     def defaults(self) -> dict[str, object]:
         """The settings, by knob, that a request gets when it gives none."""

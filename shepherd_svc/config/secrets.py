@@ -1,36 +1,44 @@
 """Secrets: the encrypted store, and the references to secrets that a config may hold.
 
-${NAME} is an environment variable, ${file:PATH} a file, and ${secret:NAME} an entry of the store.
+${NAME} is an environment variable, ${file:PATH} a file, ${secret:NAME} an entry of the store,
+${credential:NAME} a systemd credential, and ${vault:NAME} a secret in Azure Key Vault.
 """
 
+import base64
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from shepherd_svc.config.vault import Vaults
 from shepherd_svc.system.errors import SetupError
 from shepherd_svc.system.files import locked, read_json_object, write_json_object, write_private
 from shepherd_svc.system.paths import user_path
 
 if TYPE_CHECKING:
-    from cryptography.fernet import Fernet
+    from cryptography.fernet import MultiFernet
 
-REFERENCE = re.compile(r"\$\{(?:(file|secret):)?([^}]+)\}")
+MASTER_CREDENTIAL = "shepherd-master-key"
+REFERENCE = re.compile(r"\$\{(?:(file|secret|credential|vault):)?([^}]+)\}")
 
 
 class SecretStore:
     """The master key is in the data folder, so a copied config folder gives nothing away."""
 
-    def __init__(self, path: Path, master_key: Path) -> None:
+    def __init__(self, path: Path, master_key: Path, vaults: Vaults) -> None:
         self.path = path
-        self._master_key = master_key
+        self._own_key = master_key
+        given = credential(MASTER_CREDENTIAL) if os.environ.get("CREDENTIALS_DIRECTORY") else None
+        self._master_key = given if given and given.exists() else master_key
+        self._vaults = vaults
 
     def put(self, name: str, value: str) -> str:
         """Returns the reference to write in its place."""
         with locked(self.path):
             entries = read_json_object(self.path)
             if not self._master_key.exists():
-                self._make_master_key()
+                write_private(self._master_key, _new_key())
             entries[name] = self._cipher().encrypt(value.encode()).decode()
             write_json_object(self.path, entries)
         return f"${{secret:{name}}}"
@@ -43,32 +51,55 @@ class SecretStore:
                 entries = read_json_object(self.path)
                 write_json_object(self.path, {k: v for k, v in entries.items() if k not in names})
 
+    def changed(self) -> dict[str, int | None]:
+        """By name, when each was stored. A Fernet token has that in clear."""
+        times: dict[str, int | None] = {}
+        for name, token in read_json_object(self.path).items():
+            times[name] = None
+            with suppress(ValueError, TypeError):
+                times[name] = int.from_bytes(base64.urlsafe_b64decode(token)[1:9]) % 2**32
+        return times
+
+    def rotate(self) -> int:
+        """At each step the keys on disk open every entry, so a crash loses nothing."""
+        with locked(self.path):
+            entries, is_ours = read_json_object(self.path), self._master_key == self._own_key
+            for name in entries:
+                self._decrypt(name)
+            if is_ours:
+                write_private(self._own_key, b"\n".join([key := _new_key(), *self._keys()]))
+            cipher = self._cipher()
+            rotated = {name: cipher.rotate(token).decode() for name, token in entries.items()}
+            write_json_object(self.path, rotated)
+            if is_ours:
+                write_private(self._own_key, key)
+        return len(entries)
+
     def resolve(self, text: str) -> str:
-        return checked(REFERENCE.sub(lambda found: self._look_up(found[1], found[2]).strip(), text))
+        """For a header."""
+        return checked(self.expand(text))
+
+    def expand(self, text: str) -> str:
+        return REFERENCE.sub(lambda found: self._look_up(found[1], found[2]), text)
 
     def _look_up(self, kind: str | None, name: str) -> str:
-        if kind == "secret":
-            return self._decrypt(name)
-        if kind == "file":
-            try:
-                value = user_path(name).read_text("utf-8-sig", errors="replace")
-            except OSError as error:
-                raise SetupError(f"Can't read the key file {name}: {error.strerror}.") from None
-            except ValueError:
-                raise SetupError(
-                    f"{name} is not a path here. Give the file's whole path."
-                ) from None
-            if not value.strip():
-                raise SetupError(f"The key file {name} is empty. Put the key in it.")
-            return value
+        match kind:
+            case "secret":
+                return self._decrypt(name)
+            case "vault":
+                return self._vaults.read(self._vaults.place(name)).strip()
+            case "file":
+                return _text_of(user_path(name))
+            case "credential":
+                return _text_of(credential(name))
         if not os.environ.get(name, "").strip():
             raise SetupError(f"The variable {name} is not set. Export it before starting Shepherd.")
-        return os.environ[name]
+        return os.environ[name].strip()
 
     def _decrypt(self, name: str) -> str:
         from cryptography.fernet import InvalidToken
 
-        again = "Set the key again with `shepherd provider NAME set api_key`."
+        again = "Set it again, with `shepherd secret set` or `shepherd provider NAME set api_key`."
         token = read_json_object(self.path).get(name)
         if not isinstance(token, str):
             raise SetupError(f"{self.path} has no secret '{name}'. {again}")
@@ -77,21 +108,52 @@ class SecretStore:
         except InvalidToken:
             raise SetupError(f"{self._master_key} does not open '{name}'. {again}") from None
 
-    def _make_master_key(self) -> None:
-        from cryptography.fernet import Fernet
+    def _keys(self) -> list[bytes]:
+        """The first encrypts. Our own file still opens what was stored before a credential came."""
+        files = dict.fromkeys((self._master_key, self._own_key))
+        return [key for file in files if file.exists() for key in file.read_bytes().split()]
 
-        write_private(self._master_key, Fernet.generate_key())
-
-    def _cipher(self) -> "Fernet":
-        from cryptography.fernet import Fernet  # slow to import, and many set-ups never need it
+    def _cipher(self) -> "MultiFernet":
+        # Slow to import, and many set-ups never need it.
+        from cryptography.fernet import Fernet, MultiFernet
 
         try:
-            return Fernet(self._master_key.read_bytes().strip())
-        except (FileNotFoundError, ValueError):
+            return MultiFernet(list(map(Fernet, self._keys())))
+        except ValueError:
             raise SetupError(
                 f"The master key {self._master_key} is missing or damaged. Restore it, or remove "
                 "it and set each key again with `shepherd provider NAME set api_key`."
             ) from None
+
+
+def credential(name: str) -> Path:
+    if folder := os.environ.get("CREDENTIALS_DIRECTORY"):
+        return Path(folder, name.strip())
+    raise SetupError(
+        f"There are no systemd credentials. Add LoadCredential={name}:FILE to the unit."
+    )
+
+
+def file_named(text: str) -> Path:
+    """For a setting that names a file, which may be a credential."""
+    found = REFERENCE.fullmatch(text)
+    return credential(found[2]) if found and found[1] == "credential" else user_path(text)
+
+
+def _new_key() -> bytes:
+    return base64.urlsafe_b64encode(os.urandom(32))
+
+
+def _text_of(file: Path) -> str:
+    try:
+        value = file.read_text("utf-8-sig", errors="replace").strip()
+    except OSError as error:
+        raise SetupError(f"Can't read the key file {file}: {error.strerror}.") from None
+    except ValueError:
+        raise SetupError(f"{file} is not a path here. Give the file's whole path.") from None
+    if not value:
+        raise SetupError(f"The key file {file} is empty. Put the key in it.")
+    return value
 
 
 def checked(text: str) -> str:
@@ -107,4 +169,4 @@ def checked(text: str) -> str:
 
 def masked(text: str) -> str:
     """A secret setting as a listing shows it: a reference as it is, anything else hidden."""
-    return text if not text or REFERENCE.fullmatch(text) else "(hidden)"
+    return text if not REFERENCE.sub("", text) else "(hidden)"

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from shepherd_svc.config.hosts import HostRule
+from shepherd_svc.config.mcp import McpServer
 from shepherd_svc.config.providers import Count, Provider
 from shepherd_svc.config.values import Size
 from shepherd_svc.system.errors import SetupError
@@ -16,7 +17,7 @@ MIB = 1024 * 1024
 
 # The C++ Shepherd's keys that this version keeps in the file and does not read.
 KEPT_KEYS = (
-    *("auto_provider", "calibration", "warmup", "mcp_servers", "smcp_servers", "schedulers"),
+    *("auto_provider", "calibration", "warmup", "schedulers"),
     *("models_file", "rag_context_injection"),
 )
 
@@ -25,7 +26,11 @@ class Settings(Struct, frozen=True, kw_only=True):
     host: str = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535)] = 8000
     allowed_hosts: list[str] = []
+    tls: bool = False
+    ssl_cert: str = ""
+    ssl_key: str = ""
     apikey_store: str = ""
+    vault_refresh: Seconds = 60
     default_provider: str = ""
 
     max_request_size: Size = Size(64 * MIB)
@@ -106,7 +111,7 @@ class AssistantSettings(Struct, frozen=True, kw_only=True):
 
 
 class SharedSettings(Struct, frozen=True, kw_only=True):
-    """The C++ Shepherd's settings, which can be edited here. This version has no use for them."""
+    """The C++ Shepherd's settings, which can be edited here. Only "msi" has an effect."""
 
     auth_mode: Literal["", "none", "json", "msi"] = ""
 
@@ -126,3 +131,4 @@ class Config(Struct, frozen=True):
     shared: SharedSettings
     providers: list[Provider]
     aliases: dict[str, list[AliasTarget]]
+    mcp_servers: list[McpServer]

@@ -23,12 +23,12 @@ from shepherd_svc.sched.runs import Claimed
 from shepherd_svc.sched.sets import ScheduleSet
 from shepherd_svc.system.errors import SetupError
 from shepherd_svc.system.files import fingerprint, is_settled
+from shepherd_svc.system.ticks import next_tick
 
 log = logging.getLogger(__name__)
 
 # Under whose name the ledger has unattended runs.
 _CALLER = Caller(ClientKey(id="(schedule)", name="(schedule)", grants=("session",)))
-_WATCH_SECONDS = 0.5
 # For a run whose process has died, which changes no file.
 _LOOK_AGAIN_SECONDS = 60
 _MOST_ALONE = 4
@@ -70,7 +70,7 @@ class Scheduler:
                     if marks != seen or time.time() >= look_at:
                         seen = marks if is_settled(marks) else None
                         look_at, trouble = await self._look(deference, trouble)
-                    await asyncio.sleep(min(_WATCH_SECONDS, max(look_at - time.time(), 0.01)))
+                    await next_tick()
             finally:
                 for task in self._running:
                     task.cancel()

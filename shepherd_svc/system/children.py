@@ -1,79 +1,143 @@
 """Starts long-lived child processes, and ends any child whole."""
 
 import asyncio
-import ctypes
+import fcntl
 import os
 import signal
 import sys
-from collections import deque
-from collections.abc import Callable, Sequence
+from asyncio.subprocess import DEVNULL, PIPE, STDOUT
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
+
+from msgspec import Struct
 
 # A child sees these variables and no others, so that it inherits no provider key.
 _INHERITED = (
     *("PATH", "HOME", "LANG", "LC_ALL", "TZ", "TMPDIR", "LD_LIBRARY_PATH"),
     *("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"),
 )
-_PR_SET_PDEATHSIG = 1
-_OUTPUT_BLOCK = 4096
-_BLOCKS_KEPT = 16
+_OUTPUT_KEPT = 64 * 1024
+_REST_SECONDS = 0.005
+
+
+class Talking(Struct, frozen=True):
+    """For a child that is spoken to, in lines, over its standard input and output."""
+
+    variables: Mapping[str, str]
+    folder: Path
+    longest_line: int
+
+
+class _Pipes(asyncio.subprocess.SubprocessStreamProtocol):
+    """asyncio's own `wait` also waits for the pipes, which a child's children can hold open."""
+
+    def __init__(self, limit: int) -> None:
+        super().__init__(limit, asyncio.get_running_loop())
+        self.exited = asyncio.Event()
+
+    def process_exited(self) -> None:
+        super().process_exited()
+        self.exited.set()
 
 
 class Child:
-    """A program in its own process group. Its output is always drained and its tail kept."""
+    """A program in its own session. What it logs is always drained, and the tail is kept."""
 
-    def __init__(self, process: asyncio.subprocess.Process, output: asyncio.StreamReader) -> None:
-        self._process = process
-        self._tail: deque[bytes] = deque(maxlen=_BLOCKS_KEPT)
-        self._draining = asyncio.create_task(self._drain(output))
+    def __init__(
+        self, transport: asyncio.SubprocessTransport, pipes: _Pipes, lifeline: Sequence[int]
+    ) -> None:
+        self._transport, self._pipes, self._pid = transport, pipes, transport.get_pid()
+        self._lifeline = lifeline
+        self._tail = b""
+        log = pipes.stderr or pipes.stdout
+        assert log
+        self._draining = asyncio.create_task(self._drain(log))
 
     @classmethod
-    async def start(cls, command: Sequence[str]) -> "Child":
-        process = await asyncio.create_subprocess_exec(
-            *command,
-            stdin=asyncio.subprocess.DEVNULL,
-            stdout=asyncio.subprocess.PIPE,
-            stderr=asyncio.subprocess.STDOUT,
-            env={name: os.environ[name] for name in _INHERITED if name in os.environ},
-            start_new_session=True,
-            preexec_fn=_die_with_parent(),
-        )
-        assert process.stdout
-        return cls(process, process.stdout)
+    async def start(
+        cls,
+        command: Sequence[str],
+        talking: Talking | None = None,
+        before_exec: Callable[[], object] | None = None,
+    ) -> "Child":
+        inherited = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+        lifeline = os.pipe()
+        try:
+            transport, pipes = await asyncio.get_running_loop().subprocess_exec(
+                lambda: _Pipes(talking.longest_line if talking else _OUTPUT_KEPT),
+                *command,
+                stdin=PIPE if talking else DEVNULL,
+                stdout=PIPE,
+                stderr=PIPE if talking else STDOUT,
+                cwd=talking.folder if talking else None,
+                env={**inherited, **talking.variables} if talking else inherited,
+                pass_fds=lifeline[:1],
+                start_new_session=True,
+                preexec_fn=before_exec,
+            )
+        except BaseException:
+            for end in lifeline:
+                os.close(end)
+            raise
+        with suppress(ProcessLookupError):
+            kill_on_hang_up(lifeline[0], transport.get_pid())
+        os.close(lifeline[0])
+        return cls(transport, pipes, lifeline[1:])
+
+    @property
+    def pipes(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        assert self._pipes.stdout
+        assert self._pipes.stdin
+        return self._pipes.stdout, self._pipes.stdin
 
     @property
     def exit_code(self) -> int | None:
-        return self._process.returncode
+        return self._transport.get_returncode()
 
     def last_lines(self) -> list[str]:
-        return b"".join(self._tail).decode(errors="replace").splitlines()
+        return self._tail.decode(errors="replace").splitlines()
 
     async def wait(self) -> int:
-        return await self._process.wait()
+        await self._pipes.exited.wait()
+        return self.exit_code or 0
+
+    async def ends_within(self, seconds: float) -> bool:
+        """By when all that it logged has been read too, unless its own children go on."""
+        waiting = asyncio.ensure_future(self.wait())
+        await asyncio.wait([self._draining, waiting], timeout=seconds)
+        waiting.cancel()
+        return self.exit_code is not None
 
     async def stop(self, patience: float = 5) -> None:
-        """Ends the whole group: TERM, then KILL for whatever is left."""
-        self._signal(signal.SIGTERM)
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._draining, patience)
-        self._signal(signal.SIGKILL)
-        await self.wait()
+        """Ends all that it has started: TERM, then KILL for whatever is left."""
+        try:
+            if self._pipes.stdin:
+                self._pipes.stdin.close()
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._pid, signal.SIGTERM)
+            await self.ends_within(patience)
+        finally:
+            kill_session(self._pid)
+            self._draining.cancel()
+            ends, self._lifeline = self._lifeline, ()
+            for end in ends:
+                os.close(end)
+        await self.ends_within(patience)
+        self._transport.close()
 
-    def _signal(self, number: int) -> None:
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, number)
-
-    async def _drain(self, output: asyncio.StreamReader) -> None:
-        while block := await output.read(_OUTPUT_BLOCK):
-            self._tail.append(block)
+    async def _drain(self, log: asyncio.StreamReader) -> None:
+        while block := await log.read(_OUTPUT_KEPT):
+            self._tail = (self._tail + block)[-_OUTPUT_KEPT:]
+            await asyncio.sleep(_REST_SECONDS)  # so that a flood costs its writer, and not us
 
 
-def _die_with_parent() -> Callable[[], object] | None:
-    """On Linux, a child does not outlive even a Shepherd that was killed."""
-    if sys.platform != "linux":
-        return None
-    prctl = ctypes.CDLL(None).prctl
-    return lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+def kill_on_hang_up(lifeline: int, group: int) -> None:
+    """If Shepherd is killed, its end of the pipe closes, and the kernel kills the group."""
+    if sys.platform == "linux":
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -group)
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
 
 
 def session_members(session: int) -> set[int]:

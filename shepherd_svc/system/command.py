@@ -1,11 +1,8 @@
 """Runs one command to its end, in a jail or not, and leaves nothing of it running."""
 
-import fcntl
 import os
 import select
-import signal
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,7 +12,7 @@ from threading import Event
 
 from msgspec import Struct
 
-from shepherd_svc.system.children import kill_session
+from shepherd_svc.system.children import kill_on_hang_up, kill_session
 from shepherd_svc.system.sandbox.jail import Cell, Jail, UnconfinedError
 
 _BLOCK = 256 * 1024
@@ -100,7 +97,7 @@ def _started(command: Command, cell: Cell | None, stdin: int) -> Iterator[subpro
             raise UnconfinedError("this system does not let Shepherd use seccomp") from None
         with process:
             try:
-                _kill_on_hang_up(lifeline, process.pid)
+                kill_on_hang_up(lifeline, process.pid)
                 yield process
             except BaseException:
                 kill_session(process.pid)
@@ -108,11 +105,3 @@ def _started(command: Command, cell: Cell | None, stdin: int) -> Iterator[subpro
     finally:
         os.close(lifeline)
         os.close(our_end)
-
-
-def _kill_on_hang_up(lifeline: int, group: int) -> None:
-    """If Shepherd is killed, its end of the pipe closes, and the kernel kills the group."""
-    if sys.platform == "linux":
-        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -group)
-        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)

@@ -60,6 +60,14 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 def read_json_object(path: Path) -> dict[str, Any]:
     """Reads a file that people edit. A missing or blank one is an empty object."""
+    try:
+        return json_object(path.read_bytes(), path)
+    except FileNotFoundError:
+        return {}
+
+
+def json_object(content: bytes, path: object) -> dict[str, Any]:
+    """`path` names where it came from, for the errors."""
 
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         found: dict[str, Any] = {}
@@ -70,10 +78,7 @@ def read_json_object(path: Path) -> dict[str, Any]:
         return found
 
     try:
-        content = path.read_bytes()
         document = json.loads(content, object_pairs_hook=without_repeats) if content.strip() else {}
-    except FileNotFoundError:
-        return {}
     except json.JSONDecodeError as error:
         raise SetupError(
             f"{path} is not valid JSON: {error.msg} at line {error.lineno}, "

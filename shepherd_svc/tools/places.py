@@ -42,25 +42,31 @@ _BESIDE_PROGRAMS = ("lib", "lib64", "libexec", "include", "pyvenv.cfg")
 # Each folder in these is one product. All of it is needed if its programs are on PATH.
 _PRODUCTS = (Path("/opt"), Path("/usr/local"))
 
-_SECRET = """
-    /dev /proc /run/credentials /run/secrets /run/user /var/lib/shepherd /var/lib/private
-    /var/lib/waagent /var/lib/cloud /var/opt/azcmagent /var/lib/systemd /var/crash /etc/shepherd
-    /etc/credstore /etc/credstore.encrypted /etc/environment /etc/gshadow /etc/gshadow- /etc/shadow
-    /etc/shadow- /etc/ssh /etc/ssl/private /etc/pki/tls/private /etc/systemd /etc/krb5.keytab
+# Where Shepherd's own keys may be. Start-up files and histories have those that were exported.
+_OWN = """
+    /dev /run/credentials /run/secrets /var/lib/shepherd /var/lib/private /var/lib/waagent
+    /var/lib/cloud /var/opt/azcmagent /var/lib/systemd /var/crash /etc/shepherd /etc/credstore
+    /etc/credstore.encrypted /etc/environment /etc/ssl/private /etc/pki/tls/private /etc/systemd
 """
-# Start-up files and histories are here because keys are exported in them.
-_SECRET_IN_HOME = """
-    .config/shepherd .local/share/shepherd .shepherd_history .ssh .gnupg .aws .azure .kube .docker
-    .config/gcloud .config/gh .config/glab-cli .config/hub .config/rclone .config/op .oci
-    .config/systemd .config/environment.d .netrc .git-credentials .npmrc .pypirc .pgpass .my.cnf
+_OWN_IN_HOME = """
+    .config/shepherd .local/share/shepherd .shepherd_history .config/systemd .config/environment.d
+    .env .bashrc .bash_profile .bash_history .bash_aliases .bash_login .profile .zshrc .zshenv
+    .zprofile .zlogin .zsh_history .config/fish .local/share/fish
+"""
+_OTHERS = """
+    /proc /run/user /etc/gshadow /etc/gshadow- /etc/shadow /etc/shadow- /etc/ssh /etc/krb5.keytab
+"""
+_OTHERS_IN_HOME = """
+    .ssh .gnupg .aws .azure .kube .docker .config/gcloud .config/gh .config/glab-cli .config/hub
+    .config/rclone .config/op .oci .netrc .git-credentials .npmrc .pypirc .pgpass .my.cnf
     .vault-token .terraform.d .cargo/credentials .cargo/credentials.toml .password-store .pki
     .local/share/keyrings .local/share/kwalletd Library/Keychains .mozilla .thunderbird
-    .config/google-chrome .config/chromium .claude .claude.json .codex .gemini .env
-    .cache/huggingface/token .bashrc .bash_profile .bash_history .profile .zshrc .zshenv .zprofile
-    .zsh_history .config/fish .local/share/fish .python_history .config/git/config
-    .config/git/credentials .gitconfig .bash_aliases .bash_login .zlogin .psql_history .s3cfg .boto
-    .mysql_history .node_repl_history .m2/settings.xml .cache/huggingface/stored_tokens
+    .config/google-chrome .config/chromium .claude .claude.json .codex .gemini .python_history
+    .cache/huggingface/token .config/git/config .config/git/credentials .gitconfig .psql_history
+    .s3cfg .boto .mysql_history .node_repl_history .m2/settings.xml .cache/huggingface/stored_tokens
 """
+# Root's programs could have code run from these, outside their fence.
+_NEVER_WRITTEN = "/bin /boot /etc /lib /proc /sbin /sys /usr /var/spool"
 
 
 class Places:
@@ -69,11 +75,9 @@ class Places:
         own = [*configured, paths.config_dir(), paths.data_dir(), paths.runtime_dir()]
         own += map(Path, filter(None, [os.environ.get("CREDENTIALS_DIRECTORY")]))
         self._homes = _both_ways(_homes())
-        in_homes = [home / name for home in self._homes for name in _SECRET_IN_HOME.split()]
-        self.secret = _both_ways([*own, *in_homes, *map(Path, _SECRET.split())])
-        # Shepherd imports some of its code late, so whoever can change it can run as Shepherd.
-        self._installed = _both_ways([Path(shepherd_svc.__file__).parent, Path(sys.prefix)])
-        self._code = self._installed | _both_ways(map(Path, sys.path))
+        self.own = frozenset(_both_ways([*own, *self._listed(_OWN, _OWN_IN_HOME)]))
+        self.secret = _both_ways(self._listed(_OTHERS, _OTHERS_IN_HOME)) | self.own
+        self._installed, self._code = _installed(), _code()
 
     def forbids(self, path: Path, *, writing: bool) -> bool:
         if path == _SHARED_MEMORY:  # which can be allowed, for Python's multiprocessing
@@ -140,8 +144,38 @@ class Places:
         present = {resolved(path) for path in found if os.path.exists(path)}  # noqa: PTH110
         return self._readable(path for path in present if not _holds(path, self._homes))
 
+    def _listed(self, whole: str, in_home: str) -> list[Path]:
+        in_homes = [home / name for home in self._homes for name in in_home.split()]
+        return [*map(Path, whole.split()), *in_homes]
+
     def _readable(self, roots: Iterable[Path]) -> list[Path]:
         return [path for root in set(roots) for path in self.carved(root, writing=False)]
+
+
+def all_but(places: Iterable[Path]) -> tuple[list[Path], list[Path]]:
+    """The trees that can be read, and those that can be written, without reaching these."""
+    unread = set(places)
+    unwritten = unread | _code() | set(map(Path, _NEVER_WRITTEN.split()))
+    return list(_around(Path("/"), unread)), list(_around(Path("/"), unwritten))
+
+
+def _around(path: Path, places: set[Path]) -> Iterator[Path]:
+    if not _holds(path, places):
+        yield path
+    elif path not in places:
+        inside = {place for place in places if place.is_relative_to(path)}
+        with suppress(OSError):
+            for child in list(path.iterdir()):
+                yield from _around(child, inside)
+
+
+def _installed() -> set[Path]:
+    return _both_ways([Path(shepherd_svc.__file__).parent, Path(sys.prefix)])
+
+
+def _code() -> set[Path]:
+    """Shepherd imports some of it late, so whoever can change it can run as Shepherd."""
+    return _installed() | _both_ways(map(Path, sys.path))
 
 
 def _homes() -> set[Path]:

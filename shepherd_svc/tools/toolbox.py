@@ -1,7 +1,9 @@
 """The tools of one caller, and the one way to run any of them."""
 
 import asyncio
+import hashlib
 import logging
+import re
 import traceback
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -30,6 +32,7 @@ CPP_NAMES = {
     "query_json": "json_extract",
     "get_date": "get_time",
 }
+_ILLEGAL, _LONGEST_NAME = re.compile(r"[^A-Za-z0-9_-]"), 64
 _NAMING_THE_SOURCE = ("url", "path", "file_path", "query", "command")
 # A tool that keeps to the bound by itself may add a line or two about it.
 _ROOM_FOR_NOTES = 2048
@@ -43,7 +46,8 @@ def is_enabled(name: str, rules: Sequence[str]) -> bool:
 
 def matches(name: str, pattern: str) -> bool:
     pattern = pattern.lower()
-    return fnmatchcase(name.lower(), CPP_NAMES.get(pattern, pattern))
+    names = (name.lower(), name.lower().replace(":", "_")) if ":" in name else (name.lower(),)
+    return any(fnmatchcase(each, CPP_NAMES.get(pattern, pattern)) for each in names)
 
 
 class Toolbox(Struct, frozen=True):
@@ -55,24 +59,29 @@ class Toolbox(Struct, frozen=True):
     slots: asyncio.Semaphore
     memory: Memory | None
     turn: TurnState
+    # By the name that a model is given.
     tools: dict[str, Tool] = {}
     # Names or globs, if it is to have no others.
     only: Sequence[str] = ()
 
     def adding(self, tools: Iterable[Tool]) -> "Toolbox":
-        rules = self.settings.disabled_tools
-        added = {
-            each.name: each
-            for each in tools
-            if is_enabled(each.name, rules) and any(matches(each.name, p) for p in self.only or "*")
-        }
-        return structs.replace(self, tools=self.tools | added)
+        rules, named = self.settings.disabled_tools, dict(self.tools)
+        for each in tools:
+            if is_enabled(each.name, rules) and any(
+                matches(each.name, p) for p in self.only or "*"
+            ):
+                named[_alias(each.name, named)] = each
+        return structs.replace(self, tools=named)
 
     def declared(self) -> list[prompt.Tool]:
-        return [prompt.Tool(t.name, t.description, t.parameters) for t in self.tools.values()]
+        return [prompt.Tool(name, t.description, t.parameters) for name, t in self.tools.items()]
 
     def find(self, name: str) -> Tool | None:
-        return self.tools.get(name) or self.tools.get(CPP_NAMES.get(name.lower(), name.lower()))
+        if found := self.tools.get(name):
+            return found
+        wanted = CPP_NAMES.get(name.lower(), name.lower())
+        either = ((alias.lower(), each.name.lower(), each) for alias, each in self.tools.items())
+        return next((each for *names, each in either if wanted in names), None)
 
     async def run(self, call: ToolCall) -> ToolResult:
         """Whatever goes wrong is a result that the model can act on."""
@@ -125,6 +134,15 @@ class Toolbox(Struct, frozen=True):
         return (
             f"There is no tool '{name[:80]}'. {advice if self.tools else 'Answer without tools.'}"
         )
+
+
+def _alias(name: str, taken: dict[str, Tool]) -> str:
+    """A name that every provider accepts, and that stays the same from run to run."""
+    alias = _ILLEGAL.sub("_", name)
+    is_free = alias not in taken or taken[alias].name == name
+    if is_free and len(alias) <= _LONGEST_NAME and alias[:1].isalpha():
+        return alias
+    return f"t_{alias[-52:]}_{hashlib.sha256(name.encode()).hexdigest()[:8]}"
 
 
 def _source(tool: Tool, call: ToolCall) -> str:

@@ -19,6 +19,8 @@ COMMAND = str(Path(sys.executable).with_name("shepherd"))
 HELLO = {"model": "mock-1", "messages": [{"role": "user", "content": "Hi"}]}
 # Loading the system's certificates for each plain-HTTP client would be most of the suite's time.
 NO_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+# Without these, the Azure SDK would try the cloud's metadata address.
+NO_IDENTITY = {"IDENTITY_ENDPOINT": "http://127.0.0.1:1/none", "IDENTITY_HEADER": "made-up"}
 
 
 class Home:
@@ -27,7 +29,7 @@ class Home:
         self.command = command
         self.config = path / ".config/shepherd/config.json"
         self.data = path / ".local/share/shepherd"
-        self.env = {"HOME": str(path), "PATH": os.defpath, "LANG": "C.UTF-8"}
+        self.env = {"HOME": str(path), "PATH": os.defpath, "LANG": "C.UTF-8"} | NO_IDENTITY
         self._servers = []
         self.config.parent.mkdir(parents=True)
         self.config.write_text("{}")  # or /etc/shepherd/config.json would be used
@@ -94,7 +96,7 @@ class Server:
     def ready(self):
         until(lambda: "Try it:\n  " in self.log or self.process.poll() is not None, 600)
         assert self.process.poll() is None, self.log
-        self.url, port = re.search(r" at (http://\S+:(\d+))", self.log).groups()
+        self.url, port = re.search(r" at (https?://\S+:(\d+))", self.log).groups()
         self.port = int(port)
         header = re.search(r"@(\S+)\.header", self.log)
         found = [Path(f"{header[1]}.json")] if header else self.home.data.glob(f"run/*-{port}.json")

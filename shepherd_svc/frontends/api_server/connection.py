@@ -273,7 +273,8 @@ class Connection(asyncio.Protocol):
     def _close(self, linger: bool) -> None:
         self._closing_since = monotonic()
         if linger and not self.transport.is_closing():
-            self.transport.write_eof()
+            if self.transport.can_write_eof():  # TLS can't close half of a connection
+                self.transport.write_eof()
             self.transport.resume_reading()
         else:
             self.transport.close()

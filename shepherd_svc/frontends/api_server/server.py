@@ -3,10 +3,11 @@
 import asyncio
 import logging
 import socket
+import ssl
 import traceback
 from collections.abc import Awaitable, Callable
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
@@ -21,6 +22,7 @@ from shepherd_svc.frontends.api_server.guard import Guard
 from shepherd_svc.frontends.api_server.reply import ArrayReply, Reply
 from shepherd_svc.frontends.api_server.request import Request
 from shepherd_svc.frontends.api_server.routes import Endpoint
+from shepherd_svc.system.ticks import next_tick
 from shepherd_svc.wire.body import value_at
 from shepherd_svc.wire.dialect import ServedDialect
 from shepherd_svc.wire.gemini import GEMINI
@@ -32,7 +34,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_SWEEP_SECONDS = 0.3
 _AUDITED = (401, 402, 403, 404, 413, 429, 508)
 _PROMETHEUS_TEXT = b"text/plain; version=0.0.4; charset=utf-8"
 _BACKLOG = 4096
@@ -46,6 +47,8 @@ class Offer(Struct, frozen=True):
     sessions: "SessionRoutes | None"
     # Does `reload` or `shutdown`, or raises a SetupError.
     control: Callable[[str], Awaitable[None]]
+    # What /status adds for a key.
+    status: Callable[[ClientKey], dict[str, Any]]
 
 
 class ApiServer:
@@ -67,11 +70,13 @@ class ApiServer:
         for connection in self._connections:
             connection.settings = gateway.settings
 
-    async def start(self, listener: socket.socket) -> None:
+    async def start(self, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
         self._listener = await asyncio.get_running_loop().create_server(
             lambda: Connection(self._handle, self._settings, self._connections),
             sock=listener,
             backlog=_BACKLOG,
+            ssl=tls,
+            ssl_handshake_timeout=self._settings.header_timeout if tls else None,
         )
         self._sweeping = asyncio.create_task(self._sweep())
 
@@ -184,6 +189,7 @@ class ApiServer:
                 reply.send(await pages.metrics(gateway, key), kind=_PROMETHEUS_TEXT)
             case "status":
                 status = pages.status(gateway, key, self._started, self._answered) | self._kind
+                status |= self._offer.status(key)
                 reply.send_json(status | (sessions.status(key) if sessions else {}))
             case "control":
                 await connection.body(exchange.request)
@@ -210,7 +216,7 @@ class ApiServer:
 
     async def _sweep(self) -> None:
         while True:
-            await asyncio.sleep(_SWEEP_SECONDS)
+            await next_tick()
             now = monotonic()
             for connection in list(self._connections):
                 connection.check_deadlines(now)

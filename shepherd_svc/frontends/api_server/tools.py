@@ -67,22 +67,24 @@ class ServerTools:
         self, exchange: Exchange, endpoint: Endpoint, content: bytes, key: ClientKey, hops: int
     ) -> None:
         with self._at_work(exchange, key):
+            await self._assistant.mcp.settle()
             toolbox = self._toolbox(Caller(key, hops, exchange.reply.request_id))
             if endpoint.page == "execute":
                 return await self._execute(content, toolbox, key, exchange.reply)
             tools = [
                 {
-                    "name": tool.name,
+                    "name": name,
                     "description": tool.description,
                     "parameters": tool.parameters,
                     "effect": tool.effect.name.lower(),
                 }
-                for tool in toolbox.tools.values()
+                for name, tool in toolbox.tools.items()
             ]
             return exchange.reply.send_json({"tools": tools})
 
     async def chat(self, exchange: Exchange, call: Call) -> None:
         with self._at_work(exchange, call.key):
+            await self._assistant.mcp.settle()
             prompt, wish = _prompt_of(call), value_at(call.body, "show_tool_calls")
             echo = self._assistant.settings.show_tool_calls if wish is None else wish is True
             answer = _Answer(call, exchange.reply, prompt, echo and not prompt.output)

@@ -24,7 +24,9 @@ from shepherd_svc.frontends.conversation import Partner
 from shepherd_svc.frontends.terminal.view import TerminalView
 from shepherd_svc.system.files import private_dir, write_private
 
-_MAY_HOLD_A_SECRET = re.compile(r"\s*/.*(key|secret|webhook|token\b|header|passw)", re.IGNORECASE)
+_MAY_HOLD_A_SECRET = re.compile(
+    r"\s*/.*(key|secret|mcp\b|webhook|token\b|header|passw)", re.IGNORECASE
+)
 _LARGEST_HISTORY = 1024 * 1024
 _LOCAL_MODES = 3
 

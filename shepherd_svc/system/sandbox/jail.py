@@ -19,7 +19,7 @@ from shepherd_svc.system.sandbox.bpf import compiled
 from shepherd_svc.system.sandbox.rules import NEW_LISTENER, rules_for
 from shepherd_svc.system.sandbox.warden import Warden
 
-_DEVICES = [Path("/dev", name) for name in ("null", "zero", "full", "random", "urandom")]
+DEVICES = [Path("/dev", name) for name in ("null", "zero", "full", "random", "urandom")]
 _NO_NEW_PRIVILEGES = 38
 _SET_FILTER = 1
 _CAPABILITIES_V3 = 0x20080522
@@ -41,11 +41,7 @@ class Jail(Struct, frozen=True):
 
     @contextmanager
     def prepared(self) -> Iterator["Cell"]:
-        if sys.platform != "linux" or not kernel.NUMBERS:
-            raise UnconfinedError("the sandbox needs Linux on x86-64 or 64-bit Arm")
-        if not (abi := landlock.abi()):
-            raise UnconfinedError("this kernel has no Landlock, or it is not switched on")
-        with closing(Cell(self, abi)) as cell:
+        with closing(Cell(self, usable_abi())) as cell:
             yield cell
 
 
@@ -55,28 +51,20 @@ class Cell:
     def __init__(self, jail: Jail, abi: int) -> None:
         self._jail = jail
         self._program = _program(abi)
-        self._capabilities = _capabilities()
+        self._capabilities = capabilities()
         self._ruleset = landlock.Ruleset(abi)
         self._outside, self._inside = socket.socketpair()
         self._listener: int | None = None
         for path in jail.readable:
             self._ruleset.allow(path, landlock.READ)
-        for path in (*jail.writable, *_DEVICES):
+        for path in (*jail.writable, *DEVICES):
             self._ruleset.allow(path, landlock.WRITE)
 
     def enter(self) -> None:
         """Runs in the forked child, so it imports nothing and takes no lock."""
         # The rest of /proc stays shut: any process's command line can be read there.
         self._ruleset.allow(Path(f"/proc/{os.getpid()}"), landlock.READ)
-        if self._capabilities:
-            kept = self._capabilities & _OVERRIDE_FILE_MODES
-            sets = struct.pack("6I", kept, kept, 0, 0, 0, 0)
-            kernel.call("capset", struct.pack("Ii", _CAPABILITIES_V3, 0), sets)
-        kernel.call("prctl", _NO_NEW_PRIVILEGES, 1, 0, 0, 0)
-        self._ruleset.enforce()
-        length, address = len(self._program) // 8, ctypes.addressof(self._program)
-        program = struct.pack("HP", length, address)
-        listener = kernel.call("seccomp", _SET_FILTER, NEW_LISTENER, program)
+        listener = restrict(self._ruleset, self._program, self._capabilities, NEW_LISTENER)
         socket.send_fds(self._inside, [b"."], [listener])
 
     def watch(self, session: int) -> tuple[int, Callable[[], None]]:
@@ -93,6 +81,28 @@ class Cell:
         self._inside.close()
 
 
+def usable_abi() -> int:
+    if sys.platform != "linux" or not kernel.NUMBERS:
+        raise UnconfinedError("the sandbox needs Linux on x86-64 or 64-bit Arm")
+    if not (abi := landlock.abi()):
+        raise UnconfinedError("this kernel has no Landlock, or it is not switched on")
+    return abi
+
+
+def restrict(
+    ruleset: landlock.Ruleset, program: "ctypes.Array[ctypes.c_char]", held: int, flags: int
+) -> int:
+    """For a forked child that has the capabilities `held`. Returns what seccomp does."""
+    if held:
+        kept = held & _OVERRIDE_FILE_MODES
+        sets = struct.pack("6I", kept, kept, 0, 0, 0, 0)
+        kernel.call("capset", struct.pack("Ii", _CAPABILITIES_V3, 0), sets)
+    kernel.call("prctl", _NO_NEW_PRIVILEGES, 1, 0, 0, 0)
+    ruleset.enforce()
+    described = struct.pack("HP", len(program) // 8, ctypes.addressof(program))
+    return kernel.call("seccomp", _SET_FILTER, flags, described)
+
+
 @cache
 def _program(abi: int) -> "ctypes.Array[ctypes.c_char]":
     program = compiled(rules_for(abi), kernel.MACHINE)
@@ -100,6 +110,6 @@ def _program(abi: int) -> "ctypes.Array[ctypes.c_char]":
 
 
 @cache
-def _capabilities() -> int:
+def capabilities() -> int:
     """With none to drop, `capset` is not called: a strict systemd unit forbids it."""
     return int(re.findall(r"CapPrm:\s*(\w+)", Path("/proc/self/status").read_text())[0], 16)

@@ -12,9 +12,10 @@ from shepherd_svc.system.sandbox import kernel
 _EXECUTE, _WRITE_FILE, _READ_FILE, _READ_DIR = 1, 2, 4, 8
 _MAKE_DEVICE = 1 << 6 | 1 << 11
 _TRUNCATE, _DEVICE_IOCTL = 1 << 14, 1 << 15
-_OF_A_FILE = _EXECUTE | _WRITE_FILE | _READ_FILE | _TRUNCATE
+_OF_A_FILE = _EXECUTE | _WRITE_FILE | _READ_FILE | _TRUNCATE | _DEVICE_IOCTL
 READ = _EXECUTE | _READ_FILE | _READ_DIR
 WRITE = ~(_MAKE_DEVICE | _DEVICE_IOCTL)
+LIST, DRIVE = _READ_DIR, ~_MAKE_DEVICE
 
 # How many kinds of file access each version knows.
 _KINDS_OF_ACCESS = {1: 13, 2: 14, 3: 15, 4: 15, 5: 16}

@@ -9,6 +9,8 @@ from shepherd_svc.system.sandbox.bpf import ALLOW, ASK_WARDEN, FAIL, Argument, R
 from shepherd_svc.system.sandbox.landlock import GUARDS_SIGNALS, GUARDS_TRUNCATION
 
 NEW_LISTENER = 8
+# It seems to succeed. All stay in the command's session, by which they are found and ended.
+STAY_IN_SESSION = Rule("setsid", FAIL | 0)
 # Each takes a process id first.
 _SIGNALLING = "kill tkill tgkill rt_sigqueueinfo rt_tgsigqueueinfo"
 _TUNING = "prlimit64 sched_setaffinity sched_setattr sched_setparam sched_setscheduler"
@@ -67,8 +69,7 @@ def _files(abi: int) -> Iterator[Rule]:
 
 
 def _processes(abi: int) -> Iterator[Rule]:
-    # It seems to succeed. All stay in the command's session, by which they are found and ended.
-    yield Rule("setsid", FAIL | 0)
+    yield STAY_IN_SESSION
     yield Rule("unshare setns", _NOT_PERMITTED)
     yield Rule("clone", _NOT_PERMITTED, (_flag(0, _CLONE_NEWUSER),))
     yield Rule("clone3", _ABSENT)

@@ -1,0 +1,116 @@
+"""Short-lived tokens in place of a key: by managed identity, or by OAuth client credentials."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
+from typing import Annotated
+from urllib.parse import urlencode
+
+from msgspec import DecodeError, Meta, Struct, json
+from yarl import URL
+
+from shepherd_svc.backends.http import Request
+from shepherd_svc.backends.network import reach
+from shepherd_svc.chat.errors import ChatError, Fault
+from shepherd_svc.config.identity import identity
+from shepherd_svc.config.providers import Provider
+from shepherd_svc.config.secrets import checked
+from shepherd_svc.config.settings import Settings
+from shepherd_svc.system.errors import SetupError
+
+log = logging.getLogger(__name__)
+
+_AZURE_SCOPE = "https://cognitiveservices.azure.com/.default"
+_AHEAD_SECONDS, _RETRY_SECONDS, _PATIENCE_SECONDS = 240, 2, 30
+
+
+class Token(Struct):
+    access_token: str
+    expires_in: Annotated[float, Meta(ge=0, le=1e9)] = 3600
+
+
+# Raises a SetupError that names the cause.
+Fetch = Callable[[], Awaitable[Token]]
+
+
+class Bearer:
+    """One fetch serves all who wait, and none waits while the last token is still good."""
+
+    def __init__(self, name: str, fetch: Fetch) -> None:
+        self._name = name
+        self._fetch = fetch
+        self._token = ""
+        self._expires = self._fetch_at = self._fetched = 0.0
+        self._fetching: asyncio.Task[None] | None = None
+
+    async def token(self) -> str:
+        now = time.time()  # unlike the monotonic clock, it goes on while the machine sleeps
+        if now >= self._fetch_at and not self._fetching:
+            self._fetching = asyncio.create_task(self._renew())
+        if now < self._expires:
+            return self._token
+        if self._fetching:
+            await asyncio.shield(self._fetching)
+        if time.time() < self._expires:
+            return self._token
+        raise ChatError(
+            Fault.PROVIDER_AUTH,
+            f"The gateway can't get a token for provider '{self._name}'. Your own key is fine: "
+            "tell the gateway's operator.",
+        )
+
+    def was_refused(self, token: str) -> None:
+        if token == self._token and time.time() > self._fetched + _RETRY_SECONDS:
+            self._expires = self._fetch_at = 0
+
+    async def _renew(self) -> None:
+        try:
+            token = await asyncio.wait_for(self._fetch(), _PATIENCE_SECONDS)
+            self._token, self._fetched = checked(token.access_token), time.time()
+            life = max(token.expires_in, 1)
+            self._expires = self._fetched + life
+            self._fetch_at = self._fetched + max(life - _AHEAD_SECONDS, life / 2)
+        except (SetupError, TimeoutError) as error:
+            self._fetch_at = time.time() + _RETRY_SECONDS
+            log.error("Provider '%s' has no token. %s", self._name, str(error) or "It timed out.")
+        finally:
+            self._fetching = None
+
+
+def by_identity(provider: Provider) -> Bearer:
+    def fetch() -> Token:
+        token = identity(provider.identity).get_token(provider.token_scope or _AZURE_SCOPE)
+        return Token(token.token, token.expires_on - time.time())
+
+    return Bearer(provider.name, lambda: asyncio.to_thread(fetch))
+
+
+def by_client_credentials(provider: Provider, secret: str, settings: Settings) -> Bearer:
+    if not (provider.client_id and secret):
+        raise SetupError("token_url needs client_id and client_secret. Set both.")
+    url, scope = URL(provider.token_url), provider.token_scope
+    form = {"grant_type": "client_credentials", "client_id": provider.client_id}
+    form |= {"client_secret": secret} | ({"scope": scope} if scope else {})
+    lines = b"content-type: application/x-www-form-urlencoded\r\naccept: application/json\r\n"
+
+    async def fetch() -> Token:
+        request = Request(b"POST", url.raw_path_qs.encode(), lines, urlencode(form).encode())
+        upstream = reach(url, provider, settings, has_key=True)
+        try:
+            async with AsyncExitStack() as stack:
+                stack.push_async_callback(upstream.close)
+                response = await upstream.request(request)
+            if response.status == 200:
+                return json.decode(response.body or b"", type=Token, strict=False)
+        except ChatError as error:
+            raise SetupError(error.message.replace("The provider", "Its token_url")) from None
+        except (DecodeError, UnicodeDecodeError):
+            raise SetupError("Its token_url answered with no token. Check that address.") from None
+        raise SetupError(
+            f"Its token_url answered {response.status}. Check client_id, client_secret and "
+            "token_scope."
+        )
+
+    return Bearer(provider.name, fetch)

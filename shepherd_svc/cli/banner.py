@@ -1,0 +1,81 @@
+"""What a server prints when it has started."""
+
+import json
+import shlex
+from collections.abc import Iterator
+from ipaddress import ip_address
+from pathlib import Path
+
+from msgspec import Struct
+
+from shepherd_svc import __version__
+from shepherd_svc.auth.runtime import RunningServer
+from shepherd_svc.backends.routing import Router
+from shepherd_svc.config.presets import USUAL_MODELS
+from shepherd_svc.system.addresses import is_loopback
+from shepherd_svc.system.terminal import printable
+
+
+class Banner(Struct):
+    running: RunningServer
+    header_file: Path
+    # If it serves the API.
+    router: Router | None
+    # Describes the session, if it has one.
+    session: str = ""
+
+    def text(self, keyless: bool, has_keys: bool, has_tools: bool) -> str:
+        served = _served(self.router) if self.router else self.session
+        lines = [f"Shepherd {__version__} is serving {served} at {self.running.url}"]
+        lines += _reach(self.running)
+        if keyless:
+            lines.append("It asks for no key: any user or program on this machine can call it.")
+        elif not has_keys:
+            grant = " --grant session" if self.session else ""
+            lines.append(f"No client has a key yet. Make one with: shepherd apikey add NAME{grant}")
+        if has_tools:
+            lines.append(
+                "Tools are for the keys that have them: shepherd apikey set NAME --grant tools"
+            )
+        lines.append("Try it:")
+        if self.session:
+            lines.append(f"  shepherd --backend cli --api-base {self.running.url}")
+        if self.router:
+            lines.append(_example(self.running, self.header_file, self.router))
+        return "\n".join(lines)
+
+
+def _reach(running: RunningServer) -> Iterator[str]:
+    host = running.host
+    if is_loopback(host):
+        yield "It is reachable from this machine only. For others, add --host 0.0.0.0"
+    else:
+        where = "every address of this machine" if ip_address(host).is_unspecified else host
+        how = "TLS" if running.certificate else "plain HTTP. Add --tls to encrypt it"
+        yield f"Other machines can reach it on {where}, over {how}."
+    if running.certificate:
+        from shepherd_svc.system.certificates import pin_of
+
+        yield f"Clients can pin its certificate: --fingerprint {pin_of(Path(running.certificate))}"
+
+
+def _served(router: Router) -> str:
+    return ", ".join(
+        f"{name} ({printable(each.model)})" if each.model else name
+        for name, each in router.providers.items()
+    )
+
+
+def _example(running: RunningServer, header_file: Path, router: Router) -> str:
+    # The request stays on this machine, whatever names the certificate has.
+    flags = "-sSk" if running.certificate else "-sS"
+    curl = f"  curl {flags} -H {shlex.quote(f'@{header_file}')} {running.url}"
+    default = router.default
+    model = default.model or USUAL_MODELS.get(default.host)
+    if model is None:
+        return f"{curl}/v1/models"
+    if not router.sole:
+        model = default.provider.name if default.model else f"{default.provider.name}/{model}"
+    messages = [{"role": "user", "content": "Say hello in one short sentence."}]
+    body = shlex.quote(json.dumps({"model": model, "messages": messages}))
+    return f"{curl}/v1/chat/completions -H 'Content-Type: application/json' -d {body}"

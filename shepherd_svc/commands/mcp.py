@@ -1,0 +1,177 @@
+"""`shepherd mcp` and `shepherd smcp`. Their secrets go to the secret store."""
+
+import json
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from msgspec import structs, to_builtins
+
+from shepherd_svc.commands.home import Home
+from shepherd_svc.commands.secrets import (
+    forget_secrets,
+    references_in,
+    stored_around_references,
+    stored_as_it_is,
+)
+from shepherd_svc.config.file import MCP_SECTIONS, Document, get, put
+from shepherd_svc.config.mcp import McpServer
+from shepherd_svc.config.providers import SENSITIVE
+from shepherd_svc.config.secrets import REFERENCE, masked
+from shepherd_svc.config.settings import Config
+from shepherd_svc.config.values import read_struct
+from shepherd_svc.smcp.launch import PASSWORD_IN_URL, launch_of
+from shepherd_svc.smcp.servers import McpServers
+from shepherd_svc.system.errors import SetupError, unknown
+from shepherd_svc.system.files import read_json_object
+from shepherd_svc.tools.places import Places
+from shepherd_svc.tools.tool import Tool
+
+_ACTIONS = ("add", "list", "show", "test", "remove", "import", "help")
+_URL_FIELDS = ("url", "serverurl", "httpurl")
+
+
+def find(config: Config, name: str) -> McpServer:
+    servers = {each.name: each for each in config.mcp_servers}
+    if name not in servers:
+        raise unknown("MCP server", name, servers, otherwise="`shepherd mcp list` lists them.")
+    return servers[name]
+
+
+def described(server: McpServer) -> dict[str, Any]:
+    """With no secret."""
+    shown: dict[str, Any] = to_builtins(server)
+    for field in ("env", "headers", "credentials"):
+        for name, text in shown.get(field, {}).items():
+            if field == "credentials" or _is_secret(name, text):
+                shown[field][name] = masked(text)
+    if server.args:
+        shown["args"] = [PASSWORD_IN_URL.sub("://(hidden)@", each) for each in server.args]
+    return shown
+
+
+def add(home: Home, given: Document, asked: dict[str, str]) -> McpServer:
+    """`asked` are credentials that were typed at a prompt, in which nothing is a reference."""
+    name, words = given["name"], [given.get("command", ""), *given.get("args", ())]
+    # A relative path must mean the same wherever Shepherd is started.
+    if any(_is_relative_path(word) for word in words[0 if "/" in words[0] else 1 :]):
+        given = {"cwd": str(Path.cwd())} | given
+    with _editing(home) as document:
+        server = _checked(home, document, given)
+        if name in _ACTIONS:
+            raise SetupError(f"'{name}' is one of the command's own words. Choose another name.")
+        _append(home, document, server, asked)
+    return server
+
+
+def remove(home: Home, name: str) -> None:
+    with _editing(home) as document:
+        section = MCP_SECTIONS[find(home.config.parse(document), name).kind]
+        kept = [each for each in get(document, section) if str(get(each, "name")).strip() != name]
+        put(document, section, kept or None)
+
+
+def import_file(home: Home, path: Path) -> list[str]:
+    """Returns a line for each of its servers."""
+    if not path.exists():
+        raise SetupError(f"There is no file {path}.")
+    written = read_json_object(path)
+    entries = get(written, "mcpservers") or get(written, "servers")
+    if not isinstance(entries, dict):
+        raise SetupError(f'{path} has no servers. It must hold {{"mcpServers": {{"NAME": ...}}}}.')
+    lines = []
+    with _editing(home) as document:
+        for name, entry in entries.items():
+            try:
+                _append(home, document, _checked(home, document, _as_ours(name, entry)), {})
+                lines.append(f"Added '{name}'.")
+            except SetupError as error:
+                lines.append(f"Left out '{name}'. {error}")
+    return lines
+
+
+def follow(servers: McpServers, home: Home, config: Config, secret_files: Sequence[Path]) -> None:
+    own = Places(secret_files).own if config.mcp_servers else frozenset()
+    may_be_unconfined = config.assistant.allow_unconfined
+    launch = partial(
+        launch_of, store=home.secrets, shut_out=own, may_be_unconfined=may_be_unconfined
+    )
+    servers.follow(config.mcp_servers, launch)
+
+
+async def probe(
+    home: Home, config: Config, only: McpServer | None = None
+) -> tuple[list[Tool], dict[str, dict[str, Any]]]:
+    """Starts the servers, to learn their tools and their states, and stops them again."""
+    servers, secret_files = McpServers(), home.secret_files(config)
+    chosen = structs.replace(config, mcp_servers=[only]) if only else config
+    try:
+        follow(servers, home, chosen, secret_files)
+        await servers.settle(patiently=bool(only))
+        return servers.tools(for_owner=True), servers.states()
+    finally:
+        await servers.close()
+
+
+@contextmanager
+def _editing(home: Home) -> Iterator[Document]:
+    with home.config.editing() as document:
+        before = references_in(document)
+        yield document
+    forget_secrets(home, before - references_in(document))
+
+
+def _checked(home: Home, document: Document, given: Document) -> McpServer:
+    url = given.get("url")
+    # Some services put the key in the address.
+    if isinstance(url, str) and SENSITIVE.search(query := url.partition("?")[2]):
+        read_struct(McpServer, given | {"url": url.removesuffix(query)}, "That server")
+        given = given | {"url": url.removesuffix(query) + stored_around_references(home, query)}
+    server = read_struct(McpServer, given, "That server")
+    if server.name in (each.name for each in home.config.parse(document).mcp_servers):
+        raise SetupError(
+            f"There is a server named '{server.name}'. Remove it, or use another name."
+        )
+    return server
+
+
+def _append(home: Home, document: Document, server: McpServer, asked: dict[str, str]) -> None:
+    entry: Document = to_builtins(server)
+    for field in ("env", "headers", "credentials"):
+        for name, text in entry.get(field, {}).items():
+            if field == "credentials" or _is_secret(name, text):
+                entry[field][name] = stored_around_references(home, text)
+    for name, text in asked.items():
+        entry["credentials"][name] = stored_as_it_is(home, text)
+    for place, word in enumerate(server.args):
+        if PASSWORD_IN_URL.search(word) and not REFERENCE.search(word):
+            entry["args"][place] = stored_as_it_is(home, word)
+    section = MCP_SECTIONS[server.kind]
+    put(document, section, [*(get(document, section) or []), entry])
+
+
+def _as_ours(name: str, entry: Any) -> Document:
+    if not isinstance(entry, dict):
+        raise SetupError("It must be a JSON object, in braces.")
+    if get(entry, "disabled") is True or get(entry, "enabled") is False:
+        raise SetupError("It is disabled there.")
+    if str(get(entry, "type")).lower() == "sse":
+        raise SetupError("It uses the old SSE transport. Add its streamable HTTP address.")
+    fields = {field: get(entry, field) for field in ("command", "args", "cwd", "env", "headers")}
+    fields["url"] = next(filter(None, (get(entry, field) for field in _URL_FIELDS)), None)
+    text = json.dumps({field: value for field, value in fields.items() if value})
+    if found := re.search(r"\$\{(input:|workspace|\w+:-)[^}]*\}", text):
+        raise SetupError(f"It uses {found[0]}. Add it by hand, with `shepherd mcp add`.")
+    return {"name": name, **json.loads(text.replace("${env:", "${"))}
+
+
+def _is_secret(name: str, text: str) -> bool:
+    return bool(SENSITIVE.search(name) or PASSWORD_IN_URL.search(text))
+
+
+def _is_relative_path(word: str) -> bool:
+    return bool(word) and not word.startswith("/") and os.path.exists(word)  # noqa: PTH110

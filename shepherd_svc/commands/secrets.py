@@ -1,0 +1,87 @@
+"""`shepherd secret`, and how other commands keep a secret out of the config."""
+
+import hashlib
+import json
+import re
+import secrets
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from shepherd_svc.commands.home import Home
+from shepherd_svc.commands.usage import moment
+from shepherd_svc.config.file import get
+from shepherd_svc.config.secrets import REFERENCE, checked
+from shepherd_svc.system.errors import SetupError, unknown
+
+_NAME = re.compile(r"\w[\w.-]{0,63}", re.ASCII)
+
+
+def checked_name(name: str) -> str:
+    if not _NAME.fullmatch(name := name.strip()):
+        raise SetupError("A secret's name is up to 64 letters, digits and ._- Give its name first.")
+    return name
+
+
+def set_secret(home: Home, name: str, text: str) -> str:
+    if not text.strip():
+        raise SetupError("The value is empty. Is the variable that you gave it set?")
+    return home.secrets.put(name, text)
+
+
+def rows(home: Home) -> list[dict[str, Any]]:
+    return [
+        {"name": name, "changed": moment(when), "used_by": list(_users(home, name))}
+        for name, when in sorted(home.secrets.changed().items())
+    ]
+
+
+def remove_secret(home: Home, name: str, *, force: bool) -> None:
+    if name not in (names := home.secrets.changed()):
+        raise unknown("secret", name, names, otherwise="`shepherd secret list` lists them.")
+    if not force and (users := list(_users(home, name))):
+        raise SetupError(f"It is used by {', '.join(users)}. Change that first, or add --force.")
+    home.secrets.forget(f"${{secret:{name}}}")
+
+
+def stored_secret(home: Home, text: Any) -> Any:
+    """The reference to write in a key's place."""
+    if not isinstance(text, str) or not text or REFERENCE.search(text):
+        return text
+    if re.fullmatch(r"\$\w+", text):
+        raise SetupError(f"To refer to a variable, write it as '${{{text[1:]}}}'.")
+    return stored_as_it_is(home, checked(text))
+
+
+def stored_around_references(home: Home, text: str) -> str:
+    """For a text such as a database's URL, of which any part may be the secret."""
+    pieces = re.split(r"(\$\{[^}]+\})", text)
+    return "".join(
+        piece if number % 2 or not piece else stored_as_it_is(home, piece)
+        for number, piece in enumerate(pieces)
+    )
+
+
+def stored_as_it_is(home: Home, text: str) -> str:
+    return home.secrets.put(_prefix(home) + secrets.token_hex(4), text)
+
+
+def references_in(entries: object) -> set[str]:
+    return {found[0] for found in REFERENCE.finditer(json.dumps(entries))}
+
+
+def forget_secrets(home: Home, references: Iterable[str]) -> None:
+    # A copy of this config shares the store, and must not drop the original's secrets.
+    ours = f"${{secret:{_prefix(home)}"
+    home.secrets.forget(" ".join(each for each in references if each.startswith(ours)))
+
+
+def _prefix(home: Home) -> str:
+    return hashlib.sha256(bytes(home.config.path.resolve())).hexdigest()[:6]
+
+
+def _users(home: Home, name: str) -> Iterator[str]:
+    for key, value in home.config.read().items():
+        for entry in value if isinstance(value, list) else [value]:
+            if f"${{secret:{name}}}" in references_in(entry):
+                named = isinstance(entry, dict) and get(entry, "name")
+                yield f"{key}: {named}" if named else key

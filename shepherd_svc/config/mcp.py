@@ -1,0 +1,49 @@
+"""An MCP server's entry in the config."""
+
+import re
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from shepherd_svc.config.providers import HEADER_NAME, check_url
+from shepherd_svc.system.errors import SetupError
+
+VARIABLE = re.compile(r"[A-Za-z_]\w*", re.ASCII)
+
+
+class McpServer(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    name: str
+    command: str = ""
+    args: list[str] = []
+    cwd: str = ""
+    env: dict[str, str] = {}
+    url: str = ""
+    headers: dict[str, str] = {}
+    # None for a server that has no SMCP handshake.
+    credentials: dict[str, str] | None = None
+    timeout: Annotated[float, Meta(gt=0, le=86400)] = 120
+    # Its tools are not for API keys.
+    owner_only: bool = False
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"[\w@][\w .@/+-]{0,63}", self.name):
+            raise SetupError("An MCP server's name is up to 64 letters, digits and ._-")
+        if bool(self.command) == bool(self.url):
+            raise SetupError(f"MCP server '{self.name}' needs a command or a url, and not both.")
+        if self.url and (self.args or self.env or self.credentials is not None):
+            raise SetupError("A server at a URL takes only headers, as --header 'NAME: VALUE'.")
+        if self.command and self.headers:
+            raise SetupError("Only a server at a URL takes headers.")
+        if self.url and "${" not in self.url:
+            check_url(self.url)
+        if not all(map(VARIABLE.fullmatch, self.env)):
+            raise SetupError(f"MCP server '{self.name}' has a variable with an illegal name.")
+        if not all(map(HEADER_NAME.fullmatch, self.headers)):
+            raise SetupError(f"MCP server '{self.name}' has a header with an illegal name.")
+
+    def __repr__(self) -> str:
+        return f"<MCP server {self.name}>"  # never its credentials
+
+    @property
+    def kind(self) -> str:
+        return "mcp" if self.credentials is None else "smcp"

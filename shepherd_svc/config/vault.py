@@ -1,0 +1,140 @@
+"""Secrets in Azure Key Vault. Each is fetched once, held in memory only, and refreshed."""
+
+import re
+import time
+from collections.abc import Callable
+from functools import cache
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
+
+from msgspec import Struct
+
+from shepherd_svc.config.identity import LIMITS, identity
+from shepherd_svc.system.addresses import is_loopback
+from shepherd_svc.system.errors import SetupError
+
+if TYPE_CHECKING:
+    from azure.keyvault.secrets import SecretClient
+
+_NAME = re.compile(r"[A-Za-z0-9-]{1,127}")
+
+# Raises a SetupError if a secret's text can't be used.
+Check = Callable[[str], object]
+
+
+class Place(Struct, frozen=True):
+    vault: str
+    secret: str
+
+    def __str__(self) -> str:
+        return f"Secret '{self.secret}' of {self.vault}"
+
+
+class _Held(Struct):
+    text: str
+    check: Check
+    problem: str = ""
+    stale_since: float | None = None
+
+
+class Vaults:
+    def __init__(self, usual: str, identity_name: str) -> None:
+        # Rises whenever a secret has changed.
+        self.version = 0
+        self._usual = usual
+        self._identity_name = identity_name
+        self._held: dict[Place, _Held] = {}
+        self._clients: dict[str, SecretClient] = {}
+
+    def place(self, text: str) -> Place:
+        """Of SECRET, VAULT/SECRET, or a secret's URL."""
+        vault, _, secret = text.strip().rstrip("/").rpartition("/")
+        if not _NAME.fullmatch(secret):
+            raise SetupError(f"'{secret}' is no vault secret's name: letters, digits and dashes.")
+        if not (vault := vault.removesuffix("/secrets") or self._usual):
+            raise SetupError(f"Name the Key Vault that holds '{secret}': add --kv VAULT.")
+        return Place(_address(vault), secret)
+
+    def read(self, place: Place, check: Check = str) -> str:
+        """Blocks the first time."""
+        if place not in self._held:
+            check(text := self._fetch(place))
+            self._held[place] = _Held(text, check)
+        return self._held[place].text
+
+    def refresh(self) -> list[str]:
+        """Blocks. Where it fails, the last good copy stays. Returns the problems that are new."""
+        problems = []
+        for place, held in list(self._held.items()):
+            try:
+                if (text := self._fetch(place)) != held.text:
+                    held.check(text)
+                    held.text, self.version = text, self.version + 1
+            except SetupError as error:
+                problems += [str(error)] if str(error) != held.problem else []
+                held.problem, held.stale_since = str(error), held.stale_since or time.time()
+            else:
+                held.problem, held.stale_since = "", None
+        return problems
+
+    @property
+    def are_used(self) -> bool:
+        return bool(self._held)
+
+    def status(self, *, with_causes: bool) -> dict[str, Any]:
+        stale = [
+            {"secret": place.secret, "seconds": int(time.time() - held.stale_since)}
+            | ({"error": held.problem} if with_causes else {})
+            for place, held in list(self._held.items())
+            if held.stale_since
+        ]
+        return {"ok": not stale, "stale": stale}
+
+    def _fetch(self, place: Place) -> str:
+        from azure.core.exceptions import AzureError
+
+        try:
+            return self._client(place.vault).get_secret(place.secret).value or ""
+        except (AzureError, ValueError, OSError) as error:
+            raise SetupError(f"{place} {_cause(error)}") from None
+
+    def _client(self, vault: str) -> "SecretClient":
+        from azure.keyvault.secrets import SecretClient
+
+        if vault not in self._clients:
+            # A vault must ask for a token of its own domain, which a loopback address has not.
+            verify = not is_loopback(urlsplit(vault).hostname)
+            credential = identity(self._identity_name)
+            self._clients[vault] = SecretClient(
+                vault, credential, verify_challenge_resource=verify, **LIMITS
+            )
+        return self._clients[vault]
+
+
+@cache
+def vaults(usual: str, identity_name: str) -> Vaults:
+    """Shared, so that a command in a session sees what its process already holds."""
+    return Vaults(usual, identity_name)
+
+
+def _address(vault: str) -> str:
+    vault = vault.strip().rstrip("/").lower()
+    if _NAME.fullmatch(vault):
+        return f"https://{vault}.vault.azure.net"
+    if found := re.fullmatch(r"(?:https://)?((?:[a-z0-9.-]+|\[[0-9a-f:]+\])(?::\d{1,5})?)", vault):
+        return f"https://{found[1]}"
+    raise SetupError("Give a Key Vault as its name, or as https://NAME.vault.azure.net.")
+
+
+def _cause(error: Exception) -> str:
+    status, said = getattr(error, "status_code", None), str(error).partition("\n")[0][:200]
+    if status == 404:
+        return "does not exist. Make it with `az keyvault secret set`."
+    if status == 403:
+        return (
+            'is refused to this identity. Give it the role "Key Vault Secrets User" on the vault, '
+            f"and check the vault's firewall. It says: {said}"
+        )
+    if status:
+        return f"can't be read: the vault answered {status}. {said}"
+    return f"can't be fetched. Check the vault's name and the network. {said}"

@@ -1,0 +1,34 @@
+"""SMCP: a server's credentials go over its standard input, before MCP begins there."""
+
+import asyncio
+import json
+from collections.abc import Mapping
+
+from shepherd_svc.system.errors import SetupError
+
+_READY_SECONDS, _OK_SECONDS = 10, 5
+_LONGEST_QUOTE = 100_000
+
+
+async def hand_over(
+    credentials: Mapping[str, str], reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+) -> None:
+    """A problem may quote the server, so it has to be masked."""
+    await _expect("+READY", _READY_SECONDS, reader)
+    writer.write(json.dumps(credentials, separators=(",", ":")).encode() + b"\n")
+    await _expect("+OK", _OK_SECONDS, reader)
+
+
+async def _expect(word: str, seconds: float, reader: asyncio.StreamReader) -> None:
+    advice = " If it is a plain MCP server, add it with `shepherd mcp add`." * (word == "+READY")
+    try:
+        line = await asyncio.wait_for(reader.readline(), seconds)
+    except TimeoutError:
+        raise SetupError(f"It did not say {word} within {seconds:g} s.{advice}") from None
+    if not line:
+        raise EOFError
+    said = line[:_LONGEST_QUOTE].decode(errors="replace").rstrip("\r\n")
+    if said.startswith("+ERR"):
+        raise SetupError(f"It refused its credentials: {said[4:].strip() or 'no reason given'}")
+    if said != word:
+        raise SetupError(f"It was to say {word}.{advice} It said: {said}")

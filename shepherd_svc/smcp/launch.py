@@ -1,0 +1,119 @@
+"""All that starting a server takes, with its secrets looked up; and how they are masked."""
+
+import base64
+import os
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+from msgspec import Struct
+
+from shepherd_svc.backends.redact import MASK, spellings
+from shepherd_svc.config.mcp import McpServer
+from shepherd_svc.config.providers import SENSITIVE
+from shepherd_svc.config.secrets import REFERENCE, SecretStore
+from shepherd_svc.system.exact import resolved
+from shepherd_svc.system.files import private_dir
+from shepherd_svc.system.paths import data_dir, user_path
+from shepherd_svc.system.sandbox.fence import Fence
+from shepherd_svc.tools.places import all_but
+
+PASSWORD_IN_URL = re.compile(r"://[^:/@]*:([^/]+)@")
+# Masking a shorter value would hide common words, and give the value away by doing so.
+_SHORTEST_MASKED = 4
+_INHERITED = (
+    *("USER", "LOGNAME", "SHELL", "SSL_CERT_FILE", "NODE_EXTRA_CA_CERTS"),
+    *("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "http_proxy", "https_proxy", "no_proxy"),
+)
+# A fenced program can't make a folder right beside one of Shepherd's.
+_FOLDERS_IN_HOME = {"npx": (".npm",), "uvx": (".cache", ".local/share/uv"), "uv": (".cache",)}
+_SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".sh", ".rb", ".jar")
+
+
+class Launch(Struct, frozen=True, dict=True):
+    """While it stays equal, a reload leaves the server running."""
+
+    server: McpServer
+    args: list[str]
+    env: dict[str, str]
+    url: str
+    headers: dict[str, str]
+    credentials: dict[str, str] | None
+    secrets: frozenset[str]
+    shut_out: frozenset[Path]
+    may_be_unconfined: bool
+
+    def __repr__(self) -> str:
+        return repr(self.server)
+
+    @cached_property
+    def _pattern(self) -> re.Pattern[str] | None:
+        plain = [each for each in self.secrets if len(each) >= _SHORTEST_MASKED]
+        encoded = [base64.b64encode(each.encode()).decode().rstrip("=") for each in plain]
+        forms = sorted(map(bytes.decode, spellings(plain + encoded)), key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, forms))) if forms else None
+
+    def masked(self, text: str) -> str:
+        return self._pattern.sub(MASK.decode(), text) if self._pattern else text
+
+    def masked_schema(self, schema: Any, name: str = "") -> Any:
+        """Its structure stays, even where a credential is a word such as "string"."""
+        if isinstance(schema, dict):
+            return {key: self.masked_schema(value, key) for key, value in schema.items()}
+        if isinstance(schema, list):
+            return [self.masked_schema(each, name) for each in schema]
+        is_prose = isinstance(schema, str) and name not in ("type", "required", "$ref")
+        return self.masked(schema) if is_prose else schema
+
+    @property
+    def words(self) -> list[str]:
+        return [os.path.expanduser(self.server.command), *self.args]  # noqa: PTH111 (keeps a ./)
+
+    @property
+    def folder(self) -> Path:
+        return user_path(self.server.cwd or ".").absolute()
+
+    def environment(self) -> dict[str, str]:
+        inherited = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+        return inherited | {"TMPDIR": str(self._temporary())} | self.env
+
+    def fence(self) -> Fence:
+        for name in _FOLDERS_IN_HOME.get(Path(self.server.command).name, ()):
+            (Path.home() / name).mkdir(parents=True, exist_ok=True)
+        program = [self.words[0], *(each for each in self.args if each.endswith(_SCRIPTS))]
+        files = [file for each in program if (file := resolved(self.folder / each)).is_file()]
+        readable, writable = all_but(self.shut_out)
+        return Fence([*readable, *files], [*writable, self._temporary()])
+
+    def _temporary(self) -> Path:
+        return resolved(private_dir(data_dir() / "mcp-tmp" / self.server.name.replace("/", "%")))
+
+
+def launch_of(
+    server: McpServer, store: SecretStore, shut_out: frozenset[Path], may_be_unconfined: bool
+) -> Launch:
+    env = {name: store.expand(text) for name, text in server.env.items()}
+    headers = {name: store.resolve(text) for name, text in server.headers.items()}
+    credentials = server.credentials and {k: store.expand(v) for k, v in server.credentials.items()}
+    args, url = list(map(store.expand, server.args)), store.resolve(server.url)
+    secrets = {*(credentials or {}).values()}
+    secrets |= {value for name, value in (env | headers).items() if SENSITIVE.search(name)}
+    secrets |= {v.split()[-1] for name, v in headers.items() if v and SENSITIVE.search(name)}
+    # What was worth keeping in a store is a secret, whatever its name.
+    for text in (server.url, *server.args, *server.env.values(), *server.headers.values()):
+        secrets |= {store.expand(found[0]) for found in REFERENCE.finditer(text) if found[1]}
+    for text in (*secrets, *env.values(), *args):
+        secrets |= {way for each in PASSWORD_IN_URL.findall(text) for way in (each, unquote(each))}
+    return Launch(
+        server,
+        args,
+        env,
+        url,
+        headers,
+        credentials,
+        frozenset(secrets),
+        shut_out,
+        may_be_unconfined,
+    )

@@ -1,0 +1,138 @@
+"""MCP over a child's pipes. The SDK's own transport has no handshake, fence or bounds."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+
+import anyio
+from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
+from mcp.shared.message import SessionMessage
+from mcp_types import JSONRPCError, JSONRPCResponse, jsonrpc_message_adapter
+
+from shepherd_svc.smcp.handshake import hand_over
+from shepherd_svc.smcp.launch import Launch
+from shepherd_svc.system.children import Child, Talking
+from shepherd_svc.system.errors import SetupError
+from shepherd_svc.system.sandbox.jail import UnconfinedError
+
+Streams = tuple[
+    MemoryObjectReceiveStream[SessionMessage | Exception], MemoryObjectSendStream[SessionMessage]
+]
+
+_LONGEST_LINE = 32 * 1024 * 1024
+# Lines that answer nothing may take a tenth of our time.
+_NOISE_SECONDS, _REST_FOR_NOISE = 0.002, 9
+_LAST_WORDS_SECONDS = 0.1
+_PATIENCE_SECONDS = 2
+
+
+class Stdio:
+    def __init__(self, launch: Launch, ended: asyncio.Event) -> None:
+        self._launch = launch
+        self._ended = ended
+        self._child: Child | None = None
+        self._problem = ""
+
+    def cause_of_end(self) -> str:
+        """Empty unless it has ended by itself."""
+        if self._problem or not self._child:
+            return self._problem
+        last = self._launch.masked("\n".join(self._child.last_lines())).strip()[-300:]
+        said = f" It said: {last}" if last else ""
+        return f"It ended with exit code {self._child.exit_code}.{said}" * self._ended.is_set()
+
+    @asynccontextmanager
+    async def streams(self) -> AsyncIterator[Streams]:
+        async with AsyncExitStack() as stack:
+            child = self._child = await self._start()
+            stack.push_async_callback(child.stop, _PATIENCE_SECONDS)
+            reader, writer = child.pipes
+            if self._launch.credentials is not None:
+                try:
+                    await hand_over(self._launch.credentials, reader, writer)
+                except EOFError:
+                    await self._note_end(child)
+                    raise
+            heard, hearing = anyio.create_memory_object_stream[SessionMessage | Exception]()
+            saying, said = anyio.create_memory_object_stream[SessionMessage]()
+            for stream in (heard, hearing, saying, said):
+                stack.enter_context(stream)
+            reading = asyncio.create_task(self._read(reader, heard))
+            for job in (_write(said, writer), self._watch(child, reading, heard)):
+                stack.callback(asyncio.create_task(job).cancel)
+            stack.callback(reading.cancel)
+            yield hearing, saying
+
+    async def _start(self) -> Child:
+        launch = self._launch
+        talking = Talking(launch.environment(), launch.folder, _LONGEST_LINE)
+        try:
+            try:
+                with launch.fence().prepared() as enter:
+                    return await Child.start(launch.words, talking, enter)
+            except UnconfinedError as reason:
+                if not launch.may_be_unconfined:
+                    raise SetupError(
+                        f"It can't be kept from Shepherd's secrets: {reason}. To run it anyway: "
+                        "shepherd tools allow unconfined"
+                    ) from None
+                return await Child.start(launch.words, talking)
+        except OSError as error:
+            what = launch.server.command if launch.folder.is_dir() else launch.folder
+            raise SetupError(f"{what} can't be started: {error.strerror}. Check it.") from None
+
+    async def _read(
+        self,
+        reader: asyncio.StreamReader,
+        heard: MemoryObjectSendStream[SessionMessage | Exception],
+    ) -> None:
+        noise = 0.0
+        try:
+            while line := await reader.readline():
+                began, message = time.perf_counter(), None
+                with suppress(ValueError):  # such as a banner
+                    message = jsonrpc_message_adapter.validate_json(line, by_name=False)
+                if message:
+                    await heard.send(SessionMessage(message))
+                if not isinstance(message, JSONRPCResponse | JSONRPCError):
+                    noise += time.perf_counter() - began
+                if noise > _NOISE_SECONDS:
+                    await asyncio.sleep(min(noise * _REST_FOR_NOISE, 1))
+                    noise = 0
+        except ValueError:
+            self._problem = f"It sent a line of over {_LONGEST_LINE >> 20} MiB."
+        except (anyio.BrokenResourceError, anyio.ClosedResourceError):
+            pass
+
+    async def _watch(
+        self,
+        child: Child,
+        reading: asyncio.Task[None],
+        heard: MemoryObjectSendStream[SessionMessage | Exception],
+    ) -> None:
+        """The pipe alone would not show its end, since its own children may hold that open."""
+        exiting = asyncio.ensure_future(child.wait())
+        try:
+            await asyncio.wait([reading, exiting], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([reading], timeout=_LAST_WORDS_SECONDS)
+        finally:
+            exiting.cancel()
+        await self._note_end(child)
+        heard.close()
+
+    async def _note_end(self, child: Child) -> None:
+        if not await child.ends_within(_LAST_WORDS_SECONDS * 3):
+            self._problem = self._problem or "It closed its output."
+        self._ended.set()
+
+
+async def _write(
+    said: MemoryObjectReceiveStream[SessionMessage], writer: asyncio.StreamWriter
+) -> None:
+    with suppress(anyio.ClosedResourceError):
+        async for each in said:
+            line = each.message.model_dump_json(by_alias=True, exclude_unset=True)
+            # It is never waited for: a server that has stopped reading must not hold up a cancel.
+            if not writer.is_closing() and writer.transport.get_write_buffer_size() < _LONGEST_LINE:
+                writer.write(line.encode() + b"\n")

@@ -1,0 +1,122 @@
+"""Keeps one server connected: starts it, follows its tools, and restarts it with back-off."""
+
+import asyncio
+import importlib
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, TypeVar
+
+from shepherd_svc.smcp.launch import Launch
+from shepherd_svc.system.errors import SetupError
+from shepherd_svc.tools.errors import ToolError
+
+if TYPE_CHECKING:
+    from shepherd_svc.smcp.peer import Listed, Peer
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_FIRST_WAIT, _LONGEST_WAIT, _STEADY_SECONDS = 0.25, 300, 30
+# A first start may have a package to download.
+_START_SECONDS = 120
+_RESTART_PATIENCE = 5
+_HUNG_AFTER_TIMEOUTS = 2
+
+
+class Supervisor:
+    def __init__(self, launch: Launch) -> None:
+        self.launch = launch
+        # They stay while it is down, so that a restart costs no provider's prompt cache.
+        self.tools: list[Listed] = []
+        self.has_resources = False
+        self.problem = ""
+        # Its first start has worked, or failed.
+        self.has_settled = asyncio.Event()
+        self._peer: Peer | None = None
+        self._is_up = asyncio.Event()
+        self._timeouts = 0
+        self._task = asyncio.create_task(self._keep_up())
+
+    @property
+    def state(self) -> str:
+        return "ready" if self._is_up.is_set() else "failed" if self.problem else "starting"
+
+    async def use(self, work: Callable[["Peer"], Awaitable[T]]) -> T:
+        server = self.launch.server
+        if self._peer is None or self._peer.ended.is_set():
+            self._is_up.clear()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._is_up.wait(), _RESTART_PATIENCE)
+        if (peer := self._peer) is None or peer.ended.is_set():
+            raise ToolError(f"MCP server '{server.name}' is not running. {self.problem}")
+        timeouts, self._timeouts = self._timeouts, 0
+        try:
+            async with asyncio.timeout(server.timeout):
+                return await work(peer)
+        except TimeoutError:
+            self._timeouts = timeouts + 1
+            if self._timeouts >= _HUNG_AFTER_TIMEOUTS:
+                self.problem = "It had stopped answering."
+                peer.ended.set()
+            raise ToolError(
+                f"MCP server '{server.name}' did not answer within {server.timeout:g} s (its "
+                "`timeout`). The call may or may not have had its effect."
+            ) from None
+
+    async def stop(self) -> None:
+        self._task.cancel()
+        await asyncio.wait([self._task])
+
+    async def _keep_up(self) -> None:
+        await asyncio.to_thread(importlib.import_module, "shepherd_svc.smcp.peer")
+        wait, told = _FIRST_WAIT, ""
+        while not self._task.cancelling():
+            began = time.monotonic()
+            try:
+                await self._serve()
+            except SetupError as error:
+                self.problem = str(error)
+            self.has_settled.set()
+            if self.problem != told and not self._task.cancelling():
+                log.warning("MCP server '%s': %s", self.launch.server.name, told := self.problem)
+            if time.monotonic() - began > _STEADY_SECONDS and self.tools:
+                wait, told = _FIRST_WAIT, ""
+            await asyncio.sleep(0 if self._task.cancelling() else wait)
+            wait = min(wait * 2, _LONGEST_WAIT)
+
+    async def _serve(self) -> None:
+        from shepherd_svc.smcp.peer import Peer
+
+        peer, seconds = Peer(self.launch), self.launch.server.timeout
+        try:
+            async with asyncio.timeout(_START_SECONDS) as starting, peer.connected():
+                self.tools, self.has_resources = await peer.tools(), peer.has_resources
+                starting.reschedule(None)
+                self._peer, self.problem, self._timeouts = peer, "", 0
+                self._is_up.set()
+                self.has_settled.set()
+                if (names := self.launch.credentials) is not None:
+                    log.info("SMCP server '%s' was given: %s", self.launch.server.name, list(names))
+                following = asyncio.create_task(self._follow_changes(peer, seconds))
+                try:
+                    await peer.ended.wait()
+                finally:
+                    following.cancel()
+                    self._peer = None
+                    self._is_up.clear()
+                raise SetupError(self.problem or peer.cause_of_end())
+        except TimeoutError:
+            raise SetupError(
+                f"It did not answer within {_START_SECONDS} s of its start. If it is an SMCP "
+                "server, add it with `shepherd smcp add`."
+            ) from None
+
+    async def _follow_changes(self, peer: "Peer", seconds: float) -> None:
+        while await peer.changed.wait():
+            peer.changed.clear()
+            with suppress(Exception):  # the list that it had stands
+                self.tools = await asyncio.wait_for(peer.tools(), seconds)
+            await asyncio.sleep(_FIRST_WAIT)

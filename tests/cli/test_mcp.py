@@ -1,0 +1,47 @@
+import json
+
+import pytest
+
+
+@pytest.mark.parametrize(
+    ("typed", "args", "env"),
+    [
+        ("npx -y pkg -e A=1", ["-y", "pkg"], {"A": "1"}),
+        ("-e A=1 python -c code -h --config x", ["-c", "code", "-h", "--config", "x"], {"A": "1"}),
+        ("docker run -e TOKEN img --env=A=1", ["run", "-e", "TOKEN", "img"], {"A": "1"}),
+        ("-- docker run -e A=1 img", ["run", "-e", "A=1", "img"], None),
+    ],
+)
+def test_what_is_ours_and_what_is_the_commands(home, typed, args, env):
+    home.ok("mcp", "add", "s", *typed.split())
+    shown = home.json("mcp", "s", "show")
+    assert (shown["args"], shown.get("env")) == (args, env)
+
+
+def test_a_relative_path_keeps_its_folder(home):
+    (home.path / "server.py").touch()
+    home.ok("mcp", "add", "s", "python", "server.py")
+    assert home.json("mcp", "show", "s")["cwd"] == str(home.path)
+
+
+def test_import(home):
+    servers = {
+        "hub": {"command": "hub", "env": {"API_TOKEN": "made-up-1", "MODE": "${env:MODE}"}},
+        "db": {"Command": "db", "args": ["postgresql://u:made-up-2@h/d"]},
+        "web": {"type": "http", "url": "https://a.test/mcp?api_key=made-up-3"},
+        "old": {"type": "sse", "url": "https://a.test/sse"},
+        "off": {"command": "x", "disabled": True},
+    }
+    (home.path / "f").write_text(json.dumps({"mcpServers": servers}), "utf-8-sig")
+    assert home.ok("mcp", "import", "f").count("Added") == 3
+    assert home.ok("mcp", "import", "f").count("Left out") == 5
+    assert home.json("mcp", "hub")["env"]["MODE"] == "${MODE}"
+    assert "made-up" not in home.config.read_text() + home.ok("mcp", "--json")
+    assert len(home.json("secret")) == 3
+
+
+def test_a_cpp_configs_values_are_not_shown(home):
+    home.configure(smcp_servers=[{"name": "db", "command": "x", "credentials": {"P": "made-up"}}])
+    assert "made-up" not in home.ok("smcp", "db", "show") + home.ok("smcp", "--json")
+    assert "Did you mean 'db'" in home.error("smcp", "test", "dbb")
+    assert "There is a server named" in home.error("mcp", "add", "db", "x")

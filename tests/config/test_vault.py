@@ -1,0 +1,66 @@
+import pytest
+
+from tests.support.shepherd import provider, until
+
+KEYS = {"sk-first": {"name": "ada", "grants": ["metrics"]}, "sk-plain": {"name": "bo"}}
+
+
+@pytest.fixture
+def flags(azure, mock):
+    entry = provider(mock, "openai") | {"api_key": "${vault:provider-key}"}
+    azure.put("shepherd-config", {"providers": [entry], "vault_refresh": 0.2})
+    azure.put("shepherd-keys", KEYS)
+    azure.put("provider-key", "made-up-vault-key-1")
+    return ("--config", "msi", "--kv", azure.vault.url, "--apikey-store", "msi://")
+
+
+def test_config_and_keys_load_refresh_and_never_reach_the_disk(home, azure, mock, flags):
+    server = home.serve(*flags, "--identity", "an-id")
+    assert server.chat("sk-first").status_code == 200
+    assert azure.asked[0]["client_id"] == ["an-id"]
+    azure.put("shepherd-keys", {"sk-second": {"name": "ada"}})
+    azure.put("provider-key", "made-up-vault-key-2")
+    until(lambda: server.chat("sk-second").is_success and "key-2" in str(mock.last.headers))
+    assert server.chat("sk-first").status_code == 401
+    server.stop()
+    written = b"".join(file.read_bytes() for file in home.path.rglob("*") if file.is_file())
+    assert [word for word in (b"vault-key", b"sk-first", b"entra-token") if word in written] == []
+
+
+@pytest.mark.parametrize("trouble", ["shepherd-config", "shepherd-keys", "role"])
+def test_a_failed_refresh_keeps_the_last_good_copy_and_shows(home, azure, flags, trouble):
+    def vault(key="sk-first"):
+        return server.get("/status", key).json()["vault"]
+
+    server, good = home.serve(*flags), dict(azure.secrets)
+    azure.put(trouble, "{")
+    azure.status = 403 if trouble == "role" else 200
+    until(lambda: not vault()["ok"])
+    assert ["error" in vault(key)["stale"][0] for key in KEYS] == [True, False]
+    assert server.chat("sk-first").status_code == 200
+    azure.secrets, azure.status = good, 200
+    until(lambda: vault()["ok"])
+
+
+def test_a_failed_first_load_stops_the_start_and_names_its_cause(home, azure, flags):
+    def error():
+        return home.error("--server", "--port", 0, *flags)
+
+    del azure.secrets["shepherd-keys"]
+    assert "'shepherd-keys' of https://127.0.0.1" in (words := error())
+    assert "does not exist" in words
+    azure.put("shepherd-config", "{")
+    assert "not valid JSON" in error()
+    azure.status = 403
+    assert "Key Vault Secrets User" in error()
+    azure.has_identity = False
+    assert "No managed identity" in error()
+    assert "--kv" in home.error("--server", "--config", "msi")
+
+
+def test_commands_read_it_and_say_that_they_cannot_change_it(home, flags):
+    assert [each["name"] for each in home.json("apikey", "list", *flags)] == ["ada", "bo"]
+    for line in ("config retries 2", "provider add p ollama", "mcp add m", "apikey remove ada"):
+        assert "read-only" in home.error(*flags, *line.split(), *["x"] * ("mcp" in line))
+    assert "read-only" in home.error(*flags, "apikey", "set", "ada", "--grant", "admin")
+    assert home.json("apikey") == []

@@ -1,0 +1,209 @@
+import json
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support import mcp_server, sdk_server
+from tests.support.assistant import calling
+from tests.support.replies import Answer
+from tests.support.shepherd import free_port, until
+
+ODD = (sys.executable, mcp_server.__file__)
+PASSWORD = 'hun"ter2é'
+
+
+def is_gone(pid):
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def offered(mock):
+    return {each["function"]["name"]: each["function"] for each in mock.last.body["tools"]}
+
+
+@pytest.fixture
+def odd(desk):
+    desk.ok("provider", "main", "set", "context_size", 200_000)
+    desk.ok("mcp", "add", "odd", "--timeout", 2, *ODD, "-e", "OWN=mine")
+    return desk.chat(OPENAI_API_KEY="made-up-variable")
+
+
+def test_tools_have_legal_aliases_whole_schemas_and_follow_a_change(desk, odd, mock):
+    mock.once(calling(("odd_echo", {"n": 1})), Answer())
+    assert [each["name"] for each in odd.say("Go") if "name" in each] == ["odd:echo"] * 2
+    aliases = [name for name in offered(mock) if "calendar" in name or "xxx" in name]
+    assert [odd.call(name).split()[0] for name in aliases] == [*mcp_server.NAMES[1:3], "x" * 70]
+    assert (aliases[0], max(map(len, aliases)) <= 64) == ("odd_calendar_list", True)
+    assert "exclusiveMinimum" in json.dumps(offered(mock)["odd_echo"])
+    odd.call("odd:do", what="grow")
+    until(lambda: "odd:new" in odd.command("/tools list"))
+    assert "ready" in odd.command("/mcp")
+    desk.ok("tools", "disable", "odd:*")
+    odd.say("Again")
+    assert "odd_echo" not in offered(mock)
+
+
+def test_each_kind_of_result(odd, mock):
+    def said(text):
+        return [{"type": "text", "text": text}]
+
+    assert odd.call("odd_raw", content=said("No"), isError=True) == "Error: No"
+    assert odd.call("odd_raw", content=said("Ok"), structuredContent={"a": 1}) == 'Ok\n{"a": 1}'
+    assert odd.call("odd_raw", content=said('{"a":1}'), structuredContent={"a": 1}) == '{"a":1}'
+    assert "not valid MCP" in odd.call("odd_raw", content=5)
+    assert "note://a (A note)" in odd.call("list_mcp_resources")
+    assert odd.call("read_mcp_resource", server="odd", uri="note://a") == "Noted {}"
+    odd.call("odd_raw", content=[{"type": "image", "data": mcp_server.PNG, "mimeType": "image/x"}])
+    assert f"data:image/png;base64,{mcp_server.PNG}" in mock.last.raw.decode()
+
+
+def test_a_child_reaches_the_users_files_and_not_shepherds_secrets(desk, odd):
+    desk.ok("secret", "set", "s", "made-up")
+    (desk.folder / "mine").write_text("words")
+    assert odd.call("odd_read", path="mine") == "words"
+    environment = f"/proc/{odd.process.pid}/environ"
+    for path in (desk.home.config, desk.home.data / "master.key", environment):
+        assert odd.call("odd_read", path=str(path)) == "Error: Permission denied"
+    variables = json.loads(odd.call("odd_env"))
+    assert (variables["OWN"], "OPENAI_API_KEY" in variables) == ("mine", False)
+
+
+def test_with_no_sandbox_it_needs_leave(desk):
+    desk.ok("mcp", "add", "odd", *ODD)
+    assert "allow unconfined" in desk.home.error("mcp", "odd", "test", SHEPHERD_LANDLOCK_ABI="0")
+    desk.ok("tools", "allow", "unconfined")
+    assert "odd:echo" in desk.ok("mcp", "test", "odd", SHEPHERD_LANDLOCK_ABI="0")
+
+
+@pytest.mark.parametrize(
+    ("what", "words"), [("crash", "exit code 3. It said: Out of cheese"), ("endless", "32 MiB")]
+)
+def test_a_crash_fails_the_call_and_the_server_comes_back(odd, what, words):
+    first = odd.call("odd_do", what="chatter")
+    assert words in odd.call("odd_do", what=what)
+    assert int(odd.call("odd_do", what="nothing")) != int(first)
+
+
+def test_a_call_that_times_out_is_cancelled_and_a_hung_server_is_replaced(odd):
+    first = odd.call("odd_do", what="nothing")
+    assert "within 2 s" in odd.call("odd_do", what="ignore")
+    assert len(json.loads(odd.call("odd_do", what="cancelled"))) == 1
+    assert ["within 2 s" in odd.call("odd_do", what="hang") for _ in "12"] == [True, True]
+    assert int(odd.call("odd_do", what="nothing")) != int(first)
+
+
+def test_a_flood_harms_nothing_else(odd):
+    odd.call("odd_do", what="flood")
+    assert all(odd.say("Hi")[-1]["outcome"] == "answered" for _ in range(5))
+    assert psutil.Process(odd.process.pid).memory_info().rss < 300e6
+
+
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL, "remove"])
+def test_no_process_is_left(desk, odd, ending):
+    processes = [odd.call("odd_do", what=what) for what in ("nothing", "browser")]
+    if ending == "remove":
+        odd.command("/mcp remove odd")
+        odd.say("Hi")
+    else:
+        odd.process.send_signal(ending)
+    until(lambda: all(map(is_gone, processes)))
+
+
+def test_a_server_that_is_slow_or_missing_holds_up_nothing_else(desk):
+    desk.ok("mcp", "add", "slow", *ODD, "slow")
+    assert "starting" in desk.chat().command("/mcp")
+    desk.ok("mcp", "remove", "slow")
+    desk.ok("mcp", "add", "gone", "no-such-program")
+    assert "no-such-program can't be started" in desk.run("-e", "Hi").stderr
+    assert desk.run("--nomcp", "-e", "Hi").stderr == ""
+
+
+def test_keys_with_the_tools_grant_get_all_but_the_owners_own(desk):
+    desk.ok("mcp", "add", "sums", sys.executable, sdk_server.__file__)
+    desk.ok("mcp", "add", "odd", *ODD, "--owner-only")
+    key, server = desk.home.key("k", "--grant", "tools"), desk.home.serve("--server-tools")
+    names = [each["name"] for each in server.get("/v1/tools", key).json()["tools"]]
+    assert ("sums_add" in names, "odd_echo" in names) == (True, False)
+    asked = {"name": "sums:add", "arguments": {"a": 1, "b": 2}}
+    assert server.post("/v1/tools/execute", asked, key).json()["content"] == "3"
+
+
+def test_streamable_http_with_a_key_and_a_restart(desk):
+    def started():
+        command = [sys.executable, sdk_server.__file__, str(port)]
+        process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        with socket.socket() as probe:
+            until(lambda: probe.connect_ex(("127.0.0.1", port)) == 0, 30)
+        return process
+
+    url = f"http://127.0.0.1:{(port := free_port())}/mcp"
+    desk.ok("provider", "main", "set", "context_size", 200_000)
+    desk.ok("mcp", "add", "web", url, "--header", "Authorization: Bearer made-up-token")
+    assert "can't be reached" in desk.home.error("mcp", "test", "web")
+    process, chat = started(), desk.chat()
+    try:
+        assert chat.call("web_key") == "You sent [redacted]"
+        process.kill()
+        process.wait()
+        process = started()
+        until(lambda: chat.call("web_add", a=1, b=2) == "3" or time.sleep(0.3), 30)
+    finally:
+        process.kill()
+        process.wait()
+    assert "made-up-token" not in desk.home.config.read_text()
+
+
+def test_a_credential_reaches_its_server_and_nothing_else(desk, mock):
+    url = "postgresql://app:made-up-in-url@${HOST}/db"
+    flags = ("--cred", "PASS", "--cred", f"URL={url}")
+    desk.ok("provider", "main", "set", "context_size", 200_000)
+    desk.ok("smcp", "add", "db", *ODD, "smcp", *flags, stdin=PASSWORD + "\n")
+    server = desk.host("--log-level", "debug", HOST="db.test")
+    masked = '{"PASS": "[redacted]", "URL": "[redacted]"}'
+    for name, arguments, words in (
+        ("db_leak", {}, masked),
+        ("db_leak", {"isError": True}, masked),
+        ("read_mcp_resource", {"server": "db", "uri": "note://a"}, "Noted"),
+        ("db_do", {"what": "crash"}, "Out of cheese"),
+        ("db_env", {}, "TMPDIR"),
+    ):
+        mock.once(calling((name, arguments)), Answer())
+        server.post("/request", {"prompt": "Go"})
+        assert words in mock.last.body["messages"][-1]["content"]
+    seen = [each.raw for each in mock.requests] + [desk.ok("smcp", "db", "show").encode()]
+    seen += [file.read_bytes() for file in desk.home.path.rglob("*") if file.is_file()]
+    for process in (ours := psutil.Process(server.process.pid), *ours.children(recursive=True)):
+        seen += [
+            Path(f"/proc/{process.pid}/{name}").read_bytes() for name in ("cmdline", "environ")
+        ]
+    assert not [each for each in seen if b"ter2" in each or b"made-up-in-url" in each]
+    assert "['URL', 'PASS']" in server.log
+    desk.ok("smcp", "remove", "db")
+    assert desk.home.json("secret") == []
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        ((*ODD, "smcp", "refuse"), "refused its credentials: {'K': '[redacted]'} is wrong"),
+        (("sh", "-c", "echo Welcome; cat"), "It said: Welcome"),
+        (("sh", "-c", "echo +READY; sleep 60"), "did not say +OK within 5 s"),
+        (("sh", "-c", "echo No such database >&2; exit 2"), "code 2. It said: No such database"),
+    ],
+)
+def test_a_failed_handshake_is_named(home, command, words):
+    home.ok("smcp", "add", "db", *command, "--cred", "K=made-up")
+    assert words in home.error("smcp", "test", "db")
+
+
+def test_no_credentials_sends_an_empty_object(home):
+    home.configure(smcp_servers=[{"name": "db", "command": ODD[0], "args": [ODD[1], "smcp"]}])
+    assert "db:echo  With {}" in home.ok("smcp", "db", "test")

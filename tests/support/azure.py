@@ -1,0 +1,50 @@
+"""A Key Vault with TLS and a managed identity's endpoint, both on loopback."""
+
+import json
+import ssl
+import time
+from urllib.parse import parse_qs, urlsplit
+
+import trustme
+
+from tests.support.upstream import Mock
+
+CHALLENGE = 'Bearer authorization="https://login.test/tenant", resource="https://vault.azure.net"'
+
+
+class Azure:
+    def __init__(self, folder):
+        self.secrets, self.status, self.has_identity, self.life = {}, 200, True, 3600
+        self.asked = []
+        authority, tls = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        authority.issue_cert("127.0.0.1").configure_cert(tls)
+        authority.cert_pem.write_to_path(folder / "ca.pem")
+        self.vault, self.identity = Mock(tls), Mock()
+        self.vault.always(self._secret)
+        self.identity.always(self._token)
+        self.env = {"IDENTITY_ENDPOINT": f"{self.identity.url}/msi", "IDENTITY_HEADER": "h"}
+        self.env["REQUESTS_CA_BUNDLE"] = str(folder / "ca.pem")
+
+    def put(self, name, value):
+        self.secrets[name] = value if isinstance(value, str) else json.dumps(value)
+
+    def stop(self):
+        self.vault.stop()
+        self.identity.stop()
+
+    def _token(self, seen):
+        self.asked.append(parse_qs(urlsplit(seen.path).query))
+        if not self.has_identity:
+            return seen.send(400, {"message": "No identity"})
+        token = {"access_token": f"made-up-entra-token-{len(self.asked)}", "token_type": "Bearer"}
+        return seen.send(200, token | {"expires_on": str(int(time.time() + self.life))})
+
+    def _secret(self, seen):
+        name = seen.path.split("/")[2]
+        if "made-up-entra-token" not in seen.headers.get("Authorization", ""):
+            return seen.send(401, {}, {"WWW-Authenticate": CHALLENGE})
+        if self.status != 200 or name not in self.secrets:
+            status = 404 if self.status == 200 else self.status
+            return seen.send(status, {"error": {"code": "Refused", "message": "No"}})
+        found = {"value": self.secrets[name], "id": f"{self.vault.url}/secrets/{name}/v1"}
+        return seen.send(200, found | {"attributes": {"enabled": True}})

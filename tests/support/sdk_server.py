@@ -1,0 +1,24 @@
+"""A server on the official SDK: over standard input, or with a port, over streamable HTTP."""
+
+import sys
+
+from mcp.server.mcpserver import Context, MCPServer
+
+server = MCPServer("sums")
+
+
+@server.tool()
+def add(a: int, b: int) -> int:
+    return a + b
+
+
+@server.tool()
+def key(context: Context) -> str:
+    return f"You sent {context.request_context.request.headers['authorization']}"
+
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        server.run("streamable-http", host="127.0.0.1", port=int(sys.argv[1]))
+    else:
+        server.run()
