@@ -8,7 +8,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import TYPE_CHECKING, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import click
 from click import argument, option
@@ -22,7 +22,7 @@ from shepherd_svc.cli.common import (
     show_record,
     show_table,
 )
-from shepherd_svc.system.errors import SetupError
+from shepherd_svc.system.errors import SetupError, nearest
 from shepherd_svc.system.files import private_dir, replacing
 from shepherd_svc.system.paths import user_path
 from shepherd_svc.system.terminal import printable
@@ -32,8 +32,11 @@ if TYPE_CHECKING:
 
 group = click.Group("memory", help="What the assistant remembers: facts, and past messages.")
 
-_key_option = option("--key", metavar="NAME", help="This API key's memory, not your own.")
+_key_option = option(
+    "--key", metavar="NAME", help="An API key's memory, or an owner's that stats lists."
+)
 _EXCERPT = 300
+_FACT_WIDTHS = {"key": 24, "value": 36, "time": 10, "source": 24}
 
 
 @group.command(context_settings=TAKES_ANY_VALUE)
@@ -43,13 +46,17 @@ _EXCERPT = 300
 @json_option
 def search(words: tuple[str, ...], limit: int, key: str | None, as_json: bool) -> None:
     """Search past messages. With - for QUERY, each line of standard input is one."""
-    from shepherd_svc.commands.memory import described
+    from shepherd_svc.commands.memory import described, with_unclaimed
     from shepherd_svc.memory.excerpts import excerpt, heading
 
     if words == ("-",) and live():
         raise SetupError("Give the query after the command.")
+    for word in words:
+        if word.startswith("--") and (meant := nearest(word[2:], ("limit", "key", "json"), 0.75)):
+            raise SetupError(f"No such option: {word}. Did you mean --{meant}?")
     lines = (line.decode("utf-8-sig", errors="replace") for line in sys.stdin.buffer)
-    with _shelves(key) as shelves:
+    with _shelves(key) as own:
+        shelves = with_unclaimed(home(), own)
         for query in lines if words == ("-",) else [" ".join(words)]:
             hits = shelves.search("archive", query, limit)
             if as_json:
@@ -66,11 +73,12 @@ def search(words: tuple[str, ...], limit: int, key: str | None, as_json: bool) -
 @_key_option
 @json_option
 def facts(key: str | None, as_json: bool) -> None:
-    """List the facts."""
+    """List the facts. --json shows long ones whole."""
     from shepherd_svc.commands import memory
 
     with _shelves(key) as shelves:
-        show_table(memory.facts(shelves), ("key", "value", "time", "source"), as_json, "No facts.")
+        rows = memory.facts(memory.with_unclaimed(home(), shelves))
+    show_table(rows if as_json else list(map(_narrow, rows)), [*_FACT_WIDTHS], as_json, "No facts.")
 
 
 @group.command()
@@ -85,6 +93,7 @@ def forget(names: list[str], conversation: str | None, everything: bool, key: st
     if everything == bool(names or conversation):
         raise SetupError("Name a message's id or a fact's key, or give --conversation or --all.")
     with _shelves(key) as shelves, _Progress() as progress:
+        _say_who_is_left_out(shelves)
         numbers = (
             shelves.numbers()
             if everything
@@ -102,12 +111,15 @@ def export(file: str, key: str | None) -> None:
     from shepherd_svc.memory.transfer import exported
 
     with _shelves(key) as shelves, _Progress() as progress:
+        _say_who_is_left_out(shelves)
         if file == "-":
             if isinstance(sys.stdout, io.TextIOWrapper):
                 sys.stdout.reconfigure(encoding="utf-8")
             sys.stdout.writelines(map(bytes.decode, exported(shelves)))
             return
         path = user_path(file)
+        if not path.parent.is_dir():
+            raise SetupError(f"There is no folder {path.parent}. Make it, or name another file.")
         if path.exists() and path.samefile(shelves.db.filename):
             raise SetupError(f"{file} is the memory database itself. Name another file.")
         with path.open("wb") if path.exists() and not path.is_file() else replacing(path) as target:
@@ -145,6 +157,23 @@ def _shelves(key: str | None) -> AbstractContextManager["Shelves"]:
     if key and (session := live()) and session.is_remote:
         raise SetupError("--key works only on the server itself.")
     return shelves_at(home(), root_flag("memory_database"), key)
+
+
+def _say_who_is_left_out(shelves: "Shelves") -> None:
+    from shepherd_svc.commands.memory import unclaimed
+
+    if users := unclaimed(home(), shelves):
+        names = printable(", ".join(users))
+        print(f"The C++ Shepherd's other users are left out. --key takes: {names}", file=sys.stderr)
+
+
+def _narrow(fact: dict[str, Any]) -> dict[str, str]:
+    cells = {name: " ".join(str(cell).split()) for name, cell in fact.items()}
+    cells["time"] = cells["time"][: _FACT_WIDTHS["time"]]
+    return {
+        name: cells[name] if len(cells[name]) <= width else f"{cells[name][: width - 3]}..."
+        for name, width in _FACT_WIDTHS.items()
+    }
 
 
 @contextmanager

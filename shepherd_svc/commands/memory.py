@@ -15,7 +15,7 @@ from shepherd_svc.commands.home import Home
 from shepherd_svc.config.values import Size
 from shepherd_svc.memory.cap import used_bytes
 from shepherd_svc.memory.cpp import cpp_owner
-from shepherd_svc.memory.memory import opened_with_cpp_rows, owners_for
+from shepherd_svc.memory.memory import LOCAL_OWNER, key_owner, opened_with_cpp_rows, owners_for
 from shepherd_svc.memory.search import Hit
 from shepherd_svc.memory.shelves import Shelves
 from shepherd_svc.store.sqlite import explained
@@ -24,16 +24,30 @@ from shepherd_svc.system.errors import SetupError
 
 @contextmanager
 def shelves_at(home: Home, file: str | None, key_name: str | None) -> Iterator[Shelves]:
-    """A key's, or the local user's. These also get the C++ Shepherd's users that no key is."""
+    """The local user's, unless a key is named, or an owner as `stats` lists it."""
     settings = home.config.load().assistant
     path = home.memory_file(file or settings.memory_database)
     with closing(opened_with_cpp_rows(path)) as db, explained(path):
-        keys = Keys(home, None)
-        owners = owners_for(keys.find(key_name) if key_name else OWNER, settings.user_id)
-        if not key_name and (others := [each for each in _cpp_owners(db) if each not in owners]):
-            taken = {cpp_owner(key.name) for key in keys.all()}
-            owners += [each for each in others if each not in taken]
+        if key_name:
+            owners = _owners_named(Keys(home, None), db, key_name, settings.user_id)
+        else:
+            owners = owners_for(OWNER, settings.user_id)
         yield Shelves(db, owners, settings.max_db_size)
+
+
+def unclaimed(home: Home, shelves: Shelves) -> list[str]:
+    """For the local user only: the C++ Shepherd's users who are not that user or a key."""
+    others = [each for each in _owners(shelves.db) if each not in shelves.owners]
+    users = [each for each in others if each.startswith(cpp_owner(""))]
+    if shelves.owners[0] != LOCAL_OWNER or not users:
+        return []
+    taken = {cpp_owner(key.name) for key in Keys(home, None).all()}
+    return [each for each in users if each not in taken]
+
+
+def with_unclaimed(home: Home, shelves: Shelves) -> Shelves:
+    """Only to look at: a change must not mix them with the user's own."""
+    return structs.replace(shelves, owners=[*shelves.owners, *unclaimed(home, shelves)])
 
 
 def described(hit: Hit) -> dict[str, Any]:
@@ -46,12 +60,10 @@ def facts(shelves: Shelves) -> list[dict[str, Any]]:
 
 
 def chosen_to_forget(shelves: Shelves, names: Sequence[str], conversation: str | None) -> list[int]:
-    if not names:
-        numbers = shelves.in_conversation(conversation or "")
-        if not numbers:
-            raise SetupError(f"There is no conversation '{conversation}' in memory.")
-        return numbers
-    numbers = []
+    conversation = _spelt(shelves, conversation) if conversation else None
+    if conversation and not names:
+        return shelves.in_conversation(conversation)
+    numbers: list[int] = []
     for name in names:
         found = shelves.named(name, conversation)
         if not conversation:
@@ -67,7 +79,7 @@ def chosen_to_forget(shelves: Shelves, names: Sequence[str], conversation: str |
 
 def stats(home: Home, shelves: Shelves) -> dict[str, Any]:
     keys: list[ClientKey] = Keys(home, None).all()
-    names = {f"key:{key.id}": f"key {key.name}" for key in keys}
+    names = {key_owner(key.id): f"key {key.name}" for key in keys}
     others: Counter[str] = Counter()
     for owner, entries in shelves.db.execute("SELECT owner, entries FROM memory_shelves"):
         if entries and owner not in shelves.owners:
@@ -82,6 +94,26 @@ def stats(home: Home, shelves: Shelves) -> dict[str, Any]:
     }
 
 
-def _cpp_owners(db: apsw.Connection) -> list[str]:
-    query = "SELECT DISTINCT owner FROM memory_shelves WHERE owner GLOB ?"
-    return [owner for (owner,) in db.execute(query, (cpp_owner("*"),))]
+def _spelt(shelves: Shelves, conversation: str) -> str:
+    found = shelves.conversations_like(conversation)
+    if len(found) != 1:
+        some = f" There are: {', '.join(found[:5])}." if found else ""
+        raise SetupError(f"There is no conversation '{conversation}' in memory.{some}")
+    return found[0]
+
+
+def _owners_named(keys: Keys, db: apsw.Connection, name: str, user_id: str) -> list[str]:
+    try:
+        return owners_for(keys.find(name), user_id)
+    except SetupError as error:
+        if found := [each for each in (name, key_owner(name)) if each in _owners(db)]:
+            return found[:1]
+        raise SetupError(
+            f"{error} For a removed key, give its id, which `shepherd memory stats` shows "
+            "under other_owners."
+        ) from None
+
+
+def _owners(db: apsw.Connection) -> list[str]:
+    query = "SELECT DISTINCT owner FROM memory_shelves WHERE entries"
+    return [owner for (owner,) in db.execute(query)]

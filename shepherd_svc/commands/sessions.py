@@ -12,7 +12,7 @@ from shepherd_svc.agent import log
 from shepherd_svc.chat.messages import Message
 from shepherd_svc.commands.home import Home
 from shepherd_svc.commands.memory import shelves_at
-from shepherd_svc.system.errors import unknown
+from shepherd_svc.system.errors import SetupError, unknown
 
 _WORDS_SHOWN = 50
 
@@ -42,12 +42,21 @@ def remove(home: Home, name: str, memory_file: str | None) -> None:
     with log.sessions_at(home.sessions) as db:
         session, name = _find(db, name)
         with closing(log.claim(home.sessions, session, name)):
-            if (settings := home.config.load().assistant).memory and home.memory_file(
-                memory_file or settings.memory_database
-            ).exists():
+            if _has_memory(home, memory_file):
                 with shelves_at(home, memory_file, None) as shelves:
-                    shelves.forget(shelves.in_conversation(name, imported_too=False))
+                    shelves.forget(shelves.of_session(name))
             log.remove(db, session)
+
+
+def _has_memory(home: Home, memory_file: str | None) -> bool:
+    """Even if it is off now, since it may have been on."""
+    settings = home.config.load().assistant
+    try:
+        return home.memory_file(memory_file or settings.memory_database).exists()
+    except SetupError:
+        if settings.memory:
+            raise
+        return False
 
 
 def _find(db: apsw.Connection, name: str) -> tuple[int, str]:

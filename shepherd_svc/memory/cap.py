@@ -1,6 +1,7 @@
 """Keeps the database within `max_db_size`."""
 
 import logging
+from collections.abc import Collection
 from contextlib import closing
 
 import apsw
@@ -8,6 +9,7 @@ import apsw
 from shepherd_svc.config.values import Size
 from shepherd_svc.memory.entries import mark
 from shepherd_svc.memory.erasing import erase
+from shepherd_svc.memory.unfinished import undo_unfinished
 
 log = logging.getLogger(__name__)
 
@@ -25,12 +27,14 @@ def used_bytes(db: apsw.Connection) -> int:
     return max(pages * int(db.pragma("page_size")) - (mark(db, "foreign bytes") or 0), 0)
 
 
-def keep_within(db: apsw.Connection, cap: Size) -> None:
-    if used_bytes(db) <= cap:
+def keep_within(db: apsw.Connection, cap: Size, spared: Collection[str] = ()) -> None:
+    # Nothing is removed for an import that may yet fail. It comes here itself when it ends.
+    if used_bytes(db) <= cap or not undo_unfinished(db) or used_bytes(db) <= cap:
         return
     removed, goal = 0, cap - min(cap // 10, _MOST_HEADROOM)
     while (excess := used_bytes(db) - goal) > 0 and (shelf := db.execute(_LARGEST_ARCHIVE).get):
-        ids = _oldest(db, shelf, excess)
+        if not (ids := _oldest(db, shelf, excess, spared)):
+            break
         erase(db, ids)
         removed += len(ids)
     if removed:
@@ -39,13 +43,15 @@ def keep_within(db: apsw.Connection, cap: Size) -> None:
         )
 
 
-def _oldest(db: apsw.Connection, shelf: int, size: int) -> list[int]:
-    """As many as surely take no more than `size` together, and at least one."""
+def _oldest(db: apsw.Connection, shelf: int, size: int, spared: Collection[str]) -> list[int]:
+    """As many as surely take no more than `size` together, and one in any case."""
     at_most = "octet_length(text) + 3 * octet_length(terms) + 400"
-    query = f"SELECT id, {at_most} FROM memory_entries WHERE shelf = ? ORDER BY at, id"
+    query = f"SELECT id, name, {at_most} FROM memory_entries WHERE shelf = ? ORDER BY at, id"
     ids = []
     with closing(db.execute(query, (shelf,))) as rows:
-        for entry, its_size in rows:
+        for entry, name, its_size in rows:
+            if name in spared:
+                continue
             ids.append(entry)
             if (size := size - its_size) <= 0:
                 break

@@ -1,16 +1,17 @@
 """Copies in the rows of the C++ Shepherd's tables, which are only ever read."""
 
-from datetime import datetime
+import hashlib
 from itertools import groupby
 
 import apsw
 
 from shepherd_svc.memory import facts
-from shepherd_svc.memory.entries import Entry, add, mark, rows_of, set_mark, shelf_of
+from shepherd_svc.memory.entries import Entry, add, local_time, mark, rows_of, set_mark, shelf_of
 from shepherd_svc.store.sqlite import transaction
 
-SOURCE = "C++ Shepherd"
 _BATCH = 2000
+_COPIED_FACT = "copied fact "
+_YEAR_9000 = 221_845_392_000
 
 
 def cpp_owner(user: str) -> str:
@@ -42,7 +43,7 @@ def _copy_exchanges(db: apsw.Connection, table: str, user: str) -> None:
                         speaker,
                         _text(text),
                         _time(at),
-                        SOURCE,
+                        _source(name),
                     )
                     for _, number, question, answer, at in own
                     for letter, speaker, text in (
@@ -55,16 +56,20 @@ def _copy_exchanges(db: apsw.Connection, table: str, user: str) -> None:
 
 
 def _copy_facts(db: apsw.Connection, user: str) -> None:
+    """Each version is marked by its digest: a time in seconds can't tell which are new."""
+    query = "SELECT name FROM memory_marks WHERE name GLOB ?"
+    copied = {name for (name,) in db.execute(query, (f"{_COPIED_FACT}*",))}
     columns = f"{user}, CAST(key AS BLOB), CAST(value AS BLOB), updated_at"
-    query = f"SELECT {columns} FROM facts WHERE updated_at > ? ORDER BY updated_at"
-    newest = mark(db, "facts")
-    if rows := list(db.execute(query, (-1 if newest is None else newest,))):
+    rows = {
+        _COPIED_FACT + hashlib.sha256(repr(row).encode()).hexdigest()[:24]: row
+        for row in db.execute(f"SELECT {columns} FROM facts ORDER BY updated_at")
+    }
+    if new := {digest: row for digest, row in rows.items() if digest not in copied}:
         with transaction(db):
-            for name, key, value, at in rows:
-                facts.put(
-                    db, cpp_owner(name), facts.fact(_text(key), _text(value), _time(at), SOURCE)
-                )
-            set_mark(db, "facts", rows[-1][3])
+            for digest, (name, key, value, at) in new.items():
+                entry = facts.fact(_text(key), _text(value), _time(at), _source(name))
+                facts.put(db, cpp_owner(name), entry)
+                set_mark(db, digest, 1)
 
 
 def _columns(db: apsw.Connection, table: str) -> list[str]:
@@ -79,5 +84,12 @@ def _text(content: bytes | None) -> str:
     return (content or b"").decode(errors="replace")
 
 
-def _time(seconds: float) -> str:
-    return datetime.fromtimestamp(seconds).astimezone().isoformat(timespec="seconds")
+def _source(user: str) -> str:
+    return "C++ Shepherd" if user == "local" else f"C++ Shepherd, user {user}"
+
+
+def _time(seconds: object) -> str:
+    """A row whose time is no time is kept, and dated 1970."""
+    return local_time(
+        seconds if isinstance(seconds, int | float) and 0 < seconds < _YEAR_9000 else 0
+    )

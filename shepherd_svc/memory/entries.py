@@ -1,5 +1,6 @@
 """What memory holds, and its tables. Their names leave room for the C++ Shepherd's."""
 
+import re
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 from pathlib import Path
@@ -43,13 +44,16 @@ _MIGRATIONS = [
     """
 ]
 _INDEXED = "replace(rtrim(terms), ' ', ' ' || shelf || '_')"
-_MOST_TERMS_IN_ORDER = 300
+# Of an entry with more terms than this, each is stored once.
+MOST_TERMS_IN_ORDER = 300
+_NUMBER = re.compile(r"0|[1-4][0-9]{18}|[1-9][0-9]{0,17}")
 # These say nothing of who spoke.
 _ROLES = ("user", "assistant", "tool", "")
 IMPORTED = "import"
+IMPORT_AFTER = "import after"
 # While an import runs, and after one that was cut off, its entries are not there yet.
-VISIBLE = """(NOT imported OR id <= ifnull(
-    (SELECT value FROM memory_marks WHERE name = 'import after'), id))"""
+VISIBLE = f"""(NOT imported OR id <= ifnull(
+    (SELECT value FROM memory_marks WHERE name = '{IMPORT_AFTER}'), id))"""
 
 
 class Entry(Struct):
@@ -66,6 +70,16 @@ class Entry(Struct):
 COLUMNS = "name, conversation, speaker, text, time, source"
 
 
+def local_time(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds).astimezone().isoformat(timespec="seconds")
+
+
+def spellings(name: str | int) -> tuple[str, str | int]:
+    """An imported id keeps its type, but 7 and "7" are one id."""
+    text = str(name)
+    return text, int(text) if _NUMBER.fullmatch(text) else text
+
+
 def open_memory_file(path: Path) -> apsw.Connection:
     db = connect(path, _MIGRATIONS, wal=True, shrinking=True)
     db.pragma("secure_delete", True)
@@ -78,11 +92,11 @@ def shelf_of(db: apsw.Connection, owner: str, kind: Kind) -> int:
 
 
 def shelves_of(db: apsw.Connection, owners: Sequence[str], kind: Kind) -> list[int]:
-    query = f"SELECT id FROM memory_shelves WHERE kind = ? AND owner IN ({marks(owners)})"
+    query = f"SELECT id FROM memory_shelves WHERE kind = ? AND owner IN ({placeholders(owners)})"
     return [shelf for (shelf,) in db.execute(query, (kind, *owners))]
 
 
-def marks(values: Sequence[object]) -> str:
+def placeholders(values: Sequence[object]) -> str:
     return ", ".join("?" * len(values))
 
 
@@ -94,7 +108,7 @@ def rows_of(entries: Iterable[Entry], kind: Kind) -> list[tuple[Any, ...]]:
         if kind == "facts":
             terms[:0] = dict.fromkeys(terms_of_key(str(entry.id)) + terms_of(str(entry.id)))
         length = len(terms)
-        if length > _MOST_TERMS_IN_ORDER:
+        if length > MOST_TERMS_IN_ORDER:
             terms = list(dict.fromkeys(terms))
         if entry.speaker.lower() not in _ROLES:
             terms += [f"@{term}" for term in terms_of(entry.speaker[:100])]

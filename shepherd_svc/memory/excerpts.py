@@ -4,6 +4,7 @@ import re
 
 from shepherd_svc.memory.entries import Entry, Kind
 from shepherd_svc.memory.search import Hit
+from shepherd_svc.memory.terms import irregular_forms, words_of
 
 
 def heading(entry: Entry, kind: Kind) -> str:
@@ -20,8 +21,22 @@ def excerpt(hit: Hit, most: int) -> str:
     text = hit.entry.text
     if len(text) <= most:
         return text
-    # A stem may end otherwise than its word: `happi` for `happy`.
-    patterns = (rf"(?<![a-z0-9]){re.escape(term.removesuffix('i') or term)}" for term in hit.terms)
-    found = next(filter(None, (re.search(each, text, re.IGNORECASE) for each in patterns)), None)
+    plain = (
+        text if text.isascii() else text.translate({ord(each): _plain(each) for each in set(text)})
+    )
+    found = next(filter(None, (re.search(_pattern(term), plain) for term in hit.terms)), None)
     start = min(max(found.start() - most // 3, 0), len(text) - most) if found else 0
     return f"(characters {start}-{start + most} of {len(text)}) {text[start : start + most]}"
+
+
+def _plain(letter: str) -> str:
+    """Without its accent. Always one character, so that places in the text stay the same."""
+    words = words_of(letter)
+    return words[0] if len(words) == 1 and len(words[0]) == 1 else letter
+
+
+def _pattern(term: str) -> str:
+    # A stem may end otherwise than its word: `happi` for `happy`.
+    start = term.removesuffix("i") or term
+    ways = [re.escape(start), *(rf"{form}\b" for form in irregular_forms(term))]
+    return rf"(?i)(?<![a-z0-9])(?:{'|'.join(ways)})"

@@ -11,12 +11,13 @@ from shepherd_svc.memory.entries import (
     Entry,
     add,
     delete,
-    marks,
+    placeholders,
     rows_of,
     shelf_of,
     shelves_of,
 )
 
+MOST_FACTS, LONGEST_KEY, LONGEST_VALUE = 10_000, 200, 10_000
 _SEPARATORS = re.compile(r"[\s_-]+")
 
 
@@ -36,7 +37,7 @@ def find(db: apsw.Connection, owners: Sequence[str], key: str) -> dict[int, Entr
     """By entry number, the newest first. Models seldom spell a key the same way twice."""
     shelves = shelves_of(db, owners, "facts")
     rows = db.execute(
-        f"SELECT id, {COLUMNS} FROM memory_entries WHERE shelf IN ({marks(shelves)})"
+        f"SELECT id, {COLUMNS} FROM memory_entries WHERE shelf IN ({placeholders(shelves)})"
         f" AND conversation = ? AND {VISIBLE} ORDER BY at DESC, id DESC",
         (*shelves, _folded(key)),
     )

@@ -17,29 +17,38 @@ from shepherd_svc.config.values import Size
 from shepherd_svc.memory.cpp import copy_new_rows, cpp_owner
 from shepherd_svc.memory.entries import open_memory_file
 from shepherd_svc.memory.shelves import Shelves
+from shepherd_svc.memory.unfinished import undo_unfinished
 from shepherd_svc.store.sqlite import explained
 from shepherd_svc.store.worker import Worker
 
 T = TypeVar("T")
 
+LOCAL_OWNER = "local"
+
 
 def opened_with_cpp_rows(path: Path) -> apsw.Connection:
     db = open_memory_file(path)
     with explained(path):
+        undo_unfinished(db)
         copy_new_rows(db)
     return db
+
+
+def key_owner(key_id: str) -> str:
+    return f"key:{key_id}"
 
 
 def owners_for(key: ClientKey, user_id: str) -> list[str]:
     """`user_id` is the setting of that name. No request has any say in this."""
     if key.id != OWNER.id:
         # A key must not get the local user's rows by being given that user's name.
-        own_name = cpp_owner(key.name) not in owners_for(OWNER, user_id)
-        return [f"key:{key.id}", *[cpp_owner(key.name)] * own_name]
+        if cpp_owner(key.name) in owners_for(OWNER, user_id):
+            return [key_owner(key.id)]
+        return [key_owner(key.id), cpp_owner(key.name)]
     names = ["local", *filter(None, [user_id])]
     with suppress(KeyError, OSError):
         names.append(f"{socket.gethostname()}:{getpass.getuser()}")
-    return ["local", *map(cpp_owner, names)]
+    return [LOCAL_OWNER, *map(cpp_owner, names)]
 
 
 class MemoryFile:
@@ -68,6 +77,11 @@ class Memory(Struct, frozen=True):
     file: MemoryFile
     owners: Sequence[str]
     cap: Size
+    mask: Callable[[bytes], bytes] = bytes
+
+    def masked(self, text: str) -> str:
+        """Without the providers' keys, since what memory holds can go to any provider."""
+        return self.mask(text.encode(errors="replace")).decode()
 
     async def read(self, job: Callable[[Shelves], T]) -> T:
         return await self._run(job, writing=False)

@@ -11,6 +11,7 @@ from datetime import datetime
 from msgspec import Struct
 
 from shepherd_svc.memory.dates import Period
+from shepherd_svc.memory.entries import MOST_TERMS_IN_ORDER
 
 REACH = 5
 # What a term is worth to the entry that comes this many places after the one that has it.
@@ -18,7 +19,7 @@ _SHARES = dict.fromkeys(range(-REACH, REACH + 1), 0.0) | {-2: 0.3, -1: 0.35, 0: 
 _SHARE_OF_AN_ANSWER = 0.8
 _SHARE_OF_THE_TOPIC = 0.2
 _ONE_SITTING_SECONDS = 6 * 3600
-_SATURATION, _LENGTH_MATTERS, _USUAL_LENGTH, _LONGEST = 1.2, 0.35, 30, 300
+_SATURATION, _LENGTH_MATTERS, _USUAL_LENGTH = 1.2, 0.35, 30
 _NAMED_SPEAKER, _NAMED_TIME = 0.8, 2
 
 
@@ -112,7 +113,6 @@ def _strengths(term: Term, candidates: Sequence[Candidate]) -> Iterable[tuple[Ca
     spaced = f" {term.text} "
     for each in candidates:
         if times := each.terms.count(spaced) or int(each.id in term.found_in):
-            length = (
-                1 - _LENGTH_MATTERS + _LENGTH_MATTERS * min(each.length, _LONGEST) / _USUAL_LENGTH
-            )
+            counted = min(each.length, MOST_TERMS_IN_ORDER)
+            length = 1 - _LENGTH_MATTERS + _LENGTH_MATTERS * counted / _USUAL_LENGTH
             yield each, times * (_SATURATION + 1) / (times + _SATURATION * length)

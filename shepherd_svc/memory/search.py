@@ -1,13 +1,21 @@
 """Finds the entries worth ranking. The work is bounded, however many entries there are."""
 
 from collections.abc import Sequence
-from datetime import date
 
 import apsw
 from msgspec import Struct, json
 
 from shepherd_svc.memory.dates import Period, period_in
-from shepherd_svc.memory.entries import COLUMNS, VISIBLE, Entry, Kind, marks, newest_id, shelves_of
+from shepherd_svc.memory.entries import (
+    COLUMNS,
+    MOST_TERMS_IN_ORDER,
+    VISIBLE,
+    Entry,
+    Kind,
+    newest_id,
+    placeholders,
+    shelves_of,
+)
 from shepherd_svc.memory.ranking import REACH, Candidate, Query, Term, ranked, rarity
 from shepherd_svc.memory.terms import STOP_WORDS, stem, words_of
 from shepherd_svc.store.sqlite import snapshot
@@ -22,7 +30,10 @@ _LOOKED_AT, _LEAST_SEEDS = 600, 50
 _SIDE_WEIGHT = 0.3
 _IDS = json.Decoder(list[int])
 # A long entry's further terms are known from the index. Its speaker's are at the end.
-_SOME_TERMS = "iif(length < 300, terms, substr(terms, 1, 2000) || ' ' || substr(terms, -100))"
+_SOME_TERMS = f"""iif(length < {MOST_TERMS_IN_ORDER}, terms,
+    substr(terms, 1, 2000) || ' ' || substr(terms, -100))"""
+# How far back a month is looked for, if no year is given with it.
+_YEARS = 20
 
 
 class Hit(Struct):
@@ -52,7 +63,7 @@ class _Search:
         self._db = db
         self._shelves = shelves
         self._on_shelves = f"shelf IN ({', '.join(map(str, shelves))})"
-        total = f"SELECT sum(entries) FROM memory_shelves WHERE id IN ({marks(shelves)})"
+        total = f"SELECT sum(entries) FROM memory_shelves WHERE id IN ({placeholders(shelves)})"
         self._entries: int = db.execute(total, shelves).get
         self._newest = newest_id(db)
         self._wanted = f"{VISIBLE} AND NOT dormant" if without_dormant else VISIBLE
@@ -141,13 +152,23 @@ class _Search:
         return [entry for _, entry in sorted(boosted, reverse=True)[:count]]
 
     def _dated(self, period: Period | None, count: int) -> list[int]:
-        if not (span := period and period.span(date.today().year)):
+        if period is None:
             return []
         query = (
             f"SELECT id FROM memory_entries WHERE {self._on_shelves} AND at BETWEEN ? AND ? LIMIT ?"
         )
-        bounds = (span[0].timestamp(), span[1].timestamp(), count)
-        return [entry for (entry,) in self._db.execute(query, bounds)]
+        found: list[int] = []
+        for year in [period.year] if period.year else self._latest_years():
+            if span := period.span(year):
+                bounds = (span[0].timestamp(), span[1].timestamp(), count - len(found))
+                found += [entry for (entry,) in self._db.execute(query, bounds)]
+        return found
+
+    def _latest_years(self) -> range:
+        query = "SELECT substr(time, 1, 4) FROM memory_entries WHERE shelf = ? ORDER BY at DESC"
+        years = (self._db.execute(f"{query} LIMIT 1", (shelf,)).get for shelf in self._shelves)
+        last = max(int(year or 0) for year in years)
+        return range(last, last - _YEARS, -1)
 
     def _around(self, seeds: list[int], reach: int) -> list[Candidate]:
         rows = self._db.execute(

@@ -1,8 +1,7 @@
 """One owner's memory, on an open database. These calls block; see memory.py."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
-from datetime import datetime
-from typing import get_args
 
 import apsw
 from msgspec import Struct
@@ -17,21 +16,22 @@ from shepherd_svc.memory.entries import (
     Kind,
     add,
     delete,
-    marks,
+    local_time,
+    placeholders,
     rows_of,
     shelf_of,
     shelves_of,
+    spellings,
 )
 from shepherd_svc.memory.erasing import empty_journal, erase
 from shepherd_svc.memory.search import Hit, search
+from shepherd_svc.memory.unfinished import undo_unfinished
 from shepherd_svc.store.sqlite import transaction
 from shepherd_svc.system.errors import SetupError
 
-_MOST_FACTS = 10_000
-
 
 def now() -> str:
-    return datetime.now().astimezone().isoformat(timespec="seconds")
+    return local_time(time.time())
 
 
 class Shelves(Struct, frozen=True):
@@ -40,12 +40,17 @@ class Shelves(Struct, frozen=True):
     owners: Sequence[str]
     cap: Size
 
-    def archive(self, entries: Sequence[Entry], *, dormant: bool = False) -> None:
-        """A dormant entry is found by a search, but never recalled unasked."""
+    def archive(
+        self, entries: Sequence[Entry], *, dormant: bool = False, in_use: Sequence[str] = ()
+    ) -> None:
+        """A dormant entry is found by a search, but never recalled unasked.
+
+        The cap spares the ids `in_use`, because a model has been told that it can open them.
+        """
         rows = rows_of(entries, "archive")
         with transaction(self.db):
             add(self.db, shelf_of(self.db, self.owners[0], "archive"), rows, dormant=dormant)
-        keep_within(self.db, self.cap)
+        keep_within(self.db, self.cap, frozenset(in_use))
 
     def wake(self, conversation: str, ids: Sequence[str]) -> None:
         chosen = f"{self._on('archive')} AND name = ? AND conversation = ?"
@@ -53,23 +58,30 @@ class Shelves(Struct, frozen=True):
             statement = f"UPDATE memory_entries SET dormant = 0 WHERE {chosen}"
             self.db.executemany(statement, [(name, conversation) for name in ids])
 
+    def has_woken(self, conversation: str) -> bool:
+        where = f"{self._on('archive')} AND conversation = ? AND NOT dormant"
+        query = f"SELECT EXISTS (SELECT * FROM memory_entries WHERE {where})"
+        return bool(self.db.execute(query, (conversation,)).get)
+
     def search(self, kind: Kind, text: str, limit: int, without_dormant: bool = False) -> list[Hit]:
         return search(self.db, self.owners, kind, text, limit, without_dormant)
 
     def named(self, name: str, conversation: str | None = None) -> dict[int, Entry]:
         """By entry number. An imported id can recur in several conversations."""
-        number = int(name) if name.isascii() and name.isdigit() and len(name) < 19 else name
         where = "name IN (?, ?) AND conversation = ifnull(?, conversation)"
-        return self._select("archive", where, (name, number, conversation))
+        return self._select("archive", where, (*spellings(name), conversation))
 
     def text_of(self, kind: Kind, entry: Entry) -> str | None:
         """What is stored under its id, even by an import that has not finished."""
-        text: str | None = self.db.execute(
+        query = (
             "SELECT text FROM memory_shelves s CROSS JOIN memory_entries ON shelf = s.id"
-            f" WHERE owner IN ({marks(self.owners)}) AND kind = ? AND name = ? AND conversation = ?"
-            " LIMIT 1",
-            (*self.owners, kind, entry.id, entry.conversation),
-        ).get
+            f" WHERE owner IN ({placeholders(self.owners)}) AND kind = ? AND conversation = ?"
+        )
+        values: list[str | int] = [*self.owners, kind, entry.conversation]
+        if kind == "archive":  # a fact's conversation is its key, however that is spelt
+            query += " AND name IN (?, ?)"
+            values += spellings(entry.id)
+        text: str | None = self.db.execute(f"{query} LIMIT 1", values).get
         return text
 
     def around(self, number: int, reach: int) -> list[Entry]:
@@ -79,13 +91,24 @@ class Shelves(Struct, frozen=True):
         values = (shelf, conversation, position - reach, position + reach)
         return list(self._select("archive", f"{where} ORDER BY position", values).values())
 
-    def in_conversation(self, conversation: str, *, imported_too: bool = True) -> list[int]:
-        query = f"SELECT id FROM memory_entries WHERE {self._on('archive')} AND conversation = ?"
-        query += "" if imported_too else " AND NOT imported"
-        return [number for (number,) in self.db.execute(query, (conversation,))]
+    def conversations_like(self, name: str) -> list[str]:
+        """The one of that name, or else those that differ from it only in case."""
+        query = f"SELECT DISTINCT conversation FROM memory_entries WHERE {self._on('archive')}"
+        if self.db.execute(f"{query} AND conversation = ?", (name,)).get:
+            return [name]
+        return [each for (each,) in self.db.execute(query) if each.casefold() == name.casefold()]
+
+    def in_conversation(self, conversation: str) -> list[int]:
+        return self._numbers("conversation = ?", conversation)
+
+    def of_session(self, name: str) -> list[int]:
+        """Even if they were exported and imported again. Another import may have its name."""
+        return self._numbers("conversation = ? AND (source || ',') GLOB 'session,*'", name)
 
     def numbers(self) -> list[int]:
-        return [number for kind in get_args(Kind) for number, _ in self.everything(kind)]
+        query = f"SELECT id FROM memory_entries WHERE {self._on('archive')}"
+        query += f" UNION ALL SELECT id FROM memory_entries WHERE {self._on('facts')} ORDER BY id"
+        return [number for (number,) in self.db.execute(query)]
 
     def everything(self, kind: Kind) -> Iterator[tuple[int, Entry]]:
         """In the order in which it came, which keeps that of each conversation."""
@@ -99,9 +122,9 @@ class Shelves(Struct, frozen=True):
         """Returns the fact that it replaces."""
         with transaction(self.db):
             before = self.facts_named(key)
-            if not before and self.count("facts") >= _MOST_FACTS:
+            if not before and self.count("facts") >= facts.MOST_FACTS:
                 raise SetupError(
-                    f"There are {_MOST_FACTS:,} facts, which is the limit. Clear some."
+                    f"There are {facts.MOST_FACTS:,} facts, which is the limit. Clear some."
                 )
             delete(self.db, list(before))
             facts.put(self.db, self.owners[0], facts.fact(key, value, now(), source))
@@ -109,6 +132,7 @@ class Shelves(Struct, frozen=True):
         return next(iter(before.values()), None)
 
     def forget(self, numbers: Sequence[int], progress: Callable[[int], object] = int) -> int:
+        undo_unfinished(self.db)
         erase(self.db, numbers, progress)
         empty_journal(self.db)
         return len(numbers)
@@ -117,6 +141,10 @@ class Shelves(Struct, frozen=True):
         return int(
             self.db.execute(f"SELECT count(*) FROM memory_entries WHERE {self._on(kind)}").get
         )
+
+    def _numbers(self, where: str, value: str) -> list[int]:
+        query = f"SELECT id FROM memory_entries WHERE {self._on('archive')} AND {where}"
+        return [number for (number,) in self.db.execute(query, (value,))]
 
     def _select(
         self, kind: Kind, where: str, values: tuple[str | int | None, ...]

@@ -1,6 +1,7 @@
 """Turns any text into the terms that are indexed and searched for.
 
-What is stored depends on this, so a change to it needs a migration that indexes everything again.
+What is stored depends on this, so a change that does more than add terms needs a migration that
+indexes everything again.
 """
 
 import re
@@ -16,6 +17,9 @@ if TYPE_CHECKING:
 
 _ASCII_WORD = re.compile(r"[a-z0-9]+")
 _HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
+_CAMEL = re.compile(r"\b[A-Z]*[a-z]+[A-Z][A-Za-z]*")
+# Also written without their punctuation: 1,000 and e-mail and O'Brien.
+_JOINED = re.compile(r"\b(?:\d{1,3}(?:,\d{3})+|[A-Za-z]-[A-Za-z]{3,}|[DO]'[A-Za-z]{3,})\b", re.A)
 _ACCENTS = re.compile("[\u0300-\u036f\u0591-\u05c7\u064b-\u065f]")
 # Letters that Unicode does not take apart into a base and an accent.
 _PLAIN = str.maketrans({"\u00f8": "o", "\u0142": "l", "\u0111": "d", "\u0131": "i", "\u00e6": "ae"})
@@ -53,17 +57,28 @@ _stemming = Lock()
 
 def words_of(text: str) -> list[str]:
     """Without case or accents. In a script with no spaces: each character, and each pair."""
+    joined = ["".join(_ASCII_WORD.findall(each.lower())) for each in _JOINED.findall(text)]
     if text.isascii():
-        return _ASCII_WORD.findall(text.lower())
+        return _ASCII_WORD.findall(text.lower()) + joined
     bare = _ACCENTS.sub("", unicodedata.normalize("NFKD", text).casefold()).translate(_PLAIN)
     words = []
     for run, word in _any_word().findall(unicodedata.normalize("NFC", bare)):
         words += [word] if word else [*run, *map(str.__add__, run, run[1:])]
-    return words
+    return words + joined
 
 
 def terms_of(text: str) -> list[str]:
-    return list(map(stem, words_of(text)))
+    """With the words inside `getUserName`, alone and in pairs. A query is not split so."""
+    words = words_of(text)
+    for name in _CAMEL.findall(text) if _HUMP.search(text) else ():
+        parts = _HUMP.split(name)
+        pairs = map(str.__add__, parts, parts[1:]) if len(parts) > 2 else ()
+        words += map(str.lower, (*parts, *pairs))
+    return list(map(stem, words))
+
+
+def irregular_forms(term: str) -> list[str]:
+    return [form for form in _BASE_FORMS if stem(form) == term]
 
 
 def terms_of_key(key: str) -> list[str]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from datetime import datetime
-from pathlib import Path
 from typing import Annotated, Any, BinaryIO, Literal
 
 from msgspec import DecodeError, Meta, Struct, ValidationError, convert, json
@@ -15,16 +14,13 @@ from shepherd_svc.memory.entries import (
     Entry,
     Kind,
     add,
-    mark,
-    newest_id,
     rows_of,
-    set_mark,
     shelf_of,
 )
 from shepherd_svc.memory.shelves import Shelves
+from shepherd_svc.memory.unfinished import importing
 from shepherd_svc.store.sqlite import snapshot, transaction
 from shepherd_svc.system.errors import SetupError
-from shepherd_svc.system.files import locked
 
 Name = Annotated[str, Meta(min_length=1, max_length=500)] | Annotated[int, Meta(ge=0, le=2**62)]
 
@@ -45,6 +41,7 @@ class Line(Struct, omit_defaults=True):
 class Imported(Struct):
     added: int = 0
     known: int = 0
+    room_for_facts: int = 0
 
 
 _LINE = json.Decoder(Line)
@@ -71,15 +68,11 @@ def import_lines(
     for batch in _batches(source):
         progress("Checking", batch[-1][0])
     source.seek(0)
-    with locked(Path(f"{db.filename}.import")):
-        _undo_unfinished(shelves)
-        with transaction(db):
-            set_mark(db, "import after", newest_id(db))
+    with importing(db):
+        result.room_for_facts = facts.MOST_FACTS - shelves.count("facts")
         for batch in _batches(source):
             _add(shelves, batch, result)
             progress("Importing", batch[-1][0])
-        with transaction(db):
-            set_mark(db, "import after", None)
     keep_within(db, shelves.cap)
     return result
 
@@ -87,13 +80,15 @@ def import_lines(
 def _add(shelves: Shelves, batch: list[tuple[int, Line]], result: Imported) -> None:
     db, owner = shelves.db, shelves.owners[0]
     kinds: dict[Kind, list[Entry]] = {"archive": [], "facts": []}
-    seen: dict[tuple[str, str | int, str], str] = {}
+    seen: dict[tuple[str, str, str], str] = {}
     for number, line in batch:
         kind: Kind = "facts" if line.kind == "fact" else "archive"
         entry = _entry(line)
-        identity = (kind, entry.id, entry.conversation)
-        before = seen.get(identity) or shelves.text_of(kind, entry)
+        identity = (kind, entry.conversation, str(entry.id) if kind == "archive" else "")
+        before = seen[identity] if identity in seen else shelves.text_of(kind, entry)
         if before is None:
+            if kind == "facts":
+                _count_fact(number, result)
             kinds[kind].append(entry)
             seen[identity] = entry.text
         elif before == entry.text or kind == "facts":  # a fact that is here already stands
@@ -109,16 +104,19 @@ def _add(shelves: Shelves, batch: list[tuple[int, Line]], result: Imported) -> N
                 result.added += add(db, shelf_of(db, owner, kind), rows, imported=True)
 
 
-def _undo_unfinished(shelves: Shelves) -> None:
-    if (after := mark(shelves.db, "import after")) is not None:
-        query = "SELECT id FROM memory_entries WHERE id > ? AND imported"
-        shelves.forget([number for (number,) in shelves.db.execute(query, (after,))])
+def _count_fact(number: int, result: Imported) -> None:
+    if result.room_for_facts <= 0:
+        raise SetupError(
+            f"Line {number}: it would make over {facts.MOST_FACTS:,} facts, which is the limit. "
+            "Nothing was imported."
+        )
+    result.room_for_facts -= 1
 
 
 def _entry(line: Line) -> Entry:
     source = line.source or IMPORTED
     if line.kind == "fact":
-        return facts.fact(str(line.id), line.text, line.time, source)
+        return facts.fact(str(line.id).strip(), line.text, line.time, source)
     return Entry(line.id, str(line.conversation), line.speaker, line.text, line.time, source)
 
 
@@ -152,6 +150,13 @@ def read_line(content: bytes) -> Line:
     except (DecodeError, UnicodeDecodeError, RecursionError) as error:
         wanted = "a JSON object in UTF-8, with id, conversation, speaker, text and time"
         raise ValueError(f"{str(error).replace('`', '')}. Each line must be {wanted}") from None
+    if line.kind == "fact" and not (
+        0 < len(str(line.id).strip()) <= facts.LONGEST_KEY and len(line.text) <= facts.LONGEST_VALUE
+    ):
+        raise ValueError(
+            f"a fact's id must be 1 to {facts.LONGEST_KEY} characters, and its text at most "
+            f"{facts.LONGEST_VALUE:,}"
+        )
     line.time = line.time.strip()
     try:
         datetime.fromisoformat(line.time).timestamp()

@@ -7,12 +7,13 @@ from msgspec import Meta
 
 from shepherd_svc.memory.entries import Entry
 from shepherd_svc.memory.excerpts import excerpt, heading
+from shepherd_svc.memory.facts import LONGEST_KEY, LONGEST_VALUE
 from shepherd_svc.memory.memory import Memory
 from shepherd_svc.memory.shelves import Shelves, now
 from shepherd_svc.tools.errors import ToolError
 from shepherd_svc.tools.tool import Effect, Output, Use, about, tool
 
-Key = Annotated[str, Meta(pattern=r"\S", max_length=200)]
+Key = Annotated[str, Meta(pattern=r"\S", max_length=LONGEST_KEY)]
 
 # These tools' calls and results are what memory holds already.
 LOOK_UPS = {"search_memory", "open_memory", "get_fact", "set_fact", "clear_fact", "store_memory"}
@@ -91,7 +92,9 @@ async def store_memory(
 
 
 @tool(Effect.WRITES, reads_outside=False)
-async def set_fact(use: Use, key: Key, value: Annotated[str, Meta(max_length=10_000)]) -> Output:
+async def set_fact(
+    use: Use, key: Key, value: Annotated[str, Meta(max_length=LONGEST_VALUE)]
+) -> Output:
     """Remember a short fact for good, such as a deadline or a preference."""
     text = _masked(use, value)
     source = _source(use)
@@ -132,7 +135,8 @@ def note_source(entry: Entry, sources: dict[str, None]) -> None:
 
 def _source(use: Use) -> str:
     read = "; ".join(reversed(use.turn.sources))
-    return _masked(use, f"{use.turn.origin}{_AFTER_READING * bool(read)}{read}")[:_LONGEST_SOURCE]
+    source = f"{use.turn.origin}{_AFTER_READING}{read}" if read else use.turn.origin
+    return _masked(use, source)[:_LONGEST_SOURCE]
 
 
 def _page(entry: Entry, offset: int, room: int) -> str:

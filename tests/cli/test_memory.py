@@ -213,7 +213,8 @@ def test_the_cpp_shepherds_own_file_keeps_its_users_apart(desk):
     home.data.mkdir(parents=True)
     shutil.copyfile(f"{os.environ['SHEPHERD_TEST_DATA']}/cpp-samples/memory.db", file)
     before = cpp_tables(file)
-    assert len(exported(home)) == 6
+    assert len(home.json("memory", "facts")) == 2
+    assert [len(exported(home, "--key", f"cpp:{user}")) for user in ("alice", "client1")] == [3, 3]
     assert "no fact" in desk.call("get_fact", {"key": "deadline"})
     home.configure(user_id="alice")
     home.key("client1")
@@ -226,3 +227,95 @@ def test_the_cpp_shepherds_own_file_keeps_its_users_apart(desk):
     ]
     assert "Team Blue" not in home.ok("memory", "export")
     assert cpp_tables(file) == before
+
+
+def cpp_facts(home, *rows):
+    home.data.mkdir(parents=True, exist_ok=True)
+    with closing(sqlite3.connect(home.data / "memory.db")) as db, db:
+        db.execute("CREATE TABLE IF NOT EXISTS facts (user_id, key, value, updated_at)")
+        db.executemany("INSERT INTO facts VALUES (?, ?, ?, ?)", rows)
+
+
+def fact(key, value):
+    return message(0, value, id=key, kind="fact")
+
+
+def values(home, *flags):
+    return [row["value"] for row in home.json("memory", "facts", *flags)]
+
+
+def test_another_cpp_user_is_shown_but_never_mixed_with_the_local_one(home):
+    cpp_facts(home, ("alice", "deadline", "hers", 1))
+    assert home.ok("memory", "import", stdin=jsonl([fact("deadline", "mine")])).startswith(
+        "Imported 1."
+    )
+    assert "C++ Shepherd, user alice" in home.ok("memory", "search", "deadline")
+    assert [line["text"] for line in exported(home)] == ["mine"]
+    assert "--key takes: cpp:alice" in home.run("memory", "forget", "--all").stderr
+    assert values(home) == ["hers"]
+    home.ok("memory", "forget", "deadline", "--key", "cpp:alice")
+    assert values(home) == []
+
+
+def test_each_cpp_fact_is_copied_once_whatever_its_time(home):
+    cpp_facts(home, ("local", "a", "first", 5), ("local", "b", "odd", 1798873400000))
+    home.ok("memory", "forget", "a")
+    cpp_facts(home, ("local", "c", "same second", 5), ("local", "d", "no time", None))
+    assert values(home) == ["odd", "same second", "no time"]
+
+
+def test_a_removed_keys_memory_is_reached_by_its_id(home):
+    home.key("ada")
+    home.ok("memory", "import", "--key", "ada", stdin=jsonl([message(1)]))
+    home.ok("apikey", "remove", "ada")
+    assert "shepherd memory stats" in home.error("memory", "export", "--key", "ada")
+    (owner,) = home.json("memory", "stats")["other_owners"]
+    assert exported(home, "--key", owner) == [message(1)]
+    home.ok("memory", "forget", "--all", "--key", owner.removeprefix("key:"))
+    assert home.json("memory", "stats")["other_owners"] == {}
+
+
+def test_a_removed_session_leaves_memory_even_if_it_was_restored_and_memory_is_off(desk):
+    desk.ok("-s", "c", "-e", "A walrus")
+    saved = exported(desk.home)
+    desk.ok("memory", "forget", "--all")
+    desk.ok("memory", "import", stdin=jsonl([*saved, message(1)]))
+    desk.home.configure(memory=False)
+    desk.ok("session", "remove", "c")
+    assert exported(desk.home) == [message(1)]
+
+
+@pytest.mark.parametrize(
+    ("lines", "cause"),
+    [
+        ([message(1) | {"text": ""}, message(1)], "Line 2: conversation 'c' already has"),
+        ([message(1, id=1), message(2, id="1")], "Line 2: conversation 'c' already has"),
+        ([fact("a", "v" * 10_001)], "Line 1: a fact's id must be"),
+        ([fact(f"k{number}", "v") for number in range(10_001)], "Line 10001: it would make over"),
+    ],
+)
+def test_an_import_keeps_the_rules_for_ids_and_facts(home, lines, cause):
+    assert cause in home.error("memory", "import", stdin=jsonl(lines))
+    assert exported(home) == []
+
+
+def test_an_import_knows_an_id_or_a_key_in_another_spelling(home):
+    first = [message(1, id=1), fact("due_date", "June"), fact("Due date", "July")]
+    home.ok("memory", "import", stdin=jsonl(first))
+    again = jsonl([message(1, id="1"), fact("dueDate", "May")])
+    assert home.ok("memory", "import", stdin=again) == "Imported 0. Already there: 2.\n"
+    assert values(home) == ["June"]
+
+
+def test_slips_on_the_command_line(home):
+    home.ok("memory", "import", stdin=jsonl([message(1, conversation="Trip")]))
+    assert "Did you mean --limit?" in home.error("memory", "search", "--limt", 3, "x")
+    assert "Nothing was found" in home.ok("memory", "search", "--force")
+    assert "There is no folder" in home.error("memory", "export", "nowhere/all.jsonl")
+    assert home.ok("memory", "forget", "--conversation", "trip") == "Forgot 1 entry.\n"
+
+
+def test_a_long_fact_is_cut_in_the_table_and_whole_in_json(home):
+    home.ok("memory", "import", stdin=jsonl([fact("k" * 200, "v" * 900) | {"source": "s" * 99}]))
+    assert max(map(len, home.ok("memory", "facts").splitlines())) <= 100
+    assert values(home) == ["v" * 900]

@@ -6,6 +6,7 @@ from shepherd_svc.config.values import Size
 from shepherd_svc.memory import search
 from shepherd_svc.memory.dates import Period, period_in
 from shepherd_svc.memory.entries import Entry, open_memory_file
+from shepherd_svc.memory.excerpts import excerpt
 from shepherd_svc.memory.shelves import Shelves
 
 STORED = {
@@ -22,6 +23,12 @@ STORED = {
     "\u0915\u093f\u0924\u093e\u092c": "\u092e\u0947\u0930\u0940 \u0915\u093f\u0924\u093e\u092c",
     "\u041c\u041e\u0421\u041a\u0412\u0410": "\u043c\u043e\u0441\u043a\u0432\u0430",
     "\U0001f389": "Shipped \U0001f389",
+    "username": "getUserName fails",
+    "parse": "Call parseHeader",
+    "1000": "It costs 1,000",
+    "25,000": "Or 25000",
+    "email": "Send an e-mail",
+    "obrien": "Ask O'Brien",
     "buying houses": "She bought a house",
     "python": "\u7528Python\u5199",
 }
@@ -118,3 +125,16 @@ def test_dates_in_a_query(query, period):
 )
 def test_any_date_is_harmless(stocked, before, month, after):
     assert len(found(stocked, f"{before} {month} {after}", 3)) <= 3
+
+
+def test_a_month_is_found_in_any_year(tmp_path):
+    shelves = shelves_in(tmp_path)
+    shelves.archive([said("old", "Sailing", time="2019-07-08T09:00"), said("new", "Rowing")])
+    assert found(shelves, "What happened in July?") == ["old"]
+
+
+@pytest.mark.parametrize(("query", "words"), [("cafe", "a caf\u00e9"), ("buy", "we bought it")])
+def test_an_excerpt_shows_the_word_in_whatever_form_it_has(tmp_path, query, words):
+    shelves = shelves_in(tmp_path)
+    shelves.archive([said(1, f"{'x ' * 999}{words}{' y' * 999}")])
+    assert words in excerpt(shelves.search("archive", query, 1)[0], 100)
