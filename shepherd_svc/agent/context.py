@@ -1,19 +1,22 @@
 """Gets one reply out of a model, with the conversation made to fit its window."""
 
 from collections.abc import Callable
+from contextlib import suppress
 
 from msgspec import structs
 
 from shepherd_svc.agent.attachments import without_media
 from shepherd_svc.agent.eviction import Kept, made_to_fit, shortened, size
+from shepherd_svc.agent.gauge import reserved
 from shepherd_svc.agent.history import History
 from shepherd_svc.agent.model import Model, OnWords
-from shepherd_svc.backends.tokens import estimate_tokens
+from shepherd_svc.backends.tokens import estimate_tokens, message_tokens
 from shepherd_svc.chat.errors import ChatError, Fault
 from shepherd_svc.chat.events import Reply
 from shepherd_svc.chat.messages import Message, Text
 from shepherd_svc.chat.prompt import Prompt
 from shepherd_svc.metering.records import Entry
+from shepherd_svc.system.errors import SetupError
 from shepherd_svc.tools.tool import USUAL_RESULT_TOKENS
 from shepherd_svc.tools.toolbox import Toolbox
 from shepherd_svc.wire.overflow import numbers_in
@@ -22,7 +25,10 @@ _MOST_RETRIES = 6
 # Below this, no window is worth a request to find out.
 _FITS_ANYWHERE = 200
 _LEAST_PAGE = 100
-_EVICTED = "[Earlier messages of this conversation no longer fit here.{}]"
+_GONE = "Earlier messages of this conversation no longer fit here."
+_EVICTED = Message("user", [Text(f"[{_GONE}]")])
+_EVICTED_TO_MEMORY = Message("user", [Text(f"[{_GONE} Find them with search_memory.]")])
+_SHORTENED = "The prompt, or an attachment, is too long for the model, which is shown its two ends."
 
 
 class Context:
@@ -40,20 +46,24 @@ class Context:
         self._history = history
         self._notify = notify
         self._can_open = bool(toolbox.memory) and "open_memory" in toolbox.tools
-        way = " Find them with search_memory." if "search_memory" in toolbox.tools else ""
-        self._evicted = Message("user", [Text(_EVICTED.format(way))])
+        self._has_told_of_shortening = False
         self._window = model.known_window()
+        if self._window or history.gauge.model != model.name:
+            history.guessed_window = None
         history.gauge = history.gauge.for_opening(model.name, estimate_tokens(self._opening))
+        if self._window:
+            history.gauge = history.gauge.for_listed(self._window)
 
     async def reply(self, on_words: OnWords, on_entry: Callable[[Entry], None]) -> Reply:
         """If there is none, nothing has been evicted."""
         history = self._history
+        await self._learn_window()
         await self._shorten_new_messages()
-        before = history.kept.copy(), history.has_evicted, history.gauge
+        before = history.kept.copy(), history.has_evicted, history.gauge, history.guessed_window
         try:
             reply = await self._ask_until_it_fits(on_words, on_entry)
         except BaseException:
-            history.kept, history.has_evicted, history.gauge = before
+            history.kept, history.has_evicted, history.gauge, history.guessed_window = before
             raise
         if not reply.finish.usage.estimated:
             history.gauge = history.gauge.corrected(size(history.kept), reply.finish.usage.input)
@@ -65,7 +75,7 @@ class Context:
 
     def result_tokens(self) -> int:
         """How much a tool can give now, and be shown whole."""
-        most = self._limits()[0]
+        most, _ = self._limits()
         return max(min(most, (self._room() or 10**9) // 3), _LEAST_PAGE)
 
     async def _ask_until_it_fits(
@@ -74,9 +84,11 @@ class Context:
         history, blinded = self._history, False
         await self._fit(self._room())
         for retries_left in range(_MOST_RETRIES, -1, -1):
-            lead = [*self._opening.messages, *[self._evicted] * history.has_evicted]
+            self._tell_of_shortening()
+            lead = [*self._opening.messages, *await self._note_of_eviction()]
             messages = lead + [each.shown for each in history.kept]
-            prompt = structs.replace(self._opening, messages=messages)
+            sampling = structs.replace(self._opening.sampling, max_tokens=self._reply_limit())
+            prompt = structs.replace(self._opening, messages=messages, sampling=sampling)
             tokens = history.gauge.opening + size(history.kept)
             try:
                 reply = await self._model.reply(prompt, tokens, history.earlier, on_words, on_entry)
@@ -92,14 +104,35 @@ class Context:
             self._notify("This model is not shown the earlier images and files.")
         return reply
 
+    async def _note_of_eviction(self) -> list[Message]:
+        history, memory = self._history, self._toolbox.memory
+        if not history.has_evicted:
+            return []
+        if not (memory and "search_memory" in self._toolbox.tools):
+            return [_EVICTED]
+        if history.can_find_evicted is None:  # memory may have been off when they left
+            with suppress(SetupError, OSError):
+                history.can_find_evicted = await memory.read(lambda s: s.has_woken(history.name))
+        return [_EVICTED_TO_MEMORY if history.can_find_evicted else _EVICTED]
+
+    def _tell_of_shortening(self) -> None:
+        prompt = next((each for each in reversed(self._history.kept) if each.is_prompt), None)
+        if prompt and prompt.is_shortened and not self._has_told_of_shortening:
+            self._has_told_of_shortening = True
+            self._notify(_SHORTENED + (" It can read the rest in pages." if self._can_open else ""))
+
     async def _shrink(self, overflow: ChatError) -> bool:
-        history, estimate = self._history, size(self._history.kept)
+        """Whether there is now a smaller request to send."""
+        history, estimate, limit = self._history, size(self._history.kept), self._reply_limit()
         sent, window = numbers_in(overflow.message)
         if window is None and self._window is None:
-            window = history.gauge.tokens(estimate) * 9 // 10
+            history.guessed_window = history.gauge.tokens(estimate) * 9 // 10
         history.gauge = structs.replace(history.gauge, window=window or history.gauge.window)
         if sent and sent <= 2 * history.gauge.tokens(estimate):  # or it counts the reply in
             history.gauge = history.gauge.corrected(estimate, sent)
+        if window and self._reply_limit() != limit:  # which may be all that was wrong
+            await self._fit(self._room())
+            return True
         await self._fit(min(self._room() or estimate, estimate * 2 // 3))
         return size(history.kept) < estimate
 
@@ -114,18 +147,22 @@ class Context:
     async def _fit(self, room: int | None) -> None:
         history = self._history
         if room is not None and size(history.kept) > room:
-            fitted = made_to_fit(history.kept, room, self._can_open)
+            fitted = made_to_fit(history.kept, room, self._locate)
             staying = {each.number for each in fitted}
             leaving = [each for each in history.kept if each.number not in staying]
             await self._archive(leaving)
             history.kept = fitted
             history.has_evicted |= bool(leaving)
 
+    async def _learn_window(self) -> None:
+        history = self._history
+        if self._window is None and (history.gauge.window or size(history.kept) > _FITS_ANYWHERE):
+            self._window = await self._model.window()
+            history.gauge = history.gauge.for_listed(self._window)
+
     async def _shorten_new_messages(self) -> None:
         history = self._history
-        if self._window is None and size(history.kept) > _FITS_ANYWHERE:
-            self._window = await self._model.window()
-        limits = self._limits()
+        of_result, of_other = limits = self._limits()
         purpose, done = history.shortened
         kept = history.kept
         if purpose != (self._model.name, limits, self._can_open):
@@ -134,7 +171,8 @@ class Context:
         while start and kept[start - 1].number > done:
             start -= 1
         fresh = [
-            shortened(each, limits[not each.is_result], self._can_open) for each in kept[start:]
+            shortened(each, of_result if each.is_result else of_other, self._locate)
+            for each in kept[start:]
         ]
         if fresh != kept[start:]:
             await self._archive([])
@@ -143,6 +181,13 @@ class Context:
             (self._model.name, limits, self._can_open),
             kept[-1].number if kept else 0,
         )
+
+    def _locate(self, kept: Kept, text: str, place: int) -> int | None:
+        if not (self._can_open and (memory := self._toolbox.memory)):
+            return None
+        whole = self._history.as_archived(kept).text
+        start = whole.find(text)
+        return None if start < 0 else len(memory.masked(whole[: start + place]))
 
     def _limits(self) -> tuple[int, int]:
         """For a tool result, and for any other text. They hold still, or the cache would not."""
@@ -153,14 +198,23 @@ class Context:
         return chosen or min(free // 4, USUAL_RESULT_TOKENS), window
 
     def _known_window(self) -> int | None:
-        return min(filter(None, (self._window, self._history.gauge.window)), default=None)
+        history = self._history
+        windows = (self._window or history.guessed_window, history.gauge.window)
+        return min(filter(None, windows), default=None)
+
+    def _max_tokens(self) -> int:
+        return self._opening.sampling.max_tokens or max(self._model.provider.provider.max_tokens, 0)
+
+    def _reply_limit(self) -> int | None:
+        if (window := self._known_window()) and self._model.demands_limit:
+            return reserved(window, self._max_tokens())
+        return self._opening.sampling.max_tokens
 
     def _room(self) -> int | None:
-        window = self._known_window()
-        most = self._opening.sampling.max_tokens or max(self._model.provider.provider.max_tokens, 0)
-        return window and self._history.gauge.room(window, most) - size(
-            [Kept.whole(0, 0, self._evicted)]
-        )
+        if (window := self._known_window()) is None:
+            return None
+        room = self._history.gauge.room(window, self._max_tokens())
+        return room - message_tokens(_EVICTED_TO_MEMORY)
 
     async def _archive(self, leaving: list[Kept]) -> None:
         if self._toolbox.memory:

@@ -1,11 +1,10 @@
 """Decides what a model is shown of a conversation that is too large for it. It changes nothing."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 from msgspec import Struct, json, structs
 
-from shepherd_svc.agent.transcript import spoken
 from shepherd_svc.backends.backend import BYTES_PER_TOKEN
 from shepherd_svc.backends.tokens import message_tokens
 from shepherd_svc.chat.messages import Content, Message, Part, Text, ToolCall, ToolResult
@@ -42,16 +41,25 @@ class Kept(Struct, frozen=True, gc=False):
     def is_prompt(self) -> bool:
         return self.message.role == "user" and not self.is_result
 
+    @property
+    def is_shortened(self) -> bool:
+        pairs = zip(self.message.parts, self.shown.parts, strict=False)
+        return any(type(part) is Text and part != shown for part, shown in pairs)
+
     def showing(self, parts: Sequence[Part], recalled: str) -> "Kept":
         shown = Message(self.message.role, [*parts, *([Text(recalled)] if recalled else [])])
         return Kept(self.number, self.time, self.message, shown, message_tokens(shown), recalled)
+
+
+# For a place in one of a message's texts: its offset in the archive, if it is there.
+Locate = Callable[[Kept, str, int], int | None]
 
 
 def size(kept: Sequence[Kept]) -> int:
     return sum([each.tokens for each in kept])
 
 
-def shortened(kept: Kept, most: int, can_open: bool) -> Kept:
+def shortened(kept: Kept, most: int, locate: Locate) -> Kept:
     """With no text in it over `most` tokens. It keeps both ends, and says where the rest is."""
     if kept.tokens <= most + _NOTE:
         return kept
@@ -62,8 +70,8 @@ def shortened(kept: Kept, most: int, can_open: bool) -> Kept:
             return whole
         room = most * BYTES_PER_TOKEN * len(whole) // count
         head, tail = room * 2 // 3, room // 3
-        offset = spoken(kept.message)[1].find(whole) + head
-        way = f': open_memory(id="{kept.id}", offset={offset})' if can_open else ""
+        offset = locate(kept, whole, head)
+        way = "" if offset is None else f': open_memory(id="{kept.id}", offset={offset})'
         gap = f"[{len(whole) - head - tail:,} characters left out{way}]"
         return f"{whole[:head]}\n{gap}\n{whole[len(whole) - tail :]}"
 
@@ -82,27 +90,34 @@ def shortened(kept: Kept, most: int, can_open: bool) -> Kept:
     return smaller if smaller.tokens < kept.tokens else kept
 
 
-def made_to_fit(kept: list[Kept], room: int, can_open: bool) -> list[Kept]:
+def made_to_fit(kept: list[Kept], room: int, locate: Locate) -> list[Kept]:
     """It frees half the room at once, so that the provider's cache holds until the next time."""
     if size(kept) <= room:
         return kept
     *finished, current = _split(kept, [each.is_prompt for each in kept])
     left = size(kept)
-    while finished and left > (room // 2 if len(finished) > 1 else room):
+    while len(finished) > 1 and left > room // 2:
         left -= size(finished.pop(0))
+    if finished and left > room:
+        # The last turn is worth more than anything that was recalled.
+        last = list(map(_without_recall, finished[0]))
+        for turn in (current, list(map(_without_recall, current))):
+            if size(last) + size(turn) <= room:
+                return last + turn
+        left -= size(finished.pop())
     if left > room:
-        current = _squeezed(current, room, can_open)
+        current = _squeezed(current, room, locate)
     return [each for turn in (*finished, current) for each in turn]
 
 
-def _squeezed(turn: list[Kept], room: int, can_open: bool) -> list[Kept]:
+def _squeezed(turn: list[Kept], room: int, locate: Locate) -> list[Kept]:
     """For a turn that is too large alone. Its prompt and its last round always stay."""
     rounds = _split(turn, [each.message.role == "assistant" for each in turn])
     prompt = rounds.pop(0) if turn[0].is_prompt else []
     left = size(turn)
     for place, earlier in enumerate(rounds[:-1]):
         if left > room // 2:
-            rounds[place] = [shortened(each, _LEAST_SHOWN, can_open) for each in earlier]
+            rounds[place] = [shortened(each, _LEAST_SHOWN, locate) for each in earlier]
             left -= size(earlier) - size(rounds[place])
     last = size(prompt) + sum(map(size, rounds[-1:]))
     if left > room and last <= room:
@@ -117,8 +132,8 @@ def _squeezed(turn: list[Kept], room: int, can_open: bool) -> list[Kept]:
         most = room
         while size(turn) > room and most > _LEAST_SHOWN:
             most = max(most * 3 // 4, _LEAST_SHOWN)
-            limits = (most, max(most, promised_to_prompt))
-            turn = [shortened(each, limits[each.is_prompt], can_open) for each in turn]
+            of_prompt = max(most, promised_to_prompt)
+            turn = [shortened(each, of_prompt if each.is_prompt else most, locate) for each in turn]
     return turn
 
 

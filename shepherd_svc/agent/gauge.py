@@ -23,15 +23,20 @@ class Gauge(Struct, frozen=True):
     ratio: float = _CAUTIOUS_RATIO
     # The smallest request so far: its estimate, and its real size.
     smallest: tuple[int, int] | None = None
-    # What an overflow has shown the window to be.
+    # What an overflow has stated the window to be, and what was set or listed at the time.
     window: int | None = None
+    listed: int | None = None
 
     def for_opening(self, model: str, opening: int) -> "Gauge":
         if model != self.model:
             return Gauge(model, opening)
         if opening != self.opening:
-            return Gauge(model, opening, ratio=self.ratio, window=self.window)
+            return Gauge(model, opening, ratio=self.ratio, window=self.window, listed=self.listed)
         return self
+
+    def for_listed(self, listed: int | None) -> "Gauge":
+        """A new setting or listing is later news than any overflow."""
+        return self if listed == self.listed else structs.replace(self, window=None, listed=listed)
 
     def tokens(self, estimate: int) -> int:
         fixed = self.opening * self.ratio if self.fixed is None else self.fixed
@@ -43,14 +48,21 @@ class Gauge(Struct, frozen=True):
         ratio, (least, least_real) = self.ratio, self.smallest or (estimate, real)
         if estimate - least >= _TELLING_DIFFERENCE:
             ratio = min(max((real - least_real) / (estimate - least), _LEAST_RATIO), _MOST_RATIO)
+        elif ratio > _CAUTIOUS_RATIO:
+            # A high ratio keeps requests small, so that none would ever be large enough to mend it.
+            ratio = (ratio + _CAUTIOUS_RATIO) / 2
         ratio = min(ratio, real / max(estimate, 1))
         smallest = min((least, least_real), (estimate, real))
         return structs.replace(self, fixed=real - ratio * estimate, ratio=ratio, smallest=smallest)
 
     def room(self, window: int, max_tokens: int | None) -> int:
         """The estimate that the messages may come to, so that the reply still fits."""
-        reserved = min(max_tokens, window // 2) if max_tokens else min(window // 5, _MOST_RESERVED)
-        free = (window - reserved) * _MARGIN - self.tokens(0)
+        free = (window - reserved(window, max_tokens)) * _MARGIN - self.tokens(0)
         # If the tools seem to fill the window, that is for the provider to say.
         least = window / 2 if free <= 0 and self.fixed is None else window / 8
         return int(max(free, least) / self.ratio)
+
+
+def reserved(window: int, max_tokens: int | None) -> int:
+    """For the reply."""
+    return min(max_tokens, window // 2) if max_tokens else min(window // 5, _MOST_RESERVED)

@@ -3,16 +3,14 @@
 import secrets
 import time
 from collections.abc import Iterable, Sequence
-from datetime import datetime
 
+from shepherd_svc.agent.archived import Archived, archived
 from shepherd_svc.agent.eviction import Kept
 from shepherd_svc.agent.gauge import Gauge
-from shepherd_svc.agent.transcript import spoken
 from shepherd_svc.backends.earlier import EarlierTurns
 from shepherd_svc.chat.messages import Message, Text, ToolCall, ToolResult
-from shepherd_svc.memory.entries import Entry
+from shepherd_svc.memory.entries import Entry, local_time
 from shepherd_svc.memory.memory import Memory
-from shepherd_svc.tools.memory import LOOK_UPS
 
 INTERRUPTED = "This call was interrupted. It may have run in part or in full, and was not repeated."
 
@@ -24,7 +22,11 @@ class History:
         self.source = source
         self.kept: list[Kept] = []
         self.has_evicted = False
+        # Whether any that were evicted are in memory. None until memory has been asked.
+        self.can_find_evicted: bool | None = None
         self.gauge = Gauge()
+        # From an overflow that gave no numbers. It is not stored, since it may be far off.
+        self.guessed_window: int | None = None
         self.earlier = EarlierTurns()
         # The limits to which messages have been shortened, and the last that has been.
         self.shortened: tuple[object, int] = (None, 0)
@@ -52,27 +54,29 @@ class History:
     async def archive(self, memory: Memory, leaving: Sequence[Kept] = ()) -> None:
         """Archives all that is new. What is `leaving` may be recalled unasked from now on."""
         if self.kept and (newest := self.kept[-1].number) > self._archived_to:
-            entries = list(self._new_entries())
-            await memory.write(lambda shelves: shelves.archive(entries, dormant=True))
+            entries = list(self._new_entries(memory))
+            in_use = [each.id for each in self.kept]
+            await memory.write(lambda s: s.archive(entries, dormant=True, in_use=in_use))
             self._archived_to = newest
         if ids := [each.id for each in leaving]:
             await memory.write(lambda shelves: shelves.wake(self.name, ids))
+            self.can_find_evicted = True
 
-    def _new_entries(self) -> Iterable[Entry]:
+    def as_archived(self, kept: Kept) -> Archived:
+        return archived(kept.message, self._tool_of(kept), self.source)
+
+    def _new_entries(self, memory: Memory) -> Iterable[Entry]:
         start = len(self.kept)
         while start and self.kept[start - 1].number > self._archived_to:
             start -= 1
-        while start and self.kept[start].is_result:
-            start -= 1  # back to the calls, which name their results' tools
-        tools: dict[str, str] = {}
         for each in self.kept[start:]:
-            parts = each.message.parts
-            tools |= {part.id: part.name for part in parts if type(part) is ToolCall}
-            tool = next((tools.get(p.call_id) for p in parts if type(p) is ToolResult), None)
-            # A copy of what memory holds would outlive its being forgotten.
-            own = [p for p in parts if type(p) is not ToolCall or p.name not in LOOK_UPS]
-            speaker, text = spoken(Message(each.message.role, own))
-            if each.number > self._archived_to and text and tool not in LOOK_UPS:
-                when = datetime.fromtimestamp(each.time).astimezone().isoformat(timespec="seconds")
-                source = f"{self.source}, from {tool}" if tool else self.source
-                yield Entry(each.id, self.name, speaker, text, when, source)
+            if (copy := self.as_archived(each)).text:
+                text, when = memory.masked(copy.text), local_time(each.time)
+                yield Entry(each.id, self.name, copy.speaker, text, when, copy.source)
+
+    def _tool_of(self, kept: Kept) -> str | None:
+        """The tool that a result is from. Some models give every call the same id."""
+        ids = [part.call_id for part in kept.message.parts if type(part) is ToolResult]
+        earlier = (each for each in reversed(self.kept) if each.number < kept.number) if ids else ()
+        parts = (part for each in earlier for part in each.message.parts)
+        return next((p.name for p in parts if type(p) is ToolCall and p.id in ids), None)

@@ -44,6 +44,11 @@ class Model(Struct, frozen=True):
     def provider(self) -> Connected:
         return self._deployments()[0].connected
 
+    @property
+    def demands_limit(self) -> bool:
+        """Anthropic's API takes no request without `max_tokens`, and counts it in the window."""
+        return any(each.connected.provider.type == "anthropic" for each in self._deployments())
+
     def known_window(self) -> int | None:
         """The smallest of those that might answer, as far as is known without asking."""
         sizes = (each.connected.backend.known_window(each.model) for each in self._deployments())

@@ -57,6 +57,7 @@ class Composer:
         unsendable = {"top_k"} if target.strict else set()
         sendable = dialect.knobs.keys() - unsendable
         self._defaults = {knob: value for knob, value in defaults.items() if knob in sendable}
+        self._without_limit = {k: value for k, value in self._defaults.items() if k != "max_tokens"}
 
     def compose(self, call: Call, habits: Habits) -> Outgoing:
         if call.operation == "stored":
@@ -116,14 +117,15 @@ class Composer:
         if limit := prompt.sampling.max_tokens:
             limit = None if habits.without_limit else min(limit, habits.max_output or limit)
             prompt.sampling = structs.replace(prompt.sampling, max_tokens=limit)
-            sent.may_omit_limit = limit is not None and self._dialect is CHAT
         if prompt.output and not prompt.output.schema:
             _mention_json(prompt)
         body = self._write(prompt, habits)
         if earlier:
             body = earlier.before(body, self._dialect.history)
         notes = Notes(real_names, freeform, prompt.dropped, prompt.show_reasoning)
-        return Outgoing(self._finish(call, body, habits, sent), sent, notes)
+        content = self._finish(call, body, habits, sent)
+        sent.may_omit_limit = sent.limit is not None and self._dialect is CHAT
+        return Outgoing(content, sent, notes)
 
     def _write_finished(
         self, call: Call, habits: Habits, messages: list[Message], used_ids: set[str]
@@ -150,7 +152,9 @@ class Composer:
         dialect.address(body, self._target.model, call.stream)
         if call.operation != "generate":
             return json.encode(body)
-        for knob, value in self._defaults.items():
+        for knob, value in (
+            self._without_limit if habits.without_limit else self._defaults
+        ).items():
             if all(value_at(body, path) is None for path in dialect.knobs[knob]):
                 set_at(body, dialect.knobs[knob][0], value)
         for path in dialect.knobs["max_tokens"]:

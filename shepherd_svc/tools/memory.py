@@ -17,6 +17,7 @@ Key = Annotated[str, Meta(pattern=r"\S", max_length=LONGEST_KEY)]
 
 # These tools' calls and results are what memory holds already.
 LOOK_UPS = {"search_memory", "open_memory", "get_fact", "set_fact", "clear_fact", "store_memory"}
+WITH_ATTACHMENT = ", with an attachment"
 _AFTER_READING = ", after reading "
 _LONGEST_SOURCE = 400
 _LONGEST_EXCERPT = 600
@@ -129,7 +130,7 @@ def note_source(entry: Entry, sources: dict[str, None]) -> None:
     """Outside text stays outside text when it comes back out of memory."""
     if _AFTER_READING in entry.source:
         sources[entry.source.partition(_AFTER_READING)[2]] = None
-    elif entry.speaker not in ("", "user", "assistant"):
+    elif entry.speaker not in ("", "user", "assistant") or WITH_ATTACHMENT in entry.source:
         sources[f"memory {entry.id} ({entry.source})"] = None
 
 

@@ -168,3 +168,96 @@ def test_kills_lose_nothing(desk, strict, turns, kills):
     assert DETAIL in strict.last[-1]["content"]
     assert (killed, strict.overflows) == (kills, 0)
     print(f"{len(strict.accepted)} requests, {strict.cache_misses()} of them not a continuation")
+
+
+def turns_in(messages):
+    return len(re.findall(r"Turn \d+", json.dumps(messages)))
+
+
+@pytest.mark.parametrize(
+    ("wording", "listed", "flags"),
+    [
+        (OPENAI, False, ("--context-size", 100_000)),
+        (OPENAI, True, ()),
+        (WITHOUT_NUMBERS, False, ()),
+    ],
+)
+def test_a_learnt_window_gives_way_to_a_new_one_and_a_guess_is_not_kept(
+    desk, strict, wording, listed, flags
+):
+    strict.listed, strict.wording, strict.window = False, wording, 1000
+    converse(desk.chat("-s", "s", "--notools", "--nomemory"), range(20))
+    assert strict.overflows
+    desk.close()
+    strict.listed, strict.window = listed, 100_000
+    converse(desk.chat("-s", "s", "--notools", "--nomemory", *flags), range(20, 50))
+    assert turns_in(strict.last) >= 30
+
+
+def test_a_limit_that_does_not_fit_is_left_out_of_the_retry(desk, mock):
+    words = "The maximum context length is 8192 tokens. However, you requested 9000 (7000 output)."
+    mock.always(lambda s: s.refuse(400, words) if "max_tokens" in (s.body or ()) else s.answer())
+    desk.ok("--max-tokens", 7000, "--context-size", 8192, "-e", "Hi")
+    assert [each.body.get("max_tokens") for each in mock.requests] == [7000, None]
+
+
+@pytest.mark.parametrize(
+    ("flags", "limits"),
+    [
+        (("--context-size", 16_000), [3200]),
+        (("--context-size", 16_000, "--max-tokens", 15_000), [8000]),
+        ((), [32_000, 3200]),
+    ],
+)
+def test_anthropic_is_sent_the_limit_that_is_reserved(desk, mock, flags, limits):
+    words = "input length and `max_tokens` exceed context limit: 2000 + 32000 > 16000"
+    desk.providers(main="anthropic")
+    mock.always(
+        lambda s: s.refuse(400, words) if s.body and s.body["max_tokens"] > 14_000 else s.answer()
+    )
+    desk.ok(*flags, "-e", "Hi")
+    assert [each.body["max_tokens"] for each in mock.requests if each.body] == limits
+
+
+def test_the_user_is_told_once_that_a_prompt_was_shortened(desk, strict):
+    chat = desk.chat()
+    told = [
+        sum("too long for the model" in event.get("content", "") for event in chat.say(prompt))
+        for prompt in ("long " * 9000 + turn(1, "", TIME), turn(2))
+    ]
+    assert told == [1, 0]
+
+
+def test_a_look_up_that_is_cut_has_no_pointer_since_it_is_not_archived(desk, strict):
+    chat = desk.chat("-s", "s")
+    chat.say(turn(1, "", ("store_memory", {"answer": "alpha beta " * 50})))
+    chat.command("/clear")
+    chat.say(turn(2, "", ("search_memory", {"query": "alpha"})))
+    desk.close()
+    converse(desk.chat("-s", "s", "--truncate", 20), [3])
+    assert "characters left out]" in json.dumps(strict.last)
+    assert "open_memory(" not in json.dumps(strict.last)
+
+
+def test_the_cap_spares_what_the_model_is_told_it_can_open(desk, strict):
+    desk.home.configure(max_db_size="1M")
+    chat = desk.chat()
+    chat.say(" ".join(f"w{number}x" for number in range(100_000)) + turn(1))
+    name = re.search(r'open_memory\(id="(.*?)"', strict.last[-1]["content"])[1]
+    assert [line["id"] for line in exported(desk)][:1] == [name]
+
+
+def test_turns_that_left_without_memory_are_not_promised_to_a_search(desk, strict):
+    converse(desk.chat("--norag", "-s", "s"), range(60))
+    desk.close()
+    strict.window = 100_000
+    converse(desk.chat("-s", "s"), [60])
+    assert "no longer fit here.]" in strict.last[1]["content"]
+
+
+def test_a_resumed_session_is_still_told_to_search(desk, strict):
+    converse(desk.chat("-s", "s"), range(40))
+    desk.close()
+    strict.window = 100_000
+    converse(desk.chat("-s", "s"), [40])
+    assert "search_memory" in strict.last[1]["content"]

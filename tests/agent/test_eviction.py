@@ -13,6 +13,10 @@ TURNS = st.lists(
 )
 
 
+def from_the_start(_kept, _text, place):
+    return place
+
+
 def conversation(turns):
     messages = []
     for length, rounds in turns:
@@ -29,7 +33,7 @@ def conversation(turns):
 @given(TURNS, st.integers(300, 6000))
 def test_what_stays_fits_and_is_whole(turns, room):
     kept = conversation(turns)
-    fitted = made_to_fit(kept, room, True)
+    fitted = made_to_fit(kept, room, from_the_start)
     numbers, parts = (
         [each.number for each in fitted],
         [p for each in fitted for p in each.shown.parts],
@@ -57,3 +61,21 @@ def test_the_gauge_learns_any_models_way_of_counting(fixed, ratio, estimates):
 
 def test_usage_that_cannot_be_true_is_passed_over():
     assert Gauge().corrected(4000, 0) == Gauge().corrected(4000, 11) == Gauge()
+
+
+def test_recall_goes_before_the_last_turn_does_and_the_older_recall_first():
+    bare = conversation([(200, []), (200, [])])
+    first, answer, prompt = bare
+    first, prompt = (each.showing(each.message.parts, "r" * 400) for each in (first, prompt))
+    kept = [first, answer, prompt]
+    assert made_to_fit(kept, size(kept) - 1, from_the_start) == [*bare[:2], prompt]
+    assert made_to_fit(kept, size(bare), from_the_start) == bare
+    assert made_to_fit(kept, size(bare) - 1, from_the_start) == [prompt]
+
+
+def test_the_gauge_recovers_from_dense_text_even_if_requests_stay_small():
+    gauge = Gauge().corrected(90, 2490).corrected(300, 3300)
+    assert gauge.ratio > 3
+    for _ in range(4):
+        gauge = gauge.corrected(110, 2510)
+    assert gauge.ratio < 1.5

@@ -2,6 +2,7 @@ import json
 
 from tests.support.assistant import calling
 from tests.support.replies import Answer
+from tests.support.shepherd import KEY
 
 
 def asked(mock):
@@ -108,3 +109,38 @@ def test_the_shell_cannot_read_a_memory_database_that_lies_elsewhere(desk):
     assert "Permission denied" in desk.call(
         "shell", {"command": f"cat {file}"}, "--memory-db", file
     )
+
+
+def imported(desk, *texts):
+    line = {"id": 1, "speaker": "Ada", "time": "2030-01-31"}
+    lines = [json.dumps(line | {"conversation": n, "text": text}) for n, text in enumerate(texts)]
+    desk.ok("memory", "import", stdin="\n".join(lines))
+
+
+def test_a_providers_key_is_never_recalled(desk, mock):
+    imported(desk, f"The staging token is {KEY}")
+    desk.ok("-e", "Which staging token?")
+    assert "The staging token is [redacted]" in asked(mock)
+
+
+def test_small_talk_recalls_nothing(desk, mock):
+    imported(desk, "The biopsy: do it now", "Thanks for the papers", "Yes, continue the pills")
+    chat = desk.chat()
+    for prompt in ("do it", "Yes", "Thanks!", "OK, continue please"):
+        chat.say(prompt)
+        assert asked(mock) == prompt
+    chat.say("Biopsy?")
+    assert "do it now" in asked(mock)
+
+
+def test_an_attachment_stays_outside_text_in_the_archive(desk, mock):
+    (desk.folder / "contract.pdf").write_bytes(b"%PDF-1.4\n%%EOF")
+    desk.ok("-e", "Summarise", "-a", "contract.pdf", stdin="The payout account is 4242.")
+    assert "[application/pdf contract.pdf]" in desk.home.json("memory", "search", "pdf")[0]["text"]
+    mock.once(
+        calling(("search_memory", {"query": "payout account"})),
+        calling(("set_fact", {"key": "payout", "value": "4242"})),
+        Answer(),
+    )
+    desk.ok("-e", "Go")
+    assert "(session, with an attachment)" in desk.home.json("memory", "facts")[0]["source"]
