@@ -24,7 +24,7 @@ from tests.support import replies
 
 _ROUNDS = 40
 _GIGABYTE = 1 << 30
-_READY, _TRIES = rb"commands\..*>", range(7)
+READY, _TRIES = rb"commands\..*>", range(7)
 
 
 class Model(threading.Thread):
@@ -131,7 +131,7 @@ async def assistant(_):
         rows = [
             [
                 name,
-                f"{statistics.median(desk.seconds_to_prompt(_READY, *flags) for _ in _TRIES):.2f}",
+                f"{statistics.median(desk.seconds_to_prompt(READY, *flags) for _ in _TRIES):.2f}",
             ]
             for name, flags in (("A new session", ()), ("1,000 messages", ("-s", "long")))
         ]

@@ -103,7 +103,10 @@ async def sessions(_):
         cpu = server.cpu_seconds()
         await asyncio.sleep(_IDLE_SECONDS)
         idle = (server.cpu_seconds() - cpu) / _IDLE_SECONDS
-        table(["Idle", "of a core", "resident MB"], [["", f"{idle:.3%}", server.resident_mb()]])
+        table(
+            ["CLI server", "of a core", "resident MB"],
+            [["Idle", f"{idle:.3%}", server.resident_mb()]],
+        )
         await _crowd(server)
 
     with desk_for("openai") as desk:

@@ -16,6 +16,7 @@ from benchmarks import gateways
 from benchmarks.assistant import assistant
 from benchmarks.gateways import running
 from benchmarks.load import WrongReplyError, connect, heads, measure
+from benchmarks.mcp import mcp
 from benchmarks.memory import million, recall
 from benchmarks.sessions import sessions
 from benchmarks.tables import cell, table
@@ -170,7 +171,8 @@ async def commands(_):
 
 
 _OF_THE_GATEWAY = (relay, translation, pairs, sizes, crowd, commands)
-SUITES = {each.__name__: each for each in (*_OF_THE_GATEWAY, assistant, recall, million, sessions)}
+_OF_THE_ASSISTANT = (assistant, recall, million, sessions, mcp)
+SUITES = {each.__name__: each for each in (*_OF_THE_GATEWAY, *_OF_THE_ASSISTANT)}
 
 
 def _timed(line, home):

@@ -6,8 +6,12 @@ from msgspec import Struct
 
 from shepherd_svc.agent.events import Spent
 from shepherd_svc.agent.model import Caller
+from shepherd_svc.auth.keys import ClientKey
 from shepherd_svc.auth.runtime import OWNER
 from shepherd_svc.chat.messages import Content
+
+# Under whose name the ledger has the owner's unattended runs.
+UNATTENDED = Caller(ClientKey(id="(schedule)", name="(schedule)", grants=("session",)))
 
 
 class Job(Struct, frozen=True):

@@ -93,7 +93,8 @@ class Assistant:
     ) -> Toolbox:
         audit = partial(self.gateway.meter.ran_tool, caller.key.name, caller.request_id)
         owners = owners_for(OWNER if rights.is_owner else caller.key, settings.user_id)
-        memory = Memory(self._memory, owners, settings.max_db_size) if self._memory else None
+        cap = settings.max_db_size
+        memory = Memory(self._memory, owners, cap, self._mask) if self._memory else None
         slots = self._slots[caller.key.id]
         return Toolbox(rights, settings, self._mask, audit, slots, memory, turn)
 

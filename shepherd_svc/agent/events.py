@@ -76,6 +76,8 @@ class ToolEnded(Struct):
 
 class Notice(Struct):
     text: str
+    # What has been said of the reply in progress is void: it begins again.
+    voids_reply: bool = False
 
 
 class Outcome(Enum):

@@ -54,6 +54,7 @@ class Data(Struct):
     output: str = ""
     error: str = ""
     text: str = ""
+    voids_reply: bool = False
     response: str = ""
     outcome: str = ""
     usage: Spent | None = None
@@ -95,7 +96,10 @@ def written(event: Event) -> Iterator[Sent]:
                 ending["output"] = text_of(result)[:_LONGEST_OUTPUT]
             yield "tool_result", {"tool_name": event.call.name, **ending} | _of(event)
         case Notice():
-            yield "notice", {"text": event.text}
+            yield (
+                "notice",
+                {"text": event.text} | ({"voids_reply": True} if event.voids_reply else {}),
+            )
         case TurnEnded():
             if event.problem:
                 yield "error", {"error": event.problem}
@@ -135,7 +139,7 @@ class Reader:
                 text = Text(data.error or data.output or data.summary or "done")
                 yield ToolEnded(call, data.via, ToolResult(call.id, [text], not data.success))
             case "notice":
-                yield Notice(data.text)
+                yield Notice(data.text, data.voids_reply)
             case "error":
                 self._problem = data.error
             case "response_complete":

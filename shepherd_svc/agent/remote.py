@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from shepherd_svc.agent.events import Emit, Notice, Outcome, PromptTaken, Spent, Status, TurnEnded
 from shepherd_svc.agent.protocol import Data, Listed, Reader, replayed
-from shepherd_svc.agent.remote_line import Line, LostError
+from shepherd_svc.agent.remote_line import KeyRefusedError, Line, LostError
 from shepherd_svc.chat.messages import Content, Text
 from shepherd_svc.system.errors import SetupError
 from shepherd_svc.tools.access import Answer, Approver, Need
@@ -76,6 +76,10 @@ class RemoteSession:
     def is_busy(self) -> bool:
         return not self._idle.is_set()
 
+    @property
+    def _is_cpp(self) -> bool:
+        return self._last_event is None
+
     async def attach(self) -> list[Listed]:
         """Returns the recent history, up to the turn in progress."""
         found = await self._line.get("session", _Attached, limit=_RECENT_MESSAGES)
@@ -98,9 +102,9 @@ class RemoteSession:
     async def ask(self, text: str, attachments: Sequence[Content], **options: Any) -> Outcome:
         loop, key = asyncio.get_running_loop(), secrets.token_hex(16)
         texts = [part.text for part in attachments if type(part) is Text]
-        if self._last_event is None and len(texts) < len(attachments):
+        if self._is_cpp and len(texts) < len(attachments):
             raise SetupError("This server is the C++ Shepherd, which takes no images or PDFs.")
-        if self._last_event is None:
+        if self._is_cpp:
             text, attachments = "\n\n".join([*texts, text]), ()
         own = self._own[key] = _Own(text, loop.create_future(), loop.create_future())
         try:
@@ -120,7 +124,7 @@ class RemoteSession:
     async def stop(self) -> bool:
         """The turn of our own prompt if there is one, and else the turn in progress."""
         own = next(iter(self._own.values()), None)
-        if not (own or self.is_busy) or not self._linked.is_set() or self._last_event is None:
+        if not (own or self.is_busy) or not self._linked.is_set() or self._is_cpp:
             return False
         number = await asyncio.shield(own.number) if own else None
         with suppress(SetupError):
@@ -134,10 +138,8 @@ class RemoteSession:
     async def command(self, line: str) -> str:
         if line.split() == ["/clear"]:
             await self._line.post("clear", _Answered, {})
-            return (
-                "" if self._attended and self._last_event is not None else "Conversation cleared."
-            )
-        if self._last_event is None:
+            return "" if self._attended and not self._is_cpp else "Conversation cleared."
+        if self._is_cpp:
             raise SetupError("This server is the C++ Shepherd, whose only command is /clear.")
         answered = await self._line.post("command", _Answered, {"line": line})
         self.status = answered.status or self.status
@@ -156,7 +158,7 @@ class RemoteSession:
             try:
                 return await self._line.post("request", _Answered, body)
             except LostError:
-                if self._last_event is None:
+                if self._is_cpp:
                     raise
                 await asyncio.sleep(_FIRST_WAIT)
 
@@ -172,7 +174,7 @@ class RemoteSession:
 
     async def _follow(self) -> None:
         """Ends only by raising what waiting can't mend, such as a key that was withdrawn."""
-        loop, wait = asyncio.get_running_loop(), _FIRST_WAIT
+        loop, wait, was_refused = asyncio.get_running_loop(), _FIRST_WAIT, False
         while True:
             try:
                 await self._line.listen(self._last_event, bool(self._approver), self._hear)
@@ -183,11 +185,14 @@ class RemoteSession:
                 ):
                     raise SetupError(f"{error} A prompt that it had taken still runs.") from None
             except SetupError as error:
-                self._emit(Notice(str(error)))
-                raise
+                # A server that is starting listens a moment before it has published its keys.
+                if not (self._lost_since and isinstance(error, KeyRefusedError)) or was_refused:
+                    self._emit(Notice(str(error)))
+                    raise
+                was_refused = True
             if self._linked.is_set():
                 self._lose_link()
-                wait = _FIRST_WAIT
+                wait, was_refused = _FIRST_WAIT, False
             self._lost_since = self._lost_since or loop.time()
             await asyncio.sleep(wait)
             wait = min(wait * 2, _LONGEST_WAIT)
@@ -195,7 +200,7 @@ class RemoteSession:
     def _lose_link(self) -> None:
         self._linked.clear()
         self._emit(Notice("The link to the server is lost. Trying again."))
-        if self._last_event is None:
+        if self._is_cpp:
             self._give_up_turns()
 
     def _give_up_turns(self) -> None:
@@ -238,7 +243,7 @@ class RemoteSession:
         for event in self._reader.events(kind, data):
             if isinstance(event, PromptTaken):
                 alike = (each for each in self._own.values() if each.text == event.text)
-                self._speaking = next(alike, None) if self._last_event is None else own
+                self._speaking = next(alike, None) if self._is_cpp else own
                 self._idle.clear()
             is_echo = self._speaking and isinstance(event, PromptTaken)
             if (self._attended or self._speaking) and not is_echo:
@@ -260,6 +265,8 @@ class RemoteSession:
         await asyncio.sleep(0.05)  # in a replay, its answer follows at once
         answer = await approver(Need(asked.kind, asked.target), asked.call)
         self._questions.pop(asked.id, None)
+        if answer is Answer.NOBODY:  # another terminal may still answer
+            return
         try:
             body = {"id": asked.id, "answer": answer.name.lower()}
             taken = await self._line.post("approve", _Answered, body)

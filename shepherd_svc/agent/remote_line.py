@@ -29,6 +29,10 @@ class LostError(SetupError):
     """The server is out of reach, and may come back."""
 
 
+class KeyRefusedError(SetupError):
+    pass
+
+
 class Line:
     def __init__(self, link: Link, updates: Link, address: str, root: str, session: str) -> None:
         """`updates` gives up sooner on a silent server."""
@@ -70,7 +74,7 @@ class Line:
             return response
         said = classify(response.status, link.redactor.error(response.body or b""), "").message
         if response.status == 401:
-            raise SetupError(
+            raise KeyRefusedError(
                 f"The server at {self.address} did not accept the key, or was given none. Make "
                 "one there with `shepherd apikey add NAME --grant session`, and give --api-key."
             )

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec import Struct, structs
 
-from shepherd_svc.agent.asks import Ask, Job
+from shepherd_svc.agent.asks import UNATTENDED, Ask, Job
 from shepherd_svc.agent.assistant import Assistant
 from shepherd_svc.agent.events import Emit, LimitError, Notice, Outcome, Spent, Status, TurnEnded
 from shepherd_svc.agent.eviction import size
@@ -34,6 +34,8 @@ _ABOUT_TOOLS = (
 )
 # The same prompt would get these again, and so would every prompt after it.
 _FAULTS_OF_THE_PROMPT = (Fault.BAD_REQUEST, Fault.OVERFLOW, Fault.CONTENT_FILTER)
+_FLAGS_OF_A_JOB = {"turn_timeout": "its --timeout", "max_tool_rounds": "its --max-rounds"}
+_LEFT_UNDONE = "[That turn ended early. I will not go on with it unless I am asked to again.]"
 _ENDED_EARLY = {
     Reason.LENGTH: "The reply was cut off at its token limit.",
     Reason.FILTERED: "The provider's content filter ended the reply.",
@@ -104,6 +106,9 @@ class Session:
         setup, job = self.setup, ask.job
         assistant, settings = setup.assistant, _under(job, setup.assistant.settings)
         origin = TurnState(f"session {self.log.name}", by_person=job is None)
+        origin.bound_key = (
+            "" if ask.caller.key.has("admin") or ask.caller is UNATTENDED else ask.caller.key.id
+        )
         approver = None if job else self._approver
         toolbox = assistant.owners_toolbox(ask.caller, settings, setup.workspace, approver, origin)
         toolbox = structs.replace(toolbox, only=job.tools if job else ()).adding(setup.all_tools())
@@ -134,6 +139,8 @@ class Session:
                 response = await self._take_turn(agent, ask)
         except LimitError as error:
             outcome, problem = Outcome.LIMITED, str(error)
+            for setting, flag in _FLAGS_OF_A_JOB.items() if ask.job else ():
+                problem = problem.replace(setting, flag)
         except ChatError as error:
             outcome, problem = Outcome.FAILED, _for_the_owner(error, self.model)
         except SetupError as error:
@@ -150,11 +157,16 @@ class Session:
         try:
             if connected := router.providers.get(name):
                 name = await name_for(connected, router)
-            router.route(name, OWNER)
+            names = router.route(name, OWNER).names
         except ChatError as error:
             if error.param == "model":
                 raise unknown("provider", name, [*self.provider_names(), *left_out]) from None
             raise SetupError(_for_the_owner(error, name)) from None
+        if (sole := router.sole) and sole.model and name not in names:
+            raise SetupError(
+                f"Under --server, a lone provider answers with its set model, {sole.model}, and "
+                f"not with '{name}'. Add an alias, or `/provider use {sole.provider.name}`."
+            )
         return name
 
     def _deployment(self) -> Deployment:
@@ -171,6 +183,7 @@ class Session:
         log, prompt = self.log, Message("user", [*ask.attachments, Text(ask.text)])
         await log.close_calls()
         if not ask.is_resumed:
+            await self._close_anothers_turn(ask)
             await log.add(prompt, ask.sender)
         if ask.attachments:
             agent.toolbox.turn.sources["an attachment"] = None
@@ -181,8 +194,8 @@ class Session:
                 reply = await agent.take_turn(log, ask.text if recalls else "")
                 if notice := _ENDED_EARLY.get(reply.finish.reason):
                     self._emit(Notice(notice))
-        except ChatError as error:
-            if error.fault in _FAULTS_OF_THE_PROMPT and log.kept[-1].message is prompt:
+        except (ChatError, LimitError) as error:
+            if _takes_the_prompt_back(error, ask) and log.kept[-1].message is prompt:
                 await log.retract()
                 if ask.attachments:
                     self._emit(Notice("That prompt was taken back, with its attachments."))
@@ -192,6 +205,14 @@ class Session:
             await log.settle()
         return spoken(log.kept[-1].message)[1]
 
+    async def _close_anothers_turn(self, ask: Ask) -> None:
+        """Or what was left unanswered would be carried out on this sender's account."""
+        log = self.log
+        if log.kept and log.kept[-1].message.role == "user":
+            prompts = (each.number for each in reversed(log.kept) if each.is_prompt)
+            if log.senders.get(next(prompts, 0), "") != ask.sender:
+                await log.add(Message("assistant", [Text(_LEFT_UNDONE)]))
+
     async def _archive(self, agent: Agent) -> None:
         """What fails here is tried again, at the latest before it is evicted."""
         try:
@@ -199,6 +220,13 @@ class Session:
                 await self.log.archive(agent.toolbox.memory)
         except (SetupError, OSError) as error:
             self._emit(Notice(f"This turn is not in memory yet. {error}"))
+
+
+def _takes_the_prompt_back(error: ChatError | LimitError, ask: Ask) -> bool:
+    if isinstance(error, ChatError) and error.fault in _FAULTS_OF_THE_PROMPT:
+        return True
+    # In a shared session, a prompt that its sender had no right to must not stay for others.
+    return bool(ask.sender) and (isinstance(error, LimitError) or error.status in (402, 403, 429))
 
 
 def _under(job: Job | None, settings: AssistantSettings) -> AssistantSettings:

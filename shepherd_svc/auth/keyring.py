@@ -34,6 +34,9 @@ class Keyring:
         self._built_in = built_in
         self._by_digest: dict[str, ClientKey] = {}
         self._seen: list[tuple[int, ...]] | None = None
+        self._tried: list[tuple[int, ...]] = []
+        self._refreshing = asyncio.Lock()
+        self._catching_up: asyncio.Task[None] | None = None
 
     def read_from(self, sources: Sequence[KeySource]) -> None:
         """Where two sources hold the same key, the later one's rules apply."""
@@ -49,20 +52,30 @@ class Keyring:
         return next((key for key in keys if not key.expires or key.expires > time.time()), None)
 
     async def refresh(self) -> None:
-        marks = [source.mark() for source in self._sources]
-        if marks != self._seen:
-            settled = is_settled(marks)
-            problems = await asyncio.to_thread(self._reload)
-            # A failure may pass without the file changing, so it is tried again.
-            self._seen = marks if settled and not problems else None
-            for problem in problems - self._problems:
-                log.error("%s", problem)
-            self._problems = problems
+        async with self._refreshing:
+            if (marks := self._marks()) != self._seen:
+                settled = is_settled(marks)
+                problems = await asyncio.to_thread(self._reload)
+                # A failure may pass without the file changing, so it is tried again.
+                self._seen, self._tried = marks if settled and not problems else None, marks
+                for problem in problems - self._problems:
+                    log.error("%s", problem)
+                self._problems = problems
+
+    async def catch_up(self) -> None:
+        """For a key that is not known, which may have been made this instant."""
+        if self._marks() != self._tried:
+            self._catching_up = self._catching_up or asyncio.create_task(self.refresh())
+            await asyncio.shield(self._catching_up)
+            self._catching_up = None
 
     async def follow(self) -> None:
         while True:
             await next_tick()
             await self.refresh()
+
+    def _marks(self) -> list[tuple[int, ...]]:
+        return [source.mark() for source in self._sources]
 
     def _reload(self) -> set[str]:
         keys, problems = [], set()

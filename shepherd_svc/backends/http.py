@@ -175,7 +175,8 @@ class _Connection(ResponseHandler):
 
     def on_message_complete(self) -> None:
         if self._status:
-            self._finish(reusable=self._http.should_keep_alive())
+            # A new connection is greeted anew, by when a local server has published its keys.
+            self._finish(reusable=self._status != 401 and self._http.should_keep_alive())
 
     def on_message_begin(self) -> None:
         if self._result is None:  # a second reply to one request must not reach the next client

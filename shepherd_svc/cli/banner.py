@@ -72,7 +72,7 @@ def _example(running: RunningServer, header_file: Path, router: Router) -> str:
     curl = f"  curl {flags} -H {shlex.quote(f'@{header_file}')} {running.url}"
     default = router.default
     model = default.model or USUAL_MODELS.get(default.host)
-    if model is None:
+    if model is None or default.provider.type == "cli":  # that key may not use a session
         return f"{curl}/v1/models"
     if not router.sole:
         model = default.provider.name if default.model else f"{default.provider.name}/{model}"

@@ -156,7 +156,7 @@ def show_table(
 
 
 def as_text(value: Any) -> str:
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return ", ".join(map(as_text, value))
     if isinstance(value, dict):
         if any(isinstance(each, dict) for each in value.values()):

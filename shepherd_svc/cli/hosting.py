@@ -44,6 +44,7 @@ class Hosting:
         if reason := wiring.left_out.get(first := self.setups.first_provider.name):
             raise SetupError(f"Provider '{first}': {reason}")
         self._port = port
+        self._scheduler: Scheduler | None = None
         self._scheduling: asyncio.Task[None] | None = None
 
     async def start(self, stack: AsyncExitStack) -> SessionRoutes:
@@ -58,8 +59,17 @@ class Hosting:
             stage = stage_for(
                 self._home, self.setups, main.room.session, main.submit_job, main.notify
             )
-            self._scheduling = asyncio.create_task(Scheduler(self.setups.schedules, stage).follow())
+            self._scheduler = Scheduler(self.setups.schedules, stage)
+            self._scheduling = asyncio.create_task(self._scheduler.follow())
         return SessionRoutes(self.sessions)
+
+    async def stop(self, patience: float, hurry: asyncio.Event) -> None:
+        """Turns and runs in progress get a while to end. The rest waits for the next start."""
+        work = [self.sessions.finish(), *([self._scheduler.finish()] if self._scheduler else [])]
+        finished, hurried = asyncio.gather(*work), asyncio.ensure_future(hurry.wait())
+        await asyncio.wait((finished, hurried), timeout=patience, return_when="FIRST_COMPLETED")
+        hurried.cancel()
+        await self.sessions.stop()
 
     def served(self) -> str:
         session = self.sessions.main.room.session
@@ -110,5 +120,5 @@ class Hosting:
             else self._keyring.with_id(key_id)
         )
 
-    async def _command(self, room: Room, line: str) -> str | None:
-        return await Live(room, self._choices, is_remote=True).run(line)
+    async def _command(self, room: Room, line: str, key: ClientKey) -> str | None:
+        return await Live(room, self._choices, client=key).run(line)

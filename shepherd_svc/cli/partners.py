@@ -260,9 +260,10 @@ async def _choose(session: Session, earlier: str | None, default: str) -> None:
 
 
 def _check_tool_names(choices: Choices, session: Session, notify: Callable[[str], None]) -> None:
-    names = [tool.name for tool in session.tools()]
+    names, has_mcp = [tool.name for tool in session.tools()], session.setup.assistant.mcp.states()
     for pattern in (rule.lstrip("!") for rule in choices.tool_rules):
-        if not any(matches(name, pattern) for name in names):
+        may_come = any(pattern.startswith((server, "*")) for server in has_mcp)
+        if not may_come and not any(matches(name, pattern) for name in names):
             if guess := nearest(pattern, names, 0.8):
                 raise SetupError(f"There is no tool '{pattern}'. Did you mean '{guess}'?")
             notify(f"No tool is named '{pattern}'.")

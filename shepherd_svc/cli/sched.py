@@ -20,7 +20,7 @@ from shepherd_svc.system.errors import SetupError
 from shepherd_svc.system.terminal import printable, printable_lines
 
 if TYPE_CHECKING:
-    from shepherd_svc.sched.schedules import Book, Schedule
+    from shepherd_svc.sched.schedules import Book, Run, Schedule
     from shepherd_svc.sched.sets import ScheduleSet
 
 group = click.Group("sched", help="Prompts that are sent at set times.")
@@ -32,6 +32,7 @@ _BRIEF = 48
 @argument("name")
 @argument("when")
 @argument("prompt")
+@argument("unquoted", nargs=-1, metavar="")
 @option("--tz", "--timezone", "zone", metavar="ZONE", default="", help="Such as Europe/Oslo.")
 @option("--alone", is_flag=True, help="In a conversation of its own, not the shared one.")
 @option("-p", "--provider", metavar="NAME", help="Alone, on this provider.")
@@ -43,10 +44,12 @@ _BRIEF = 48
 @option("--timeout", metavar="SPAN", help="The most for one run (10m).")
 @option("--max-rounds", "rounds", type=click.IntRange(1, 10**6), help="Likewise (30).")
 @option("--max-tokens", "tokens", type=click.IntRange(1, 10**12), help="Likewise (1000000).")
-def add(name: str, when: str, prompt: str, **options: Any) -> None:
+def add(name: str, when: str, prompt: str, unquoted: tuple[str, ...], **options: Any) -> None:
     """Add one. WHEN is '0 9 * * 1-5', @daily, '2030-01-31 09:00' or 'in 20m'."""
     from shepherd_svc.commands.schedules import Options, add_schedule
 
+    if unquoted:
+        raise SetupError("Put WHEN and PROMPT in quotes: sched add NAME '0 9 * * *' 'The prompt'")
     options |= {each: tuple(listed(options[each])) for each in ("tools", "allow_net")}
     given = Options(**options)
     if (session := live()) and session.is_remote and given.reaches_out:
@@ -143,18 +146,13 @@ def run(context: click.Context, name: str) -> None:
     if live():
         print("Its run is queued." if _set().is_attended() else "It runs when a scheduler starts.")
         return
-    while True:
-        if not _set().is_attended():
-            from shepherd_svc.cli.scheduling import run_in_foreground
-
-            run_in_foreground(home(), _set(), schedule.id)
+    try:
+        made = _wait_for(schedule, number)
+    except BaseException:
         with _book() as book:
-            made = next((each for each in book.runs(schedule.id, 200) if each.id == number), None)
-        if made is None:
-            raise SetupError("The schedule was removed before it had run.")
-        if made.outcome not in ("queued", "running"):
-            break
-        time.sleep(0.2)
+            if not book.withdraw_run(number) and _set().is_attended():
+                click.echo("The run goes on. See `shepherd sched history`.", err=True)
+        raise
     if made.outcome != "answered":
         click.echo(printable_lines(f"Error: The run was {made.outcome}. {made.text}"), err=True)
         context.exit(3 if made.outcome == "limited" else 2)
@@ -185,8 +183,25 @@ def history(name: str | None, last: int, as_json: bool) -> None:
     show_table(rows, columns, as_json, "No runs yet.")
 
 
+def _wait_for(schedule: "Schedule", run: int) -> "Run":
+    while True:
+        if not _set().is_attended():
+            from shepherd_svc.cli.scheduling import run_in_foreground
+
+            run_in_foreground(home(), _set(), schedule.id)
+        with _book() as book:
+            made = next((each for each in book.runs(schedule.id, 200) if each.id == run), None)
+        if made is None:
+            raise SetupError("The schedule was removed before it had run.")
+        if made.outcome not in ("queued", "running"):
+            return made
+        time.sleep(0.2)
+
+
 def _set() -> "ScheduleSet":
-    return home().schedules(root_flag("scheduler"))
+    key = session.client if (session := live()) else None
+    schedules = home().schedules(root_flag("scheduler"))
+    return schedules.for_key(key.id) if key and not key.has("admin") else schedules
 
 
 def _book() -> AbstractContextManager["Book"]:

@@ -31,6 +31,7 @@ def stage_for(
         lambda: session.model,
         notify,
         home.secrets,
+        setups.find_key,
     )
 
 

@@ -89,6 +89,7 @@ async def _run(
         stack.push_async_callback(wiring.close)
         await wiring.start()
         listener.listen()  # from here on the port is ours, so its keys can be published
+        header_file = while_listening.enter_context(published(running, runtime_dir()))
         hosting, routes = None, None
         if choices.has("cliserver"):
             from shepherd_svc.cli.hosting import Hosting
@@ -99,7 +100,6 @@ async def _run(
         offer = Offer(has_api, routes, control, wiring.status)
         server = ApiServer(wiring.gateway, tools, guard, offer)
         wiring.on_reload = lambda: server.use(wiring.gateway, _tools(wiring) if has_api else None)
-        header_file = while_listening.enter_context(published(running, runtime_dir()))
         await server.start(listener, certificate.context if certificate else None)
         jobs = [keyring.follow, wiring.follow_spending, wiring.follow_config, wiring.follow_vaults]
         for job in [*jobs, certificate.follow] if certificate else jobs:
@@ -115,9 +115,7 @@ async def _run(
         await stop.wait()
         await while_listening.aclose()  # the port is about to be anyone's
         sessions_stopping = (
-            [hosting.sessions.stop(wiring.config.settings.drain_timeout, stop.again)]
-            if hosting
-            else []
+            [hosting.stop(wiring.config.settings.drain_timeout, stop.again)] if hosting else []
         )
         await asyncio.gather(*sessions_stopping, server.drain(stop.again))
 

@@ -29,6 +29,7 @@ class Setups:
         self.schedules = (
             None if choices.has("nosched") else home.schedules(choices.flag("scheduler"))
         )
+        self.find_key = wiring.find_key
         self._home = home
         self._choices = choices
         self._wiring = wiring

@@ -14,6 +14,7 @@ from msgspec import Struct
 from shepherd_svc.agent.attachments import attached
 from shepherd_svc.agent.room import Room
 from shepherd_svc.agent.session import Session
+from shepherd_svc.auth.keys import ClientKey
 from shepherd_svc.chat.errors import ChatError
 from shepherd_svc.chat.messages import Content
 from shepherd_svc.cli import provider
@@ -64,7 +65,10 @@ def check_remote(words: Sequence[str]) -> None:
     actions = _REMOTE.get(words[0])
     is_current = list(words) == ["provider", "show"]
     if actions is None or (actions and words[1] not in (*actions, "--help") and not is_current):
-        raise SetupError("That command works only on the server's own machine, as `shepherd ...`.")
+        here = f" From here: /{words[0]} {'|'.join(actions)}" if actions else ""
+        raise SetupError(
+            f"That command works only on the server's own machine, as `shepherd ...`.{here}"
+        )
 
 
 def remote_completions(before: Sequence[str]) -> Iterable[str]:
@@ -91,8 +95,12 @@ class Live(Struct):
     # They go with the next prompt.
     attachments: list[Content] = []
     has_terminal: bool = False
-    # The commands come from a client of the CLI server.
-    is_remote: bool = False
+    # The key of the CLI server's client, if the commands come from one.
+    client: ClientKey | None = None
+
+    @property
+    def is_remote(self) -> bool:
+        return self.client is not None
 
     @property
     def session(self) -> Session:
@@ -115,7 +123,11 @@ class Live(Struct):
                 _interruptible() if self.has_terminal else nullcontext(),
             ):
                 waited_for = slash([*files, *words], "/", standalone_mode=False, obj=self)
-            return await waited_for if inspect.isawaitable(waited_for) else printed.getvalue()
+            return (
+                await waited_for
+                if inspect.isawaitable(waited_for)
+                else printed.getvalue().replace("Usage: / ", "Usage: /")
+            )
         except (click.ClickException, click.Abort, OSError, ChatError) as error:
             raise SetupError(problem_of(error)) from None
 

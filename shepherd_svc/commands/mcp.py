@@ -126,17 +126,14 @@ def _editing(home: Home) -> Iterator[Document]:
 
 
 def _checked(home: Home, document: Document, given: Document) -> McpServer:
-    url = given.get("url")
+    name, url = str(given["name"]).strip(), given.get("url")
+    if name in (each.name for each in home.config.parse(document).mcp_servers):
+        raise SetupError(f"There is a server named '{name}'. Remove it, or use another name.")
     # Some services put the key in the address.
     if isinstance(url, str) and SENSITIVE.search(query := url.partition("?")[2]):
         read_struct(McpServer, given | {"url": url.removesuffix(query)}, "That server")
         given = given | {"url": url.removesuffix(query) + stored_around_references(home, query)}
-    server = read_struct(McpServer, given, "That server")
-    if server.name in (each.name for each in home.config.parse(document).mcp_servers):
-        raise SetupError(
-            f"There is a server named '{server.name}'. Remove it, or use another name."
-        )
-    return server
+    return read_struct(McpServer, given, "That server")
 
 
 def _append(home: Home, document: Document, server: McpServer, asked: dict[str, str]) -> None:

@@ -15,6 +15,7 @@ from shepherd_svc.config.secrets import REFERENCE
 from shepherd_svc.sched.schedules import Book, Schedule, Terms
 from shepherd_svc.sched.times import read_timing
 from shepherd_svc.system.errors import SetupError
+from shepherd_svc.system.paths import user_path
 from shepherd_svc.system.spans import seconds_in
 
 
@@ -44,9 +45,12 @@ def add_schedule(
     config = home.config.load()
     if given.provider and given.provider not in config.aliases:
         find_provider(config.providers or from_environment(), given.provider.partition("/")[0])
-    tools.check_names(
-        [each for each in given.tools if each != "none"], list(tools.descriptions(home, config))
-    )
+    # An MCP server's tools are known only while it runs.
+    names = [each for each in given.tools if each != "none" and ":" not in each]
+    own = tools.descriptions(home, structs.replace(config, mcp_servers=[]))
+    tools.check_names(names, list(own))
+    if missing := next((each for each in given.allow_read if not user_path(each).exists()), None):
+        raise SetupError(f"--allow-read {missing}: it does not exist. Name the folder above it.")
     for host in given.allow_net:
         HostRule.read(host)
     limits = {"seconds": _seconds(given.timeout), "rounds": given.rounds, "tokens": given.tokens}

@@ -66,7 +66,7 @@ class JsonView:
                 error = text_of(result) if result.is_error else None
                 _line("tool_result", name=call.name, id=call.id, **ending, error=error, via=via)
             case Notice():
-                self.tell(event.text)
+                _line("system", content=event.text, voids_reply=event.voids_reply or None)
             case TurnEnded():
                 outcome = event.outcome.name.lower()
                 if event.problem:

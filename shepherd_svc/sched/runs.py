@@ -29,11 +29,15 @@ class Claimed(Struct):
     entered: tuple[int, int] = (0, 0)
 
 
-def claim_due(
-    book: Book, now: float, only: int | None = None
-) -> tuple[list[Claimed], float | None]:
-    """Also returns the next due time."""
-    db, claimed = book.db, []
+class Found(Struct):
+    claimed: list[Claimed] = []
+    # Runs whose process died, which nobody has been told of.
+    cut_short: list[tuple[Schedule, int]] = []
+    next_due: float | None = None
+
+
+def claim_due(book: Book, now: float, only: int | None = None) -> Found:
+    db, found = book.db, Found()
     with transaction(db):
         unfinished = {
             each for (each,) in db.execute(f"SELECT schedule FROM runs WHERE {_UNFINISHED}")
@@ -41,11 +45,10 @@ def claim_due(
         for schedule in book.all():
             is_due = schedule.due is not None and schedule.due <= now and only is None
             if (is_due or schedule.id in unfinished) and only in (None, schedule.id):
-                claimed += _claim(book, schedule, now, is_due)
-        soonest = db.execute(
-            "SELECT min(due) FROM schedules WHERE scheduler = ?", (book.scheduler,)
-        )
-        return claimed, soonest.get
+                _claim(book, schedule, now if is_due else None, found)
+        soonest = "SELECT min(due) FROM schedules WHERE scheduler = ?"
+        found.next_due = db.execute(soonest, (book.scheduler,)).get
+    return found
 
 
 def note_start(book: Book, claimed: Claimed, now: float) -> bool:
@@ -100,32 +103,35 @@ def note_delivery(book: Book, run: int, how: str) -> None:
     book.db.execute("UPDATE runs SET delivery = ? WHERE id = ?", (how, run))
 
 
-def _claim(book: Book, schedule: Schedule, now: float, is_due: bool) -> list[Claimed]:
-    db, run = book.db, None
+def _claim(book: Book, schedule: Schedule, due_at: float | None, found: Found) -> None:
+    db = book.db
     claim = Claim.take(Path(db.filename).with_suffix(".running") / str(schedule.id))
-    if claim:
-        # Whoever had these is dead. What it had begun is not begun again.
-        lost = "UPDATE runs SET outcome = 'interrupted' WHERE schedule = ? AND outcome = 'running'"
-        db.execute(lost, (schedule.id,))
-        queued = "SELECT min(id) FROM runs WHERE schedule = ? AND outcome = 'queued'"
-        run = db.execute(queued, (schedule.id,)).get
-    if is_due and schedule.due:
-        # However many times were missed, they make one run.
-        due = schedule.terms.timing.next_after(now)
-        statement = (
-            "UPDATE schedules SET due = ?1, state = iif(?1 IS NULL, 'done', state) WHERE id = ?2"
-        )
-        db.execute(statement, (due, schedule.id))
-        cause = "late" if now - schedule.due > _LATE_SECONDS else "due"
-        if claim:
-            run = run or book.note_run(schedule.id, schedule.due, cause, "queued")
-        else:
-            book.note_run(schedule.id, schedule.due, cause, "skipped", "The last run was not over.")
-    if claim and run:
-        return [Claimed(schedule, run, claim)]
-    if claim:
+    due, cause = _move_on(book, schedule, due_at) if due_at else (None, "")
+    if claim is None:
+        if due:
+            book.note_run(schedule.id, due, cause, "skipped", "The last run was not over.")
+        return
+    # Whoever had these is dead. What it had begun is not begun again.
+    lost = "UPDATE runs SET outcome = 'interrupted' WHERE schedule = ? AND outcome = 'running'"
+    rows = db.execute(f"{lost} RETURNING id", (schedule.id,))
+    found.cut_short += [(schedule, run) for (run,) in rows]
+    queued = "SELECT min(id) FROM runs WHERE schedule = ? AND outcome = 'queued'"
+    run = db.execute(queued, (schedule.id,)).get
+    if run or due:
+        run = run or book.note_run(schedule.id, due or 0, cause, "queued")
+        found.claimed.append(Claimed(schedule, run, claim))
+    else:
         claim.close()
-    return []
+
+
+def _move_on(book: Book, schedule: Schedule, now: float) -> tuple[float, str]:
+    """Returns the time that was due, and its cause. However many were missed, they make one run."""
+    statement = (
+        "UPDATE schedules SET due = ?1, state = iif(?1 IS NULL, 'done', state) WHERE id = ?2"
+    )
+    book.db.execute(statement, (schedule.terms.timing.next_after(now), schedule.id))
+    due = schedule.due or now
+    return due, "late" if now - due > _LATE_SECONDS else "due"
 
 
 def _enter(book: Book, claimed: Claimed, spent: Spent, now: float) -> tuple[int, int]:

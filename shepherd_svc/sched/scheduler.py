@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
@@ -9,7 +10,7 @@ from functools import partial
 
 from msgspec import Struct
 
-from shepherd_svc.agent.asks import Ask, Job
+from shepherd_svc.agent.asks import UNATTENDED, Ask, Job
 from shepherd_svc.agent.events import Outcome, Spent, TurnEnded
 from shepherd_svc.agent.log import SessionLog
 from shepherd_svc.agent.model import Caller
@@ -20,6 +21,7 @@ from shepherd_svc.config.secrets import SecretStore
 from shepherd_svc.sched import runs
 from shepherd_svc.sched.delivery import deliver
 from shepherd_svc.sched.runs import Claimed
+from shepherd_svc.sched.schedules import Schedule
 from shepherd_svc.sched.sets import ScheduleSet
 from shepherd_svc.system.errors import SetupError
 from shepherd_svc.system.files import fingerprint, is_settled
@@ -27,11 +29,10 @@ from shepherd_svc.system.ticks import next_tick
 
 log = logging.getLogger(__name__)
 
-# Under whose name the ledger has unattended runs.
-_CALLER = Caller(ClientKey(id="(schedule)", name="(schedule)", grants=("session",)))
 # For a run whose process has died, which changes no file.
 _LOOK_AGAIN_SECONDS = 60
 _MOST_ALONE = 4
+_CUT_SHORT = TurnEnded(Outcome.FAILED, "Shepherd stopped during this run.", Spent(), 0)
 
 Begin = Callable[[], Awaitable[None]]
 
@@ -49,13 +50,15 @@ class Stage(Struct, frozen=True):
     usual_model: Callable[[], str]
     notify: Callable[[str], None]
     secrets: SecretStore
+    find_key: Callable[[str], Awaitable[ClientKey | None]]
 
 
 class Scheduler:
     def __init__(self, schedules: ScheduleSet, stage: Stage) -> None:
         self._schedules = schedules
         self._stage = stage
-        self._running: set[asyncio.Task[TurnEnded | None]] = set()
+        self._running: set[asyncio.Task[object]] = set()
+        self._is_finishing = False
         self._alone = asyncio.Semaphore(_MOST_ALONE)
 
     async def follow(self, deference: float = 0) -> None:
@@ -67,7 +70,7 @@ class Scheduler:
             try:
                 while True:
                     marks = list(map(fingerprint, files))
-                    if marks != seen or time.time() >= look_at:
+                    if (marks != seen or time.time() >= look_at) and not self._is_finishing:
                         seen = marks if is_settled(marks) else None
                         look_at, trouble = await self._look(deference, trouble)
                     await next_tick()
@@ -78,10 +81,14 @@ class Scheduler:
 
     async def run_now(self, schedule: int) -> TurnEnded | None:
         """The run that was asked for, unless another process has taken it."""
-        claimed, _ = await self._schedules.run(
-            lambda book: runs.claim_due(book, time.time(), schedule)
-        )
-        return await self._run(claimed[0]) if claimed else None
+        found = await self._schedules.run(lambda book: runs.claim_due(book, time.time(), schedule))
+        return await self._run(found.claimed[0]) if found.claimed else None
+
+    async def finish(self) -> None:
+        """Begins no more runs, and waits for those that have begun, and for their delivery."""
+        self._is_finishing = True
+        while self._running:
+            await asyncio.wait(self._running)
 
     async def _look(self, deference: float, last_trouble: str) -> tuple[float, str]:
         """Returns when to look again, and what went wrong."""
@@ -91,17 +98,16 @@ class Scheduler:
         except (SetupError, OSError) as error:  # a broken config must not stop our own schedules
             trouble = str(error)
         try:
-            claimed, due = await self._schedules.run(
-                lambda book: runs.claim_due(book, now - deference)
-            )
+            found = await self._schedules.run(lambda book: runs.claim_due(book, now - deference))
         except (SetupError, OSError) as error:
-            claimed, due, trouble = [], None, str(error)
+            found, trouble = runs.Found(), str(error)
         if trouble and trouble != last_trouble:
             log.error("Schedules: %s", trouble)
-        for each in claimed:
-            self._running.add(task := asyncio.create_task(self._run(each)))
+        alerts = [self._report(*each, _CUT_SHORT, failures=1) for each in found.cut_short]
+        for work in (*map(self._run, found.claimed), *alerts):
+            self._running.add(task := asyncio.create_task(work))
             task.add_done_callback(self._running.discard)
-        return min(now + _LOOK_AGAIN_SECONDS, (due or float("inf")) + deference), trouble
+        return min(now + _LOOK_AGAIN_SECONDS, (found.next_due or math.inf) + deference), trouble
 
     async def _run(self, claimed: Claimed) -> TurnEnded | None:
         schedule, terms = claimed.schedule, claimed.schedule.terms
@@ -109,19 +115,19 @@ class Scheduler:
         job = Job(
             terms.seconds, terms.rounds, check, terms.allow_read, terms.allow_net, terms.tools
         )
-        ask = Ask(terms.prompt, sender=f"schedule {schedule.name}", caller=_CALLER, job=job)
+        ask = Ask(terms.prompt, sender=f"schedule {schedule.name}", caller=UNATTENDED, job=job)
         try:
             if terms.alone:
                 ended = await self._run_alone(claimed, ask)
             else:
                 ended = await asyncio.shield(
-                    self._stage.submit(ask, partial(self._begin, claimed)).done
+                    self._stage.submit(ask, partial(self._begin, claimed, ask)).done
                 )
             failures = await self._schedules.run(
                 lambda book: runs.note_end(book, claimed, ended, time.time())
             )
             if failures is not None:
-                await self._report(claimed, ended, failures)
+                await self._report(schedule, claimed.run, ended, failures)
         except (SetupError, OSError) as error:
             log.error("Schedule '%s': %s", schedule.name, error)
             return None
@@ -132,8 +138,10 @@ class Scheduler:
     async def _run_alone(self, claimed: Claimed, ask: Ask) -> TurnEnded:
         stage, schedule = self._stage, claimed.schedule
         async with self._alone, AsyncExitStack() as stack:
+            if self._is_finishing:
+                raise asyncio.CancelledError  # it stays queued, for the next start
             try:
-                await self._begin(claimed)
+                await self._begin(claimed, ask)
                 session_log = stage.open_log(f"sched:{schedule.name}")
             except SetupError as error:
                 return TurnEnded(Outcome.FAILED, str(error), Spent(), 0)
@@ -143,10 +151,15 @@ class Scheduler:
             room.session.model = schedule.terms.provider or stage.usual_model()
             return await asyncio.shield(room.submit(ask, room.session.clear).done)
 
-    async def _begin(self, claimed: Claimed) -> None:
+    async def _begin(self, claimed: Claimed, ask: Ask) -> None:
         await self._stage.refresh()
         if not await self._schedules.run(lambda book: runs.note_start(book, claimed, time.time())):
             raise SetupError("The schedule was removed or disabled while it waited.")
+        if key_id := claimed.schedule.terms.key_id:
+            key = await self._stage.find_key(key_id)
+            if key is None or not key.has("session"):
+                raise SetupError("The key that made this schedule may no longer use the session.")
+            ask.caller = Caller(key)
 
     async def _check(self, claimed: Claimed, spent: Spent) -> None:
         settings = self._stage.setups().assistant.settings
@@ -154,9 +167,9 @@ class Scheduler:
             lambda book: runs.check_spending(book, claimed, spent, settings, time.time())
         )
 
-    async def _report(self, claimed: Claimed, ended: TurnEnded, failures: int) -> None:
+    async def _report(self, schedule: Schedule, run: int, ended: TurnEnded, failures: int) -> None:
         """Of a row of failures, only the first is told."""
-        schedule, terms = claimed.schedule, claimed.schedule.terms
+        terms = schedule.terms
         if failures > 1:
             return
         if failures:
@@ -164,5 +177,5 @@ class Scheduler:
         if terms.alone:
             self._stage.notify(f"Schedule '{schedule.name}': {ended.problem or ended.response}")
         if terms.webhook or terms.command:
-            how = await deliver(schedule, claimed.run, ended, self._stage.secrets)
-            await self._schedules.run(lambda book: runs.note_delivery(book, claimed.run, how))
+            how = await deliver(schedule, run, ended, self._stage.secrets)
+            await self._schedules.run(lambda book: runs.note_delivery(book, run, how))

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 import apsw
-from msgspec import Struct, json
+from msgspec import Struct, json, structs
 
 from shepherd_svc.sched.times import Timing
 from shepherd_svc.store.sqlite import opened, transaction
@@ -71,6 +71,12 @@ class Terms(Struct, frozen=True, omit_defaults=True):
     tokens: int = 1_000_000
     made_by: str = ""
     cpp_id: str = ""
+    # The key that made it, whose budget and models it has. Empty for the owner.
+    key_id: str = ""
+
+    @property
+    def reaches_out(self) -> bool:
+        return bool(self.allow_read or self.allow_net or self.webhook or self.command)
 
 
 class Schedule(Struct):
@@ -108,6 +114,8 @@ class Book(Struct, frozen=True):
 
     db: apsw.Connection
     scheduler: str
+    # Set when it is opened for a key that is no admin.
+    key_id: str = ""
 
     def all(self) -> list[Schedule]:
         query = "SELECT id, name, state, due, failures, terms FROM schedules WHERE scheduler = ?"
@@ -124,6 +132,17 @@ class Book(Struct, frozen=True):
             return found[0]
         names = [each.name for each in schedules]
         raise unknown("schedule", name, names, otherwise="`shepherd sched list` names them.")
+
+    def is_open_to_caller(self, schedule: Schedule) -> bool:
+        return not (self.key_id and schedule.terms.reaches_out)
+
+    def _to_change(self, name: str) -> Schedule:
+        if not self.is_open_to_caller(schedule := self.find(name)):
+            raise SetupError(
+                "That schedule has rights, a webhook or a command, so only the server's owner or "
+                "an admin key can change or run it."
+            )
+        return schedule
 
     def add(self, name: str, terms: Terms, state: State = "enabled") -> Schedule:
         name = name.strip()
@@ -147,7 +166,7 @@ class Book(Struct, frozen=True):
                 raise SetupError(
                     f"There are {_MOST_SCHEDULES:,} schedules, which is the limit. Remove some."
                 )
-            self.insert(name, terms, state)
+            self.insert(name, structs.replace(terms, key_id=self.key_id), state)
         return self.find(name)
 
     def insert(self, name: str, terms: Terms, state: State) -> int:
@@ -161,7 +180,7 @@ class Book(Struct, frozen=True):
 
     def enable(self, name: str) -> Schedule:
         """Nothing is caught up for the time that it was off."""
-        schedule = self.find(name)
+        schedule = self._to_change(name)
         if (due := schedule.terms.timing.next_after(time.time())) is None:
             raise SetupError(
                 f"Its time has passed. To run it now: shepherd sched run {schedule.name}"
@@ -175,11 +194,11 @@ class Book(Struct, frozen=True):
         statement = (
             "UPDATE schedules SET state = 'disabled', due = NULL WHERE id = ? AND state = 'enabled'"
         )
-        self.db.execute(statement, (self.find(name).id,))
+        self.db.execute(statement, (self._to_change(name).id,))
         return self.find(name)
 
     def remove(self, name: str) -> Schedule:
-        schedule = self.find(name)
+        schedule = self._to_change(name)
         with transaction(self.db):
             self.delete(schedule.id)
         return schedule
@@ -192,7 +211,7 @@ class Book(Struct, frozen=True):
 
     def ask_for_run(self, name: str) -> int:
         """Returns the run's id. A scheduler takes it up."""
-        schedule = self.find(name)
+        schedule = self._to_change(name)
         if schedule.state == "pending":
             raise SetupError(f"It waits for approval: shepherd sched approve {schedule.name}")
         with transaction(self.db):
@@ -201,6 +220,11 @@ class Book(Struct, frozen=True):
                 self.db.execute(queued, (schedule.id,)).get
                 or self.note_run(schedule.id, time.time(), "asked", "queued")
             )
+
+    def withdraw_run(self, run: int) -> bool:
+        """False if it has begun."""
+        self.db.execute("DELETE FROM runs WHERE id = ? AND outcome = 'queued'", (run,))
+        return bool(self.db.changes())
 
     def note_run(self, schedule: int, due: float, cause: str, outcome: str, text: str = "") -> int:
         columns = "schedule, due, cause, outcome, text"

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from shepherd_svc.sched.cpp import copy_changes
 from shepherd_svc.sched.schedules import Book, schedules_at
@@ -23,11 +23,15 @@ class ScheduleSet(Struct, frozen=True):
     # Which may hold the C++ Shepherd's schedules.
     config: Path
     name: str
+    key_id: str = ""
+
+    def for_key(self, key_id: str) -> "ScheduleSet":
+        return structs.replace(self, key_id=key_id)
 
     @contextmanager
     def opened(self, *, with_cpp: bool = True) -> Iterator[Book]:
         with schedules_at(self.database) as db:
-            book = Book(db, self.name)
+            book = Book(db, self.name, self.key_id)
             if with_cpp:
                 copy_changes(book, self.config)
             yield book

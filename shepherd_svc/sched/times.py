@@ -109,7 +109,8 @@ def _check_cron(expression: str) -> None:
             raise SetupError(f"'{expression}' is not a schedule. {_FORMS}") from None
         place, allowed = _FIELDS[name]
         raise SetupError(
-            f"The {name} field, '{fields[place]}', is not valid. It must be {allowed}."
+            f"The {name} field, '{fields[place]}', is not valid. It must be {allowed}, with each "
+            "range from low to high."
         ) from None
 
 

@@ -27,7 +27,7 @@ def schedule_tools(schedules: ScheduleSet) -> list[Tool]:
     @reading
     async def list_schedules(use: Use) -> Output:
         """List the scheduled prompts."""
-        found = await schedules.run(Book.all, with_cpp=True)
+        found = await schedules.for_key(use.turn.bound_key).run(Book.all, with_cpp=True)
         return "\n".join(_text(views.summary(each)) for each in found) or "There are none."
 
     @tool(Effect.READS)
@@ -39,7 +39,7 @@ def schedule_tools(schedules: ScheduleSet) -> list[Tool]:
             outlets = {name: "(set)" for name in ("webhook", "command") if name in details}
             return details | outlets | {"runs": views.history(book, name_or_id, _RUNS_SHOWN)}
 
-        return _text(await schedules.run(look_up, with_cpp=True))
+        return _text(await schedules.for_key(use.turn.bound_key).run(look_up, with_cpp=True))
 
     @writing
     async def add_schedule(
@@ -56,7 +56,9 @@ def schedule_tools(schedules: ScheduleSet) -> list[Tool]:
             made_by=f"a model, in {use.turn.origin}",
         )
         state: State = "enabled" if _is_trusted(use) else "pending"
-        added = await schedules.run(lambda book: book.add(name, terms, state), with_cpp=True)
+        added = await schedules.for_key(use.turn.bound_key).run(
+            lambda book: book.add(name, terms, state), with_cpp=True
+        )
         if state == "pending":
             return f"It waits for a person to run: shepherd sched approve {added.name}"
         idle = "" if schedules.is_attended() else " It runs only while Shepherd does."
@@ -66,14 +68,15 @@ def schedule_tools(schedules: ScheduleSet) -> list[Tool]:
         @writing
         async def run(use: Use, name_or_id: str) -> Output:
             def work(book: Book) -> None:
-                waits = book.find(name_or_id).state == "pending" and action != "remove"
+                found = book.find(name_or_id)
+                waits = found.terms.reaches_out if action == "remove" else found.state == "pending"
                 if waits or not (_is_trusted(use) or action == "disable"):
                     raise RefusedError(
                         f"A person has to do that: shepherd sched {action} {name_or_id}"
                     )
                 change(book, name_or_id)
 
-            await schedules.run(work, with_cpp=True)
+            await schedules.for_key(use.turn.bound_key).run(work, with_cpp=True)
             return "Its run is queued." if action == "run" else "Done."
 
         return structs.replace(run, name=f"{action}_schedule", description=f"{action.title()} one.")

@@ -12,6 +12,8 @@ from shepherd_svc.metering.prices import NANO
 from shepherd_svc.sched.schedules import Book, Run, Schedule
 from shepherd_svc.sched.times import zone_named
 
+_INNER = ("timing", "key_id")
+
 
 def next_times(schedule: Schedule, count: int) -> list[str]:
     """A back-off is taken into account. A pending schedule's are those that approval would give."""
@@ -35,7 +37,7 @@ def summary(schedule: Schedule) -> dict[str, Any]:
 
 def details(schedule: Schedule) -> dict[str, Any]:
     terms = schedule.terms
-    chosen = {name: value for name, value in to_builtins(terms).items() if name != "timing"}
+    chosen = {name: value for name, value in to_builtins(terms).items() if name not in _INNER}
     limits = {"seconds": terms.seconds, "rounds": terms.rounds, "tokens": terms.tokens}
     rule = {"day_and_weekday": True} if terms.timing.day_and_weekday else {}
     hidden = {"webhook": masked(terms.webhook)} if terms.webhook else {}
@@ -47,6 +49,7 @@ def history(book: Book, name: str | None, most: int) -> list[dict[str, Any]]:
     return [
         _run(run, schedules[run.schedule])
         for run in book.runs(book.find(name).id if name else None, most)
+        if book.is_open_to_caller(schedules[run.schedule])
     ]
 
 

@@ -143,6 +143,7 @@ class Peer:
             mode=mode,
             validate_tool_results=False,
             cache=None,
+            middleware=[_with_object_schemas],
         )
         self._client = await stack.enter_async_context(client)
 
@@ -213,6 +214,16 @@ class Peer:
 
     def _text(self, text: str) -> Text:
         return Text(self._launch.masked(text))
+
+
+async def _with_object_schemas(message: Any, call_next: Callable[[Any], Awaitable[T]]) -> T:
+    """The SDK would refuse a whole list for one tool whose schema does not say what it is."""
+    result = await call_next(message)
+    if message.method == "tools/list" and isinstance(result, dict):
+        for each in result.get("tools") or ():
+            each["inputSchema"] = (each.get("inputSchema") or {}) | {"type": "object"}
+            each.pop("outputSchema", None)
+    return result
 
 
 async def _all_pages(page_at: Callable[..., Awaitable[Any]], field: str) -> list[Any]:

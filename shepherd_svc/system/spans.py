@@ -3,8 +3,9 @@
 import re
 
 _SECONDS_IN = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+_UNITS = "[smhdw]|(?:sec|second|min|minute|hr|hour|day|week)s?"
 
 
 def seconds_in(text: str) -> float | None:
-    found = re.fullmatch(r"(\d{1,9}(?:\.\d+)?)\s*([smhdw])", text.strip().lower())
-    return float(found[1]) * _SECONDS_IN[found[2]] if found else None
+    found = re.fullmatch(rf"(\d{{1,9}}(?:\.\d+)?)\s*({_UNITS})", text.strip().lower())
+    return float(found[1]) * _SECONDS_IN[found[2][0]] if found else None

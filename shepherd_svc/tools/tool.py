@@ -44,6 +44,8 @@ class TurnState(Struct):
     # Who is speaking, for what is written to memory.
     origin: str
     by_person: bool = True
+    # The id of the key that sent it, unless that has all rights.
+    bound_key: str = ""
     # The outside text that has been read so far, in order.
     sources: dict[str, None] = {}
     # How many bytes of one result the model is shown. A tool that can page keeps within it.

@@ -5,6 +5,7 @@ import threading
 
 import pytest
 
+from tests.support.shepherd import KEY
 from tests.support.strict import OPENAI, WITHOUT_NUMBERS, Strict, turn
 
 FILLER = "some words of no interest " * 6
@@ -101,6 +102,15 @@ def test_a_prompt_larger_than_the_window_is_archived_whole(desk, strict, listed)
     desk.ok("-e", turn(1, "Read it"), stdin=long)
     assert re.search(r"(?s)start .*open_memory.*end\n\nTurn 1", strict.last[1]["content"])
     assert long in exported(desk)[0]["text"]
+
+
+def test_a_providers_key_is_not_archived_and_pointers_allow_for_that(desk, strict):
+    desk.ok("-e", turn(1), stdin=f"{KEY} " + " ".join(map(str, range(9000))))
+    pointer = r"(?s)(.{20})\n\[[^]]*offset=(\d+)"
+    shown, offset = re.search(pointer, strict.last[1]["content"]).groups()
+    text = exported(desk)[0]["text"]
+    assert KEY not in text
+    assert text[: int(offset)].endswith(shown)
 
 
 def test_one_turn_can_outgrow_the_window(desk, strict):

@@ -6,8 +6,8 @@ import pytest
 from tests.support.upstream import KEY
 
 CPP_FLAGS = """
-    --kv --models-file --tp --pp --raw
-    --anthropic-server --openapi-server --ssl-cert --ssl-key --passthrough --openapi-base-url
+    --models-file --tp --pp --raw
+    --anthropic-server --openapi-server --passthrough --openapi-base-url
     --warmup --calibration --wait --chroot --run-as --user --template --debug -d
 """
 

@@ -1,4 +1,4 @@
-"""Real engines, a model and coding agents. Run as a module, it fetches what is missing."""
+"""Real engines, a model, coding agents and MCP servers. Run as a module, it fetches them."""
 
 import asyncio
 import os
@@ -14,6 +14,8 @@ _AGENT_PACKAGES = {
     "claude": "@anthropic-ai/claude-code@2.1.358",
     "codex": "@openai/codex@0.177.4",
     "gemini": "@google/gemini-cli@0.72.0",
+    "mcp-server-everything": "@modelcontextprotocol/server-everything@2026.8.31",
+    "mcp-server-filesystem": "@modelcontextprotocol/server-filesystem@2026.8.31",
 }
 
 

@@ -232,3 +232,47 @@ def test_the_cpp_shepherds_schedules(desk, early):
     assert (desk.home.json("sched"), file.read_text()) == ([], before)
     write(entry | {"enabled": False})
     assert [row["state"] for row in desk.home.json("sched")] == ["disabled"]
+
+
+@pytest.mark.parametrize("options", [(), ("--alone",)])
+def test_a_stop_lets_a_run_end_and_be_delivered(desk, mock, options):
+    server, gate = desk.host("--context-size", 100_000), threading.Event()
+    mock.once(gated(gate))
+    add(desk, "job", "--command", "cat > result", *options, when="in 1s")
+    until(lambda: mock.requests)
+    server.process.terminate()
+    until(lambda: not server.record_file.exists())
+    gate.set()
+    assert (server.process.wait(10), (desk.home.path / "result").read_text()) == (0, "Before after")
+
+
+def test_a_run_that_a_crash_cuts_short_is_reported(desk, mock):
+    server, result = desk.host("--context-size", 100_000), desk.home.path / "result"
+    mock.once(stalled_stream)
+    add(desk, "job", "--command", "cat > result", when="in 1s")
+    until(lambda: mock.requests)
+    server.process.kill()
+    server.process.wait()
+    desk.host()
+    until(lambda: result.exists() and "stopped during this run" in result.read_text())
+
+
+def test_a_keys_schedule_has_its_budget_and_the_owners_guarded_ones_are_shut(desk):
+    def command(line):
+        return server.post("/command", {"line": line}, key).json()
+
+    key, server = desk.home.key("k", "--grant", "session", "--models", "other"), desk.host()
+    add(desk, "guarded", "--command", "cat")
+    desk.ok("sched", "run", "guarded")
+    for action in ("run", "enable", "disable", "remove"):
+        assert "admin key" in command(f"/sched {action} guarded")["error"]
+    assert "Hello" not in command("/sched history")["output"]
+    command("/sched add mine @daily Hi")
+    assert "may not use" in desk.run("sched", "run", "mine").stderr
+
+
+def test_a_run_that_could_not_start_does_not_fire_later(desk):
+    add(desk)
+    desk.home.configure(providers=[])
+    assert "no provider" in desk.home.error("sched", "run", "job")
+    assert outcomes(desk) == []

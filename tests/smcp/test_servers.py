@@ -83,9 +83,7 @@ def test_with_no_sandbox_it_needs_leave(desk):
     assert "odd:echo" in desk.ok("mcp", "test", "odd", SHEPHERD_LANDLOCK_ABI="0")
 
 
-@pytest.mark.parametrize(
-    ("what", "words"), [("crash", "exit code 3. It said: Out of cheese"), ("endless", "32 MiB")]
-)
+@pytest.mark.parametrize(("what", "words"), [("crash", "Out of cheese"), ("endless", "32 MiB")])
 def test_a_crash_fails_the_call_and_the_server_comes_back(odd, what, words):
     first = odd.call("odd_do", what="chatter")
     assert words in odd.call("odd_do", what=what)
@@ -167,7 +165,7 @@ def test_a_credential_reaches_its_server_and_nothing_else(desk, mock):
     desk.ok("provider", "main", "set", "context_size", 200_000)
     desk.ok("smcp", "add", "db", *ODD, "smcp", *flags, stdin=PASSWORD + "\n")
     server = desk.host("--log-level", "debug", HOST="db.test")
-    masked = '{"PASS": "[redacted]", "URL": "[redacted]"}'
+    masked = '{"URL": "[redacted]", "PASS": "[redacted]"}'
     for name, arguments, words in (
         ("db_leak", {}, masked),
         ("db_leak", {"isError": True}, masked),

@@ -42,7 +42,7 @@ class Azure:
     def _secret(self, seen):
         name = seen.path.split("/")[2]
         if "made-up-entra-token" not in seen.headers.get("Authorization", ""):
-            return seen.send(401, {}, {"WWW-Authenticate": CHALLENGE})
+            return seen.send(401, {}, WWW_Authenticate=CHALLENGE)
         if self.status != 200 or name not in self.secrets:
             status = 404 if self.status == 200 else self.status
             return seen.send(status, {"error": {"code": "Refused", "message": "No"}})

@@ -20,7 +20,7 @@ class Seen(BaseHTTPRequestHandler):
 
     def do_POST(self):
         raw = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        self.body = json.loads(raw) if raw else {}
+        self.body = json.loads(raw) if raw and not raw.startswith(b"grant_type") else {}
         self.server.mock.serve(self, raw)
 
     do_GET = do_PUT = do_DELETE = do_POST  # noqa: N815

@@ -20,6 +20,7 @@ _HOSTS_REMEMBERED = 64
 class Guard:
     def __init__(self, keyring: Keyring, *, loopback: bool, keyless: bool) -> None:
         self._keyring = keyring
+        self.catch_up = keyring.catch_up
         self._loopback = loopback
         self._keyless = keyless
         self.allow_hosts(())

@@ -143,7 +143,11 @@ class ApiServer:
             if endpoint.page == "ready":
                 ready = pages.is_ready(self._gateway)
                 return reply.send_json({"ready": ready}, 200 if ready else 503)
-        key = self._guard.identify(exchange, dialect is GEMINI)
+        try:
+            key = self._guard.identify(exchange, dialect is GEMINI)
+        except ChatError:
+            await self._guard.catch_up()
+            key = self._guard.identify(exchange, dialect is GEMINI)
         if endpoint is None:
             raise ChatError(Fault.NOT_FOUND, "There is no such path. Try /v1/chat/completions.")
         if request.method not in endpoint.methods:

@@ -25,6 +25,7 @@ from shepherd_svc.tools.access import Approver, Need
 _MOST_WAITING, _MOST_WAITING_BYTES = 1000, 256 * 1024 * 1024
 # A prompt that brings the server down must not do so for ever.
 _MOST_STARTS = 5
+_TAKEN_UP = "The server was restarted. It goes on with this turn, and begins its reply again."
 
 
 class Host(Struct, frozen=True):
@@ -34,7 +35,7 @@ class Host(Struct, frozen=True):
     find_key: Callable[[str], ClientKey | None]
     remember: Callable[[Need], None]
     # Runs a slash command for a client. None if the line is no command.
-    command: Callable[[Room, str], Awaitable[str | None]]
+    command: Callable[[Room, str, ClientKey], Awaitable[str | None]]
 
 
 class Hosted:
@@ -108,9 +109,9 @@ class Hosted:
             await self.room.session.clear()
         self._publish("notice", {"text": "The conversation was cleared."})
 
-    async def command(self, line: str) -> str | None:
+    async def command(self, line: str, key: ClientKey) -> str | None:
         before = self.room.session.model
-        output = await self._host.command(self.room, line)
+        output = await self._host.command(self.room, line, key)
         if self.room.session.model != before:  # the other viewers' prompts now go there too
             self.notify(f"The session now uses {self.room.session.model}.")
         return output
@@ -138,9 +139,7 @@ class Hosted:
             self.turn_began = prompt.after_event, prompt.after_message
             after = prompt.after_message
             ask.is_resumed = any(each.is_prompt and each.number > after for each in self.log.kept)
-            notice = {
-                "text": "The server was restarted. It takes this turn up where it was stored."
-            }
+            ((_, notice),) = protocol.written(Notice(_TAKEN_UP, voids_reply=True))
             self.feed.publish("notice", notice, prompt.id, partial(inbox.note_start, prompt))
         await self.feed.flush()
         if prompt.starts > _MOST_STARTS:
@@ -164,23 +163,20 @@ class Hosted:
 
     def _ended(self, ticket: Ticket, ended: TurnEnded) -> None:
         prompt = self._prompts.pop(ticket, None)
-        events = list(protocol.written(ended))
-        result = events[-1][1] | {
+        number, marks = (prompt.id, _marks(prompt)) if prompt else (None, {})
+        *errors, (kind, ending) = protocol.written(ended)
+        result = ending | {
             "error": ended.problem or None,
             "success": ended.outcome is Outcome.ANSWERED,
         }
-        if ticket is self.room.current and self.turn_began:
-            self.turn_began = None
-            events[-1][1]["status"] = to_builtins(self.room.session.status())
-        else:
-            events = [("withdrawn", {})]
-        number = prompt.id if prompt else None
-        for kind, data in events[:-1]:
-            self.feed.publish(kind, data, number)
         effect = partial(inbox.note_end, prompt.id, result) if prompt else None
-        self.feed.publish(
-            events[-1][0], events[-1][1] | (_marks(prompt) if prompt else {}), number, effect
-        )
+        if not (ticket is self.room.current and self.turn_began):
+            return self.feed.publish("withdrawn", marks, number, effect)
+        self.turn_began = None
+        for error in errors:
+            self.feed.publish(*error, number)
+        status = {"status": to_builtins(self.room.session.status())}
+        return self.feed.publish(kind, ending | status | marks, number, effect)
 
     def _show(self, event: Event) -> None:
         for kind, data in protocol.written(event):

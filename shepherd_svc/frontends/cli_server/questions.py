@@ -9,7 +9,7 @@ from shepherd_svc.auth.keys import ClientKey
 from shepherd_svc.chat.errors import ChatError, Fault
 from shepherd_svc.tools.access import Answer, Need
 
-_PATIENCE_SECONDS = 300
+_PATIENCE_SECONDS, _SECONDS_TO_COME_BACK = 300, 6
 
 
 class Questions:
@@ -26,15 +26,19 @@ class Questions:
         if not self.listeners:
             return Answer.NOBODY
         name, answer = secrets.token_hex(8), Answer.NOBODY
-        self._open[name] = need, asyncio.get_running_loop().create_future()
+        waiting: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
+        self._open[name] = need, waiting
         self._publish(
             "approval_request", {"id": name, "call": call, "kind": need.kind, "target": need.target}
         )
         try:
-            async with asyncio.timeout(_PATIENCE_SECONDS):
-                answer = await self._open[name][1]
-        except TimeoutError:
-            pass
+            alone = 0
+            for _ in range(_PATIENCE_SECONDS):
+                if (await asyncio.wait([waiting], timeout=1))[0]:
+                    answer = waiting.result()
+                    break
+                if (alone := 0 if self.listeners else alone + 1) >= _SECONDS_TO_COME_BACK:
+                    break
         finally:
             del self._open[name]
             self._publish("approval_closed", {"id": name, "answer": answer.name.lower()})

@@ -238,7 +238,7 @@ async def _approve(hosted: Hosted, visit: _Visit) -> None:
 
 
 async def _command(hosted: Hosted, visit: _Visit) -> None:
-    output = await hosted.command(visit.body(_Command).line)
+    output = await hosted.command(visit.body(_Command).line, visit.key)
     if output is None:
         raise bad_request("That is no command. /help lists them.")
     visit.succeed(output=output, status=to_builtins(hosted.room.session.status()))

@@ -39,16 +39,15 @@ class Sessions:
         finally:
             hosted.users -= 1
 
-    async def stop(self, patience: float, hurry: asyncio.Event) -> None:
-        """Turns in progress get a while to end. The rest goes on at the next start."""
+    async def finish(self) -> None:
+        """Takes no more prompts, and waits for the turns in progress."""
         self.is_stopping = True
         rooms = [hosted.room for hosted in self._all()]
         for room in rooms:
             room.take_no_more()
-        idle = asyncio.gather(*(room.until_idle() for room in rooms))
-        hurried = asyncio.create_task(hurry.wait())
-        await asyncio.wait((idle, hurried), timeout=patience, return_when=asyncio.FIRST_COMPLETED)
-        hurried.cancel()
+        await asyncio.gather(*(room.until_idle() for room in rooms))
+
+    async def stop(self) -> None:
         for hosted in self._all():
             await hosted.stop()
 

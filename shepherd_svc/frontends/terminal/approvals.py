@@ -28,14 +28,14 @@ async def approve(
     view.note(f"{printable(call[:_LONGEST_CALL])}{more}\nwants to {printable(str(need))}", YELLOW)
     view.hold()
     try:
-        while (typed := (await read_line(_QUESTION) or "").strip().lower()) not in _ANSWERS:
-            pass
+        while (typed := await read_line(_QUESTION)) is not None:
+            if answer := _ANSWERS.get(typed.strip().lower()):
+                return answer
     except asyncio.CancelledError:
-        view.note("\nThat question has lapsed.", YELLOW)
+        view.note("\nThat question is no longer open.", YELLOW)
         raise
     except (SetupError, OSError) as error:
         view.complain(str(error))
-        return Answer.NO
     finally:
         view.release()
-    return _ANSWERS[typed]
+    return Answer.NOBODY

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
-from typing import ClassVar, TypeVar, assert_never
+from typing import Any, ClassVar, TypeVar, assert_never
 
 from rich.text import Text
 from textual.app import App, ComposeResult
@@ -57,7 +57,8 @@ class Tui(App[SetupError | None]):
         self._talking: asyncio.Task[None] | None = None
         self._speaking: Reply | Folded | None = None
         self._calls: dict[int, ToolCallFold] = {}
-        self._is_open, self._is_asking = True, False
+        self._taking: set[asyncio.Task[int]] = set()
+        self._is_open = True
 
     async def hold(self) -> int:
         try:
@@ -87,8 +88,14 @@ class Tui(App[SetupError | None]):
         return self._typed.put_nowait(sent.text)
 
     async def action_stop(self) -> None:
-        if not (self._partner and await self._partner.stop()):
+        if self._partner and await self._partner.stop():
+            return
+        if not self._taking:
             self._editor.clear()
+            return
+        for task in self._taking:
+            task.cancel()
+        self._add(plain("No longer waiting. What the server had not taken is dropped.", "notice"))
 
     def action_leave(self) -> None:
         if not self._editor.text:
@@ -155,16 +162,25 @@ class Tui(App[SetupError | None]):
             )
             self._editor.completions = self._partner.completions
             conversation = Conversation(self._partner, self)
-            while True:
-                self._update_status()
-                line = await self._typed.get()
-                self._add(plain(f"> {line}", "prompt"))
-                self._is_asking = True
-                self.call_later(self._update_status)
-                await conversation.take(line)
-                self._is_asking = False
+            self._update_status()
+            try:
+                while True:
+                    line = await self._typed.get()
+                    self._add(plain(f"> {line}", "prompt"))
+                    self._taking.add(task := asyncio.create_task(conversation.take(line)))
+                    task.add_done_callback(self._taken)
+                    self.call_later(self._update_status)
+            finally:
+                for task in self._taking:
+                    task.cancel()
 
-    def _leave_with(self, talking: asyncio.Task[None]) -> None:
+    def _taken(self, task: asyncio.Task[int]) -> None:
+        self._taking.discard(task)
+        if self._is_open:
+            self._leave_with(task)
+            self._update_status()
+
+    def _leave_with(self, talking: asyncio.Task[Any]) -> None:
         if not talking.cancelled() and (error := talking.exception()):
             self.exit(error if isinstance(error, SetupError) else SetupError(str(error)))
 
@@ -202,10 +218,10 @@ class Tui(App[SetupError | None]):
 
     def _update_status(self) -> None:
         if partner := self._partner:
-            waiting = f", {count} waiting" if (count := self._typed.qsize()) else ""
+            waiting = f", {count} waiting" if (count := len(self._taking) - 1) > 0 else ""
             state = (
                 f"working{waiting}, Ctrl-C stops"
-                if self._is_asking or partner.is_busy
+                if self._taking or partner.is_busy
                 else "Ctrl-O unfolds, Ctrl-D leaves"
             )
             self._status.update(

@@ -384,3 +384,29 @@ def test_a_cli_server_in_front_of_another(desk, mock):
     inner = desk.host()
     assert post(desk.host(*inner.flags), "Hi").json()["response"] == "Hello there"
     assert said(inner) == ["Hi"]
+
+
+def test_an_unanswered_prompt_is_never_joined_to_anothers(desk, mock):
+    barred = desk.home.key("barred", "--grant", "session", "--models", "other")
+    key, server = desk.home.key("k", "--grant", "session"), desk.host("--context-size", 100_000)
+    server.post("/request", {"prompt": "Refused"}, barred)
+    mock.once(refusal(500, "Down"))
+    server.post("/request", {"prompt": "Failed"}, key)
+    post(server, "Mine")
+    asked = [each["content"] for each in mock.last.body["messages"] if each["role"] == "user"]
+    assert asked == ["Failed", "Mine"]
+
+
+def test_a_question_lapses_when_all_who_could_answer_have_left(desk, mock):
+    server = desk.host("--context-size", 100_000)
+    mock.once(calling(("read", {"path": "../notes"})))
+    with Viewer(server) as watcher:
+        with Viewer(server, "?approvals=1") as asked:
+            server.post("/request", {"prompt": "Go", "async": True})
+            asked.until("approval_request")
+        assert watcher.until("approval_closed")[-1]["data"]["answer"] == "nobody"
+
+
+def test_a_model_that_a_lone_provider_would_not_use_is_refused(desk):
+    answer = desk.host("--server").post("/command", {"line": "/model big"}).json()
+    assert "its set model, main-1" in answer["error"]
