@@ -1,5 +1,6 @@
 """What Shepherd adds to a call of an MCP server, over the bare SDK."""
 
+import asyncio
 import statistics
 import subprocess
 import sys
@@ -30,6 +31,10 @@ asyncio.run(main())
 
 
 async def mcp(bench):
+    await asyncio.to_thread(_measure, bench.rounds)
+
+
+def _measure(rounds):
     """All on one core. A round with `get_time` is what any tool's round costs."""
     with desk_for("openai") as desk:
 
@@ -40,7 +45,7 @@ async def mcp(bench):
         add = [SHEPHERD, "mcp", "add", "sums", *_SERVER]
         subprocess.run(add, check=True, capture_output=True, **desk.options)
         bare, ours, plain = [], [], []
-        for _ in range(bench.rounds):
+        for _ in range(rounds):
             command = [sys.executable, "-c", _BARE, str(_CALLS), *_SERVER]
             bare.append(float(subprocess.check_output(command, **desk.options)))
             ours.append(desk.turn([("sums_add", {"a": 1, "b": 2})] * _CALLS)[0])
