@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: run test test-real drills lint format bench lock
+.PHONY: run test test-real test-dist test-vm drills dist reference lint format bench lock
 
 run: .venv/.run
 	$(BIN)/shepherd quickstart $(ARGS)
@@ -15,7 +15,21 @@ test: .venv/.dev
 test-real: .venv/.dev
 	$(BIN)/python -m tests.real.parts
 	$(BIN)/pytest -m install --timeout 1200
-	unshare --net --map-root-user sh -c 'ip link set lo up && $(BIN)/pytest -m real --timeout 300'
+	unshare --net --mount --map-root-user sh -c 'ip link set lo up && $(BIN)/pytest -m real --timeout 300'
+
+# Linux only. It needs a C compiler, static zlib, strip, and conda-forge for its Python.
+dist: .venv/.dev
+	$(BIN)/python packaging/dist.py
+
+test-dist: dist
+	$(BIN)/pytest -m dist --timeout 300
+
+# It needs qemu, systemd, e2fsprogs, and Debian's apt-get, which fetches a kernel.
+test-vm: dist
+	$(BIN)/pytest -m vm --timeout 1500 -s
+
+reference: .venv/.dev
+	$(BIN)/python -m scripts.reference > docs/reference.md
 
 drills: .venv/.dev
 	$(BIN)/pytest -m drill --timeout 900 -s
@@ -39,6 +53,8 @@ lock:
 		pyproject.toml --extra local --group build -o requirements/run.txt
 	uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header \
 		pyproject.toml --extra local --group build --group dev -c requirements/run.txt -o requirements/dev.txt
+	uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header \
+		pyproject.toml -c requirements/run.txt -o requirements/dist.txt
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Shepherd needs Python 3.11 or newer. Try: make PYTHON=python3.12")'

@@ -29,7 +29,7 @@ from shepherd_svc.store.worker import Worker
 from shepherd_svc.system.claims import Claim
 from shepherd_svc.system.errors import SetupError
 
-_MIGRATIONS = [
+MIGRATIONS = [
     """
     CREATE TABLE sessions (
         id INTEGER PRIMARY KEY AUTOINCREMENT, name TEXT NOT NULL UNIQUE COLLATE NOCASE,
@@ -88,7 +88,7 @@ class SessionLog(History):
 
     def __init__(self, path: Path, name: str | None, folder: Path) -> None:
         unnamed = f"{time.strftime('%m%d')}-{secrets.token_hex(3)}"
-        db = connect(path, _MIGRATIONS, wal=True)
+        db = connect(path, MIGRATIONS, wal=True)
         with explained(path), transaction(db):
             self.id, name, self.model, after, *state = db.execute(
                 "INSERT INTO sessions (name, folder) VALUES (?, ?) ON CONFLICT DO UPDATE"
@@ -179,7 +179,7 @@ def claim(path: Path, session: int, name: str) -> Claim:
 
 
 def sessions_at(path: Path) -> AbstractContextManager[apsw.Connection]:
-    return opened(path, _MIGRATIONS, wal=True)
+    return opened(path, MIGRATIONS, wal=True)
 
 
 def find(db: apsw.Connection, name: str) -> tuple[int, str] | None:

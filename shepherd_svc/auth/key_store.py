@@ -22,7 +22,7 @@ from shepherd_svc.system.files import (
     write_json_object,
 )
 
-_MIGRATIONS = [
+MIGRATIONS = [
     "CREATE TABLE client_keys (id TEXT PRIMARY KEY, record TEXT NOT NULL) WITHOUT ROWID",
 ]
 _KEY = json.Decoder(ClientKey)
@@ -40,13 +40,13 @@ class KeyDatabase:
     def read(self) -> list[ClientKey]:
         if not self.path.exists():
             return []
-        with opened(self.path, _MIGRATIONS, wal=False) as db:
+        with opened(self.path, MIGRATIONS, wal=False) as db:
             return self._decoded(db.execute("SELECT record FROM client_keys").fetchall())
 
     @contextmanager
     def editing(self) -> Iterator[dict[str, ClientKey]]:
         """All keys by id. What is added, replaced or removed there is saved as one change."""
-        with opened(self.path, _MIGRATIONS, wal=False) as db, transaction(db):
+        with opened(self.path, MIGRATIONS, wal=False) as db, transaction(db):
             rows = db.execute("SELECT record FROM client_keys").fetchall()
             before = {key.id: key for key in self._decoded(rows)}
             after = dict(before)

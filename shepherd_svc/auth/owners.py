@@ -9,7 +9,7 @@ from msgspec import Struct
 from shepherd_svc.store.sqlite import connect
 from shepherd_svc.store.writer import BatchWriter
 
-_MIGRATIONS = [
+MIGRATIONS = [
     """
     CREATE TABLE objects (
         id TEXT PRIMARY KEY, key TEXT NOT NULL, provider TEXT NOT NULL, expires REAL
@@ -33,7 +33,7 @@ _Row = tuple[str, str, str, float | None]
 class Owners:
     def __init__(self, path: Path) -> None:
         self._writer: BatchWriter[_Row] = BatchWriter(
-            lambda: connect(path, _MIGRATIONS, wal=True), _write
+            lambda: connect(path, MIGRATIONS, wal=True), _write
         )
         # Answers for what has not reached the disk yet.
         self._recent: dict[str, Owner] = {}

@@ -1,14 +1,14 @@
 """Rewrites the spellings that users know into the one that the parser knows."""
 
 import re
-from itertools import pairwise
+from itertools import takewhile
 
 import click
 
 from shepherd_svc.system.errors import SetupError, nearest, unknown
 
-_ADDING_A_SERVER = (("mcp", "add"), ("smcp", "add"))
-_WITHOUT_NAMES = ("ctl", "engine", "memory")
+_NOT_NAMES, _CONTAINERS = ("show", "test", "remove", "import"), ("docker", "podman")
+_WITHOUT_NAMES = ("ctl", "engine", "memory", "service")
 _LISTED_WHEN_BARE = ("alias", "apikey", "mcp", "smcp", "sched", "secret", "session", "tools")
 
 
@@ -29,19 +29,39 @@ def rewritten(arguments: list[str], root: click.Group) -> list[str]:
     return [*config, words[0], *_action_first(words[0], actions, words[1:])]
 
 
+def own_flags(arguments: list[str]) -> list[str]:
+    """Without those that are for another program."""
+    return list(takewhile(lambda word: word != "--", _command_set_apart(arguments)))
+
+
 def _command_set_apart(arguments: list[str]) -> list[str]:
     """In `mcp add NAME COMMAND ARGS`, all but our own settings is the command's, -c and -h too."""
-    adding = [n for n, pair in enumerate(pairwise(arguments)) if pair in _ADDING_A_SERVER]
-    if not adding:
+    start = next((n for n, word in enumerate(arguments) if word in ("mcp", "smcp")), len(arguments))
+    before, (first, second), rest = (
+        arguments[: start + 1],
+        [*arguments[start + 1 :], "", ""][:2],
+        arguments[start + 3 :],
+    )
+    # Only flags and their values may stand before a command.
+    is_command = all(word.startswith("-") for word in before[:-1:2])
+    if not is_command or "add" not in (first, second) or (first != "add" and first in _NOT_NAMES):
         return arguments
-    ours, rest, theirs = arguments[: adding[0] + 2], arguments[adding[0] + 2 :], list[str]()
+    rest = [second if first == "add" else first, *rest] if second else []
+    ours, theirs = [*before, "add"], list[str]()
     while rest and (word := rest.pop(0)) != "--":
         flag, _, value = word.partition("=")
         has_begun = len(theirs) > 1 and "://" not in theirs[1]
-        is_variable = flag in ("-e", "--env") and re.match(r"\w+=", value or "".join(rest[:1]))
-        if is_variable or flag in ("--cred", "--owner-only") or (word[:1] == "-" and not has_begun):
+        variable = flag in ("-e", "--env") and re.match(r"(\w+)=", value or "".join(rest[:1]))
+        if variable or flag in ("--cred", "--owner-only") or (word[:1] == "-" and not has_begun):
             takes_next = "=" not in word and flag not in ("--owner-only", "-h", "--help")
             ours += [word, *([rest.pop(0)] if takes_next and rest else [])]
+            if flag == "--cred" and has_begun and re.match(r"\w+=", "".join(rest[:1])):
+                raise SetupError("Give each credential a --cred of its own.")
+            # These pass a variable on by its name, which keeps its value out of `ps`.
+            if variable and has_begun and theirs[1] in _CONTAINERS and variable[1] not in theirs:
+                theirs += ["-e", variable[1]]
+        elif before[-1] == "smcp" and flag in ("--creds", "--credential", "--credentials"):
+            raise SetupError(f"There is no flag {flag}. Did you mean --cred?")
         else:
             theirs.append(word)
     return [*ours, "--", *theirs, *rest]

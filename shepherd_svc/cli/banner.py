@@ -13,6 +13,7 @@ from shepherd_svc.auth.runtime import RunningServer
 from shepherd_svc.backends.routing import Router
 from shepherd_svc.config.presets import USUAL_MODELS
 from shepherd_svc.system.addresses import is_loopback
+from shepherd_svc.system.systemd import logs_to_journal
 from shepherd_svc.system.terminal import printable
 
 
@@ -37,6 +38,8 @@ class Banner(Struct):
             lines.append(
                 "Tools are for the keys that have them: shepherd apikey set NAME --grant tools"
             )
+        if logs_to_journal():
+            return "\n".join(lines)
         lines.append("Try it:")
         if self.session:
             lines.append(f"  shepherd --backend cli --api-base {self.running.url}")

@@ -94,7 +94,7 @@ def home() -> "Home":
             "--config vault is the C++ Shepherd's. Have HashiCorp's agent write a file, and use "
             "--config FILE or ${file:PATH}."
         )
-    writes = click.get_current_context().info_name in ("add", "create", "set", "import")
+    writes = click.get_current_context().info_name in ("add", "create", "set", "import", "restore")
     if chosen not in ("", "msi") and not writes and not user_path(chosen).exists():
         raise SetupError(f"There is no config file {chosen}.")
     return Home(chosen, root_flag("kv") or "", root_flag("identity") or "")

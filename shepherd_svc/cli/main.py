@@ -7,17 +7,22 @@ import sys
 
 import click
 
-from shepherd_svc.cli import ctl, engine, pair
-from shepherd_svc.cli.arguments import rewritten
+from shepherd_svc.cli import ctl, engine, pair, service, upkeep
+from shepherd_svc.cli.arguments import own_flags, rewritten
 from shepherd_svc.cli.problems import problem_of
 from shepherd_svc.cli.root import shepherd
 from shepherd_svc.cli.subcommands import SUBCOMMANDS
 from shepherd_svc.system.errors import SetupError
+from shepherd_svc.system.paths import acts_for_service
 from shepherd_svc.system.terminal import printable
 
 _LEADS_TO_A_SECRET = re.compile(r"api.key|^(client_)?secret$|^s?mcp$")
 
-for command in (*SUBCOMMANDS, engine.group, ctl.group, pair.pair):
+# These see to the service's data themselves, or have no need of it.
+_AS_ROOT = ("service", "backup", "restore", "completion", "--help", "-h", "--version", "-v")
+_UPKEEP = (service.group, upkeep.doctor, upkeep.backup, upkeep.restore, upkeep.completion)
+
+for command in (*SUBCOMMANDS, *_UPKEEP, engine.group, ctl.group, pair.pair):
     shepherd.add_command(command)
 
 
@@ -32,9 +37,17 @@ def main() -> None:
     try:
         if any("\udc80" <= char <= "\udcff" for word in arguments for char in word):
             raise SetupError("An argument is not UTF-8 text. Check the terminal's encoding.")
+        if "".join(arguments[:1]) not in _AS_ROOT and _is_for_the_service(arguments):
+            from shepherd_svc.system.account import Account
+
+            sys.exit(Account.installed().run(arguments))
         sys.exit(shepherd(rewritten(arguments, shepherd), "shepherd", standalone_mode=False))
     except (click.ClickException, click.Abort, SetupError, OSError) as error:
         problem = problem_of(error)
         code = 130 if isinstance(error.__cause__, KeyboardInterrupt) else 1
     print("Error:", os.linesep.join(map(printable, problem.splitlines())), file=sys.stderr)
     sys.exit(code)
+
+
+def _is_for_the_service(arguments: list[str]) -> bool:
+    return "_SHEPHERD_COMPLETE" not in os.environ and acts_for_service(own_flags(arguments))

@@ -3,7 +3,7 @@
 import click
 
 from shepherd_svc.cli.cpp_flags import explain_flag
-from shepherd_svc.system.errors import nearest
+from shepherd_svc.system.errors import nearest, os_problem
 
 
 def problem_of(error: Exception) -> str:
@@ -15,7 +15,7 @@ def problem_of(error: Exception) -> str:
         case click.Abort():
             return "Cancelled."
         case OSError():
-            return f"{error.filename or 'A file or socket'}: {error.strerror or error}."
+            return os_problem(error)
     return str(error)
 
 

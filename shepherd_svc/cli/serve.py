@@ -19,7 +19,7 @@ from shepherd_svc.cli.wiring import Wiring
 from shepherd_svc.commands.home import Home
 from shepherd_svc.frontends.api_server.guard import Guard
 from shepherd_svc.frontends.api_server.server import ApiServer, Offer
-from shepherd_svc.system import logs
+from shepherd_svc.system import logs, systemd
 from shepherd_svc.system.addresses import is_loopback
 from shepherd_svc.system.errors import SetupError
 from shepherd_svc.system.listen import allow_many_connections, bind
@@ -43,7 +43,7 @@ def serve(home: Home, choices: Choices) -> None:
         from shepherd_svc.system.certificates import Certificate
 
         certificate = Certificate(*files)
-    with bind(settings.host, settings.port) as listener:
+    with systemd.passed_listener() or bind(settings.host, settings.port) as listener:
         if choices.keyless and not is_loopback(listener.getsockname()[0]):
             raise SetupError(
                 "--auth-mode none would let any machine spend your provider's key. Leave out "
@@ -102,7 +102,8 @@ async def _run(
         wiring.on_reload = lambda: server.use(wiring.gateway, _tools(wiring) if has_api else None)
         await server.start(listener, certificate.context if certificate else None)
         jobs = [keyring.follow, wiring.follow_spending, wiring.follow_config, wiring.follow_vaults]
-        for job in [*jobs, certificate.follow] if certificate else jobs:
+        jobs += [certificate.follow] if certificate else []
+        for job in [*jobs, _feed_watchdog] if systemd.watchdog_seconds() else jobs:
             stack.push_async_callback(_end, _chore(asyncio.create_task(job())))
         for task in hosting.chores if hosting else ():
             _chore(task)
@@ -112,12 +113,21 @@ async def _run(
         # What start-up made lives for ever, and requests leave almost no cycles.
         gc.freeze()
         gc.set_threshold(20_000)
+        systemd.notify(f"READY=1\nSTATUS=Serving at {running.url}")
         await stop.wait()
+        systemd.notify("STOPPING=1")
         await while_listening.aclose()  # the port is about to be anyone's
         sessions_stopping = (
             [hosting.stop(wiring.config.settings.drain_timeout, stop.again)] if hosting else []
         )
         await asyncio.gather(*sessions_stopping, server.drain(stop.again))
+
+
+async def _feed_watchdog() -> None:
+    """From the event loop, so that one which is stuck gets the process restarted."""
+    while seconds := systemd.watchdog_seconds():
+        systemd.notify("WATCHDOG=1")
+        await asyncio.sleep(seconds)
 
 
 def _chore(task: asyncio.Task[None]) -> asyncio.Task[None]:

@@ -53,6 +53,7 @@ class Wiring:
         self.left_out: dict[str, str] = {}
         self._for_sessions = for_sessions
         self._home = home
+        self._in_use = home.in_use()
         self._choose = choose
         self._marks = self._fingerprints()
         self.config = config = choose()
@@ -140,6 +141,8 @@ class Wiring:
         while True:
             await asyncio.sleep(self.config.settings.vault_refresh)
             await self._refresh_vaults()
+            # The last reload may have lacked a secret that is there by now.
+            self._reload_asked |= self.is_behind and self._home.vaults.are_used
 
     async def find_key(self, key_id: str) -> ClientKey | None:
         await self._keyring.refresh()
@@ -175,6 +178,10 @@ class Wiring:
                 log.error("%s", error)
 
     async def close(self) -> None:
+        with self._in_use:
+            await self._close()
+
+    async def _close(self) -> None:
         if self._mcp:
             await self._mcp.close()
         while self._gateways:
@@ -187,7 +194,7 @@ class Wiring:
     async def _build(self, config: Config) -> None:
         """Changes nothing unless it succeeds."""
         settings = config.settings
-        await asyncio.to_thread(self._home.fetch_from_vaults, config)
+        in_vaults = await asyncio.to_thread(self._home.fetch_from_vaults, config)
         key_file = self._home.key_file(settings.apikey_store)
         assistant = config.assistant
         if assistant.memory and (
@@ -213,6 +220,7 @@ class Wiring:
         router = Router(usable, config.aliases, alone)
         self._gateways.append(Gateway(router, shared, self._meter))
         self._secret_files = secret_files
+        self._home.vaults.keep_only(in_vaults)
         if _LISTENER(settings) != _LISTENER(self.config.settings):
             log.warning("A new host, port or TLS setting takes effect at the next start.")
         self.config, self._meter.settings = config, settings

@@ -1,11 +1,13 @@
 """The files that one Shepherd works with."""
 
+import fcntl
 import json
 import os
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, BinaryIO
 from urllib.parse import unquote
 
 from msgspec import to_builtins
@@ -14,9 +16,10 @@ from shepherd_svc.auth.key_store import KeyDatabase, KeyFile, VaultKeys
 from shepherd_svc.config.file import ConfigFile, VaultConfig, get
 from shepherd_svc.config.secrets import REFERENCE, SecretStore, file_named
 from shepherd_svc.config.settings import Config, Settings
-from shepherd_svc.config.vault import Vaults, vaults
+from shepherd_svc.config.vault import Place, Vaults, vaults
 from shepherd_svc.system import paths
 from shepherd_svc.system.errors import SetupError
+from shepherd_svc.system.files import private_dir
 from shepherd_svc.system.paths import user_path
 
 if TYPE_CHECKING:
@@ -47,6 +50,28 @@ class Home:
                 "keys with `shepherd apikey add NAME`."
             )
         return KeyFile(user_path(unquote(path)) if path else paths.config_dir() / "api_keys.json")
+
+    def in_use(self) -> BinaryIO:
+        """While this is open, nothing is restored."""
+        mark = self._mark()
+        fcntl.flock(mark, fcntl.LOCK_SH)
+        return mark
+
+    @contextmanager
+    def to_ourselves(self) -> Iterator[None]:
+        with self._mark() as mark:
+            try:
+                fcntl.flock(mark, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise SetupError(
+                    "A Shepherd is using this data. Close its prompts, and stop its servers with "
+                    "`shepherd ctl shutdown` or `sudo systemctl stop 'shepherd-*'`."
+                ) from None
+            yield
+
+    def _mark(self) -> BinaryIO:
+        path = private_dir(self.data) / ".in-use"
+        return os.fdopen(os.open(path, os.O_RDONLY | os.O_CREAT, 0o600), "rb")
 
     def schedules(self, name: str | None) -> "ScheduleSet":
         from shepherd_svc.sched.sets import ScheduleSet
@@ -81,12 +106,16 @@ class Home:
 
         return own_certificate(self.data / "tls")
 
-    def fetch_from_vaults(self, config: Config) -> None:
-        """Blocks, so that nothing else has to."""
+    def fetch_from_vaults(self, config: Config) -> list[Place]:
+        """Blocks, so that nothing else has to. Returns all that this configuration needs."""
+        names = _referred_to("vault", to_builtins(config, enc_hook=str))
+        places = list(map(self.vaults.place, names))
+        for place in places:
+            self.vaults.read(place)
         if isinstance(keys := self.key_file(config.settings.apikey_store), VaultKeys):
             keys.read()
-        for name in _referred_to("vault", to_builtins(config, enc_hook=str)):
-            self.vaults.read(self.vaults.place(name))
+            places.append(keys.where)
+        return places + ([self.config.place] if isinstance(self.config, VaultConfig) else [])
 
     def secret_files(self, config: Config) -> list[Path]:
         """Those that can lie anywhere: by the flags, and by the file, whichever is in use."""

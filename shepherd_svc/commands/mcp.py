@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -21,10 +21,11 @@ from shepherd_svc.commands.secrets import (
 from shepherd_svc.config.file import MCP_SECTIONS, Document, get, put
 from shepherd_svc.config.mcp import McpServer
 from shepherd_svc.config.providers import SENSITIVE
-from shepherd_svc.config.secrets import REFERENCE, masked
+from shepherd_svc.config.secrets import masked
 from shepherd_svc.config.settings import Config
+from shepherd_svc.config.spotting import is_secret, secrets_among
 from shepherd_svc.config.values import read_struct
-from shepherd_svc.smcp.launch import PASSWORD_IN_URL, launch_of
+from shepherd_svc.smcp.launch import launch_of
 from shepherd_svc.smcp.servers import McpServers
 from shepherd_svc.system.errors import SetupError, unknown
 from shepherd_svc.system.files import read_json_object
@@ -47,23 +48,20 @@ def described(server: McpServer) -> dict[str, Any]:
     shown: dict[str, Any] = to_builtins(server)
     for field in ("env", "headers", "credentials"):
         for name, text in shown.get(field, {}).items():
-            if field == "credentials" or _is_secret(name, text):
+            if field == "credentials" or is_secret(name, text):
                 shown[field][name] = masked(text)
     if server.args:
-        shown["args"] = [PASSWORD_IN_URL.sub("://(hidden)@", each) for each in server.args]
+        shown["args"] = _with_secrets_as(masked, server.args)
     return shown
 
 
 def add(home: Home, given: Document, asked: dict[str, str]) -> McpServer:
     """`asked` are credentials that were typed at a prompt, in which nothing is a reference."""
-    name, words = given["name"], [given.get("command", ""), *given.get("args", ())]
     # A relative path must mean the same wherever Shepherd is started.
-    if any(_is_relative_path(word) for word in words[0 if "/" in words[0] else 1 :]):
+    if any(map(_is_relative_path, (given.get("command", ""), *given["args"]))):
         given = {"cwd": str(Path.cwd())} | given
     with _editing(home) as document:
         server = _checked(home, document, given)
-        if name in _ACTIONS:
-            raise SetupError(f"'{name}' is one of the command's own words. Choose another name.")
         _append(home, document, server, asked)
     return server
 
@@ -127,6 +125,8 @@ def _editing(home: Home) -> Iterator[Document]:
 
 def _checked(home: Home, document: Document, given: Document) -> McpServer:
     name, url = str(given["name"]).strip(), given.get("url")
+    if name in _ACTIONS:
+        raise SetupError(f"'{name}' is one of the command's own words. Choose another name.")
     if name in (each.name for each in home.config.parse(document).mcp_servers):
         raise SetupError(f"There is a server named '{name}'. Remove it, or use another name.")
     # Some services put the key in the address.
@@ -140,15 +140,21 @@ def _append(home: Home, document: Document, server: McpServer, asked: dict[str, 
     entry: Document = to_builtins(server)
     for field in ("env", "headers", "credentials"):
         for name, text in entry.get(field, {}).items():
-            if field == "credentials" or _is_secret(name, text):
+            if field == "credentials" or is_secret(name, text):
                 entry[field][name] = stored_around_references(home, text)
     for name, text in asked.items():
         entry["credentials"][name] = stored_as_it_is(home, text)
-    for place, word in enumerate(server.args):
-        if PASSWORD_IN_URL.search(word) and not REFERENCE.search(word):
-            entry["args"][place] = stored_as_it_is(home, word)
+    if server.args:
+        entry["args"] = _with_secrets_as(partial(stored_around_references, home), server.args)
     section = MCP_SECTIONS[server.kind]
     put(document, section, [*(get(document, section) or []), entry])
+
+
+def _with_secrets_as(change: Callable[[str], str], arguments: Sequence[str]) -> list[str]:
+    pairs = zip(arguments, secrets_among(arguments), strict=True)
+    return [
+        word.removesuffix(secret) + change(secret) if secret else word for word, secret in pairs
+    ]
 
 
 def _as_ours(name: str, entry: Any) -> Document:
@@ -166,9 +172,5 @@ def _as_ours(name: str, entry: Any) -> Document:
     return {"name": name, **json.loads(text.replace("${env:", "${"))}
 
 
-def _is_secret(name: str, text: str) -> bool:
-    return bool(SENSITIVE.search(name) or PASSWORD_IN_URL.search(text))
-
-
 def _is_relative_path(word: str) -> bool:
-    return bool(word) and not word.startswith("/") and os.path.exists(word)  # noqa: PTH110
+    return bool(re.match(r"(?!/).*[./]", word)) and os.path.exists(word)  # noqa: PTH110

@@ -64,7 +64,7 @@ def add_provider(home: Home, name: str, given: dict[str, Any]) -> Provider:
     entry = {field: storable(getattr(provider, field)) for field in ("name", "type", *given)}
     if provider.type == "llamacpp" and user_path(provider.model).is_file():
         entry["model"] = str(user_path(provider.model).absolute())
-    with _editing(home) as (_, entries):
+    with editing_providers(home) as (_, entries):
         if name in map(_name, entries):
             raise SetupError(
                 f"Provider '{name}' exists. Change it: `shepherd provider {name} set`."
@@ -80,7 +80,7 @@ def change_provider(home: Home, name: str, field: str, text: str | None) -> str:
     section = next((each for each, kind in _SECTIONS.items() if field in fields_of(kind)), None)
     owner = _SECTIONS[section] if section else Provider
     changed = {field: None if text is None else storable(read_value(owner, field, text))}
-    with _editing(home) as (_, entries):
+    with editing_providers(home) as (_, entries):
         entry = _entry(entries, name)
         if section:
             put(_section(entry, section), field, changed[field])
@@ -92,7 +92,7 @@ def change_provider(home: Home, name: str, field: str, text: str | None) -> str:
 
 
 def price_provider(home: Home, name: str, model: str | None, rates: dict[str, str | None]) -> None:
-    with _editing(home) as (_, entries):
+    with editing_providers(home) as (_, entries):
         priced = _section(_entry(entries, name), "pricing")
         if model:
             priced = _section(priced, "models").setdefault(model, {})
@@ -113,7 +113,7 @@ def field_name(field: str) -> str:
 
 
 def remove_provider(home: Home, name: str) -> None:
-    with _editing(home) as (document, entries):
+    with editing_providers(home) as (document, entries):
         entries.remove(_entry(entries, name))
         if get(document, "default_provider") == name:
             put(document, "default_provider", None)
@@ -137,7 +137,7 @@ def use_provider(home: Home, name: str | None) -> Provider:
 
 
 @contextmanager
-def _editing(home: Home) -> Iterator[tuple[Document, list[Document]]]:
+def editing_providers(home: Home) -> Iterator[tuple[Document, list[Document]]]:
     """A secret is stored before the config that names it, and dropped only after."""
     with home.config.editing() as document:
         imported = not get(document, "providers")

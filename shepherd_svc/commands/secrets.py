@@ -47,16 +47,16 @@ def stored_secret(home: Home, text: Any) -> Any:
     """The reference to write in a key's place."""
     if not isinstance(text, str) or not text or REFERENCE.search(text):
         return text
-    if re.fullmatch(r"\$\w+", text):
-        raise SetupError(f"To refer to a variable, write it as '${{{text[1:]}}}'.")
+    _refuse_bare_variable(text)
     return stored_as_it_is(home, checked(text))
 
 
 def stored_around_references(home: Home, text: str) -> str:
     """For a text such as a database's URL, of which any part may be the secret."""
-    pieces = re.split(r"(\$\{[^}]+\})", text)
+    _refuse_bare_variable(text)
+    pieces = re.split(r"((?<!\$)\$\{[^}]+\})", text)
     return "".join(
-        piece if number % 2 or not piece else stored_as_it_is(home, piece)
+        piece if number % 2 or not piece else stored_as_it_is(home, piece.replace("$${", "${"))
         for number, piece in enumerate(pieces)
     )
 
@@ -73,6 +73,11 @@ def forget_secrets(home: Home, references: Iterable[str]) -> None:
     # A copy of this config shares the store, and must not drop the original's secrets.
     ours = f"${{secret:{_prefix(home)}"
     home.secrets.forget(" ".join(each for each in references if each.startswith(ours)))
+
+
+def _refuse_bare_variable(text: str) -> None:
+    if re.fullmatch(r"\$\w+", text):
+        raise SetupError(f"To refer to a variable, write it as '${{{text[1:]}}}'.")
 
 
 def _prefix(home: Home) -> str:

@@ -143,14 +143,14 @@ class VaultConfig(ConfigFile):
 
     def __init__(self, vaults: Vaults) -> None:
         super().__init__(config_dir() / "config.json")
-        self._vaults, self._place = vaults, vaults.place("shepherd-config")
-        self.where = str(self._place)
+        self._vaults, self.place = vaults, vaults.place("shepherd-config")
+        self.where = str(self.place)
 
     def read(self) -> Document:
         def document(text: str) -> Document:
             return json_object(text.encode(errors="replace"), self.where)
 
-        return document(self._vaults.read(self._place, lambda text: self.parse(document(text))))
+        return document(self._vaults.read(self.place, lambda text: self.parse(document(text))))
 
     def editing(self) -> NoReturn:
         raise SetupError(f"{self.where} is the config, and is read-only here. Change it in Azure.")

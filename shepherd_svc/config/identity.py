@@ -29,11 +29,12 @@ class Identity:
     def get_token(self, *scopes: str, **_: object) -> "AccessToken":
         try:
             token: AccessToken = self._credential.get_token(*scopes)
-        except Exception:  # each of the SDK's layers has errors of its own
+        except Exception as error:  # each of the SDK's layers has errors of its own
             which = f" with the client id {self._client_id}" if self._client_id else ""
+            said = str(error).partition("\n")[0][:200]
             raise SetupError(
-                f"No managed identity{which} answers on this machine. Assign one to it in Azure, "
-                "and name a user-assigned one with --identity CLIENT_ID."
+                f"No managed identity{which} gives a token here. Assign one to this machine, and "
+                f"name a user-assigned one with --identity CLIENT_ID. Azure's SDK says: {said}"
             ) from None
         return token
 

@@ -35,7 +35,13 @@ class McpServer(Struct, frozen=True, kw_only=True, omit_defaults=True):
         if self.command and self.headers:
             raise SetupError("Only a server at a URL takes headers.")
         if self.url and "${" not in self.url:
-            check_url(self.url)
+            try:
+                check_url(self.url)
+            except SetupError:
+                raise SetupError(
+                    "Its address must look like https://HOST/PATH, with no password. Give that as "
+                    "--header 'Authorization: ...'."
+                ) from None
         if not all(map(VARIABLE.fullmatch, self.env)):
             raise SetupError(f"MCP server '{self.name}' has a variable with an illegal name.")
         if not all(map(HEADER_NAME.fullmatch, self.headers)):

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from cryptography.fernet import MultiFernet
 
 MASTER_CREDENTIAL = "shepherd-master-key"
-REFERENCE = re.compile(r"\$\{(?:(file|secret|credential|vault):)?([^}]+)\}")
+REFERENCE = re.compile(r"(?<!\$)\$\{(?:(file|secret|credential|vault):)?([^}]+)\}")
 
 
 class SecretStore:
@@ -37,7 +37,7 @@ class SecretStore:
         """Returns the reference to write in its place."""
         with locked(self.path):
             entries = read_json_object(self.path)
-            if not self._master_key.exists():
+            if not (entries or self._master_key.exists()):
                 write_private(self._master_key, _new_key())
             entries[name] = self._cipher().encrypt(value.encode()).decode()
             write_json_object(self.path, entries)
@@ -67,7 +67,7 @@ class SecretStore:
             for name in entries:
                 self._decrypt(name)
             if is_ours:
-                write_private(self._own_key, b"\n".join([key := _new_key(), *self._keys()]))
+                write_private(self._own_key, b"\n".join([key := _new_key(), *self.master_keys()]))
             cipher = self._cipher()
             rotated = {name: cipher.rotate(token).decode() for name, token in entries.items()}
             write_json_object(self.path, rotated)
@@ -80,7 +80,11 @@ class SecretStore:
         return checked(self.expand(text))
 
     def expand(self, text: str) -> str:
-        return REFERENCE.sub(lambda found: self._look_up(found[1], found[2]), text)
+        """$${ stands for a ${ that begins no reference."""
+        pieces = text.split("$${")
+        return "${".join(
+            REFERENCE.sub(lambda x: self._look_up(x[1], x[2]), each) for each in pieces
+        )
 
     def _look_up(self, kind: str | None, name: str) -> str:
         match kind:
@@ -108,7 +112,7 @@ class SecretStore:
         except InvalidToken:
             raise SetupError(f"{self._master_key} does not open '{name}'. {again}") from None
 
-    def _keys(self) -> list[bytes]:
+    def master_keys(self) -> list[bytes]:
         """The first encrypts. Our own file still opens what was stored before a credential came."""
         files = dict.fromkeys((self._master_key, self._own_key))
         return [key for file in files if file.exists() for key in file.read_bytes().split()]
@@ -118,11 +122,11 @@ class SecretStore:
         from cryptography.fernet import Fernet, MultiFernet
 
         try:
-            return MultiFernet(list(map(Fernet, self._keys())))
+            return MultiFernet(list(map(Fernet, self.master_keys())))
         except ValueError:
             raise SetupError(
-                f"The master key {self._master_key} is missing or damaged. Restore it, or remove "
-                "it and set each key again with `shepherd provider NAME set api_key`."
+                f"The master key {self._master_key} is missing or damaged. Restore it. Or remove "
+                f"it and {self.path}, and set each again, as with `provider NAME set api_key`."
             ) from None
 
 

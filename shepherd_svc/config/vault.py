@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cache
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
@@ -76,6 +76,9 @@ class Vaults:
             else:
                 held.problem, held.stale_since = "", None
         return problems
+
+    def keep_only(self, places: Collection[Place]) -> None:
+        self._held = {place: held for place, held in self._held.items() if place in places}
 
     @property
     def are_used(self) -> bool:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal
@@ -10,11 +11,11 @@ import apsw
 from msgspec import Struct
 
 from shepherd_svc.memory.terms import terms_of, terms_of_key
-from shepherd_svc.store.sqlite import connect
+from shepherd_svc.store.sqlite import connect, snapshot, transaction
 
 Kind = Literal["archive", "facts"]
 
-_MIGRATIONS = [
+MIGRATIONS = [
     """
     -- What others' tables took before ours came, which max_db_size does not count.
     CREATE TABLE memory_marks AS SELECT 'foreign bytes' AS name,
@@ -81,9 +82,33 @@ def spellings(name: str | int) -> tuple[str, str | int]:
 
 
 def open_memory_file(path: Path) -> apsw.Connection:
-    db = connect(path, _MIGRATIONS, wal=True, shrinking=True)
+    db = connect(path, MIGRATIONS, wal=True, shrinking=True)
     db.pragma("secure_delete", True)
     return db
+
+
+def index_is_whole(db: apsw.Connection) -> bool:
+    """Whether it is sound in itself, and has each entry and no other."""
+    counts = """
+        SELECT count(*), total(id) FROM memory_entries WHERE trim(terms) != ''
+        EXCEPT SELECT count(*), total(doc) FROM (SELECT DISTINCT doc FROM temp.indexed)
+    """
+    with suppress(apsw.CorruptError, apsw.SQLError), snapshot(db):
+        db.execute(
+            "CREATE VIRTUAL TABLE temp.indexed USING fts5vocab(main, memory_index, instance)"
+        )
+        return (
+            db.execute("PRAGMA integrity_check(memory_index)").get == "ok"
+            and not db.execute(counts).get
+        )
+    return False
+
+
+def rebuild_index(db: apsw.Connection) -> None:
+    with transaction(db):
+        db.execute("INSERT INTO memory_index (memory_index) VALUES ('delete-all')")
+        columns = "memory_index (rowid, terms)"
+        db.execute(f"INSERT INTO {columns} SELECT id, {_INDEXED} FROM memory_entries")
 
 
 def shelf_of(db: apsw.Connection, owner: str, kind: Kind) -> int:

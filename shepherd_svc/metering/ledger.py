@@ -25,7 +25,7 @@ FIGURES = (
     *("calls", "failed", "estimated", "unpriced"),
     *("input", "cached", "reasoning", "output", "cost", "seconds"),
 )
-_MIGRATIONS = [
+MIGRATIONS = [
     """
     CREATE TABLE calls (
         id INTEGER PRIMARY KEY, run INTEGER NOT NULL, time REAL NOT NULL, request_id TEXT,
@@ -100,7 +100,7 @@ class Ledger:
         self._unrolled = 0
         self._seen_version = None
         self._writer: BatchWriter[Entry | AuditEvent] = BatchWriter(
-            lambda: connect(path, _MIGRATIONS, wal=True), self._write
+            lambda: connect(path, MIGRATIONS, wal=True), self._write
         )
         self.add = self._writer.add
 
@@ -160,7 +160,7 @@ class Ledger:
 
 
 def ledger_at(path: Path) -> AbstractContextManager[apsw.Connection]:
-    return opened(path, _MIGRATIONS, wal=True)
+    return opened(path, MIGRATIONS, wal=True)
 
 
 def write_audit(db: apsw.Connection, events: Sequence[AuditEvent]) -> None:

@@ -12,7 +12,7 @@ from shepherd_svc.sched.times import Timing
 from shepherd_svc.store.sqlite import opened, transaction
 from shepherd_svc.system.errors import SetupError, unknown
 
-_MIGRATIONS = [
+MIGRATIONS = [
     """
     CREATE TABLE schedules (
         id INTEGER PRIMARY KEY AUTOINCREMENT, scheduler TEXT NOT NULL,
@@ -106,7 +106,7 @@ class Run(Struct):
 
 def schedules_at(path: Path) -> AbstractContextManager[apsw.Connection]:
     """Without a write-ahead log, so that every change shows in the file's own time."""
-    return opened(path, _MIGRATIONS, wal=False)
+    return opened(path, MIGRATIONS, wal=False)
 
 
 class Book(Struct, frozen=True):

@@ -20,7 +20,8 @@ async def hand_over(
 
 
 async def _expect(word: str, seconds: float, reader: asyncio.StreamReader) -> None:
-    advice = " If it is a plain MCP server, add it with `shepherd mcp add`." * (word == "+READY")
+    advice = " If it is a plain MCP server, add it with `shepherd mcp add`."
+    advice = advice if word == "+READY" else ""
     try:
         line = await asyncio.wait_for(reader.readline(), seconds)
     except TimeoutError:

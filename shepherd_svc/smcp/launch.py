@@ -12,27 +12,30 @@ from msgspec import Struct
 
 from shepherd_svc.backends.redact import MASK, spellings
 from shepherd_svc.config.mcp import McpServer
-from shepherd_svc.config.providers import SENSITIVE
 from shepherd_svc.config.secrets import REFERENCE, SecretStore
+from shepherd_svc.config.spotting import PASSWORD_IN_URL, is_plain_setting, is_secret, secrets_among
 from shepherd_svc.system.exact import resolved
 from shepherd_svc.system.files import private_dir
 from shepherd_svc.system.paths import data_dir, user_path
 from shepherd_svc.system.sandbox.fence import Fence
 from shepherd_svc.tools.places import all_but
 
-PASSWORD_IN_URL = re.compile(r"://[^:/@]*:([^/]+)@")
 # Masking a shorter value would hide common words, and give the value away by doing so.
 _SHORTEST_MASKED = 4
+_INSIDE_A_SECRET = re.compile(r"""(?:\b(?:bearer|basic) +|password=)([^\s;&"']+)""", re.IGNORECASE)
 _INHERITED = (
     *("USER", "LOGNAME", "SHELL", "SSL_CERT_FILE", "NODE_EXTRA_CA_CERTS"),
     *("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "http_proxy", "https_proxy", "no_proxy"),
 )
 # A fenced program can't make a folder right beside one of Shepherd's.
-_FOLDERS_IN_HOME = {"npx": (".npm",), "uvx": (".cache", ".local/share/uv"), "uv": (".cache",)}
+_FOLDERS_IN_HOME = {
+    "npx": (".npm",),
+    **dict.fromkeys(("uv", "uvx"), (".cache/uv", ".local/share/uv")),
+}
 _SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".sh", ".rb", ".jar")
 
 
-class Launch(Struct, frozen=True, dict=True):
+class Launch(Struct, frozen=True, dict=True, kw_only=True):
     """While it stays equal, a reload leaves the server running."""
 
     server: McpServer
@@ -52,7 +55,8 @@ class Launch(Struct, frozen=True, dict=True):
     def _pattern(self) -> re.Pattern[str] | None:
         plain = [each for each in self.secrets if len(each) >= _SHORTEST_MASKED]
         encoded = [base64.b64encode(each.encode()).decode().rstrip("=") for each in plain]
-        forms = sorted(map(bytes.decode, spellings(plain + encoded)), key=len, reverse=True)
+        as_python = [repr(each)[1:-1] for each in plain]
+        forms = sorted(map(bytes.decode, spellings(plain + encoded + as_python)), key=len)[::-1]
         return re.compile("|".join(map(re.escape, forms))) if forms else None
 
     def masked(self, text: str) -> str:
@@ -79,9 +83,11 @@ class Launch(Struct, frozen=True, dict=True):
         inherited = {name: os.environ[name] for name in _INHERITED if name in os.environ}
         return inherited | {"TMPDIR": str(self._temporary())} | self.env
 
-    def fence(self) -> Fence:
+    def make_folders(self) -> None:
         for name in _FOLDERS_IN_HOME.get(Path(self.server.command).name, ()):
             (Path.home() / name).mkdir(parents=True, exist_ok=True)
+
+    def fence(self) -> Fence:
         program = [self.words[0], *(each for each in self.args if each.endswith(_SCRIPTS))]
         files = [file for each in program if (file := resolved(self.folder / each)).is_file()]
         readable, writable = all_but(self.shut_out)
@@ -98,22 +104,26 @@ def launch_of(
     headers = {name: store.resolve(text) for name, text in server.headers.items()}
     credentials = server.credentials and {k: store.expand(v) for k, v in server.credentials.items()}
     args, url = list(map(store.expand, server.args)), store.resolve(server.url)
-    secrets = {*(credentials or {}).values()}
-    secrets |= {value for name, value in (env | headers).items() if SENSITIVE.search(name)}
-    secrets |= {v.split()[-1] for name, v in headers.items() if v and SENSITIVE.search(name)}
+    secrets = {each for each in (credentials or {}).values() if not is_plain_setting(each)}
+    secrets |= {value for name, value in (env | headers).items() if is_secret(name, value)}
+    secrets |= {*secrets_among(args)}
     # What was worth keeping in a store is a secret, whatever its name.
     for text in (server.url, *server.args, *server.env.values(), *server.headers.values()):
-        secrets |= {store.expand(found[0]) for found in REFERENCE.finditer(text) if found[1]}
-    for text in (*secrets, *env.values(), *args):
+        references = (
+            found[0] for found in REFERENCE.finditer(text) if found[1] or text is server.url
+        )
+        secrets |= set(map(store.expand, references))
+    for text in list(secrets):
         secrets |= {way for each in PASSWORD_IN_URL.findall(text) for way in (each, unquote(each))}
+        secrets |= set(_INSIDE_A_SECRET.findall(text))
     return Launch(
-        server,
-        args,
-        env,
-        url,
-        headers,
-        credentials,
-        frozenset(secrets),
-        shut_out,
-        may_be_unconfined,
+        server=server,
+        args=args,
+        env=env,
+        url=url,
+        headers=headers,
+        credentials=credentials,
+        secrets=frozenset(secrets),
+        shut_out=shut_out,
+        may_be_unconfined=may_be_unconfined,
     )

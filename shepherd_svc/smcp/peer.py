@@ -120,7 +120,8 @@ class Peer:
     def problem_of(self, error: BaseException) -> str:
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
-        error = error.__cause__ or error if isinstance(error, ConnectionClosedError) else error
+        if isinstance(error, ConnectionClosedError) and error.__cause__:
+            error = error.__cause__
         if isinstance(error, SetupError):
             words = str(error)
         elif cause := self._stdio.cause_of_end():

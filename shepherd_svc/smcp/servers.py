@@ -43,7 +43,7 @@ class McpServers:
             if server.name in before and before[server.name].launch == launch:
                 self._running[server.name] = before.pop(server.name)
             else:
-                self._running[server.name] = Supervisor(launch)
+                self._running[server.name] = Supervisor(launch, before.get(server.name))
                 self._patient_until = asyncio.get_running_loop().time() + _PATIENCE_SECONDS
         for gone in before.values():
             self._stopping.add(task := asyncio.create_task(gone.stop()))

@@ -36,11 +36,11 @@ class Stdio:
 
     def cause_of_end(self) -> str:
         """Empty unless it has ended by itself."""
-        if self._problem or not self._child:
+        if self._problem or not (self._child and self._ended.is_set()):
             return self._problem
         last = self._launch.masked("\n".join(self._child.last_lines())).strip()[-300:]
         said = f" It said: {last}" if last else ""
-        return f"It ended with exit code {self._child.exit_code}.{said}" * self._ended.is_set()
+        return f"It ended with exit code {self._child.exit_code}.{said}"
 
     @asynccontextmanager
     async def streams(self) -> AsyncIterator[Streams]:
@@ -69,6 +69,7 @@ class Stdio:
         talking = Talking(launch.environment(), launch.folder, _LONGEST_LINE)
         try:
             try:
+                launch.make_folders()
                 with launch.fence().prepared() as enter:
                     return await Child.start(launch.words, talking, enter)
             except UnconfinedError as reason:
@@ -79,8 +80,12 @@ class Stdio:
                     ) from None
                 return await Child.start(launch.words, talking)
         except OSError as error:
-            what = launch.server.command if launch.folder.is_dir() else launch.folder
-            raise SetupError(f"{what} can't be started: {error.strerror}. Check it.") from None
+            if not launch.folder.is_dir():
+                raise SetupError(f"Its folder, {launch.folder}, is gone. Add it again.") from None
+            raise SetupError(
+                f"{launch.server.command} can't be started: {error.strerror}. It must be a program "
+                "on PATH or a whole path, with each argument as a word of its own."
+            ) from None
 
     async def _read(
         self,
@@ -90,6 +95,9 @@ class Stdio:
         noise = 0.0
         try:
             while line := await reader.readline():
+                if line.strip() == b"+READY":
+                    self._problem = "It is an SMCP server. Add it with `shepherd smcp add`."
+                    return
                 began, message = time.perf_counter(), None
                 with suppress(ValueError):  # such as a banner
                     message = jsonrpc_message_adapter.validate_json(line, by_name=False)

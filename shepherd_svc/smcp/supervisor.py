@@ -27,7 +27,8 @@ _HUNG_AFTER_TIMEOUTS = 2
 
 
 class Supervisor:
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, launch: Launch, earlier: "Supervisor | None") -> None:
+        """`earlier` ends first, since it may hold a port or a lock."""
         self.launch = launch
         # They stay while it is down, so that a restart costs no provider's prompt cache.
         self.tools: list[Listed] = []
@@ -38,7 +39,9 @@ class Supervisor:
         self._peer: Peer | None = None
         self._is_up = asyncio.Event()
         self._timeouts = 0
-        self._task = asyncio.create_task(self._keep_up())
+        self._task: asyncio.Task[None] = asyncio.create_task(
+            self._keep_up(earlier._task if earlier else None)
+        )
 
     @property
     def state(self) -> str:
@@ -70,7 +73,9 @@ class Supervisor:
         self._task.cancel()
         await asyncio.wait([self._task])
 
-    async def _keep_up(self) -> None:
+    async def _keep_up(self, earlier: asyncio.Task[None] | None) -> None:
+        if earlier:
+            await asyncio.wait([earlier])
         await asyncio.to_thread(importlib.import_module, "shepherd_svc.smcp.peer")
         wait, told = _FIRST_WAIT, ""
         while not self._task.cancelling():
@@ -81,7 +86,8 @@ class Supervisor:
                 self.problem = str(error)
             self.has_settled.set()
             if self.problem != told and not self._task.cancelling():
-                log.warning("MCP server '%s': %s", self.launch.server.name, told := self.problem)
+                told = self.problem
+                log.warning("MCP server '%s': %s", self.launch.server.name, told)
             if time.monotonic() - began > _STEADY_SECONDS and self.tools:
                 wait, told = _FIRST_WAIT, ""
             await asyncio.sleep(0 if self._task.cancelling() else wait)
@@ -109,10 +115,7 @@ class Supervisor:
                     self._is_up.clear()
                 raise SetupError(self.problem or peer.cause_of_end())
         except TimeoutError:
-            raise SetupError(
-                f"It did not answer within {_START_SECONDS} s of its start. If it is an SMCP "
-                "server, add it with `shepherd smcp add`."
-            ) from None
+            raise SetupError(f"It did not answer within {_START_SECONDS} s of its start.") from None
 
     async def _follow_changes(self, peer: "Peer", seconds: float) -> None:
         while await peer.changed.wait():

@@ -8,7 +8,7 @@ from typing import Any
 
 import apsw
 
-from shepherd_svc.system.errors import SetupError
+from shepherd_svc.system.errors import SetupError, StoreError
 from shepherd_svc.system.files import locked
 
 _BUSY_TIMEOUT_MS = 10_000
@@ -31,15 +31,21 @@ def connect(
             db.pragma("auto_vacuum", "incremental")  # which only a new file can be given
         if wal:
             db.pragma("journal_mode", "wal")
-            db.pragma(
-                "synchronous", "normal"
-            )  # survives a kill; a power cut can undo the last writes
+            # It survives a kill. A power cut can undo the last writes.
+            db.pragma("synchronous", "normal")
             db.pragma("temp_store", "memory")
         for number, script in enumerate(migrations[version:], start=version + 1):
             with transaction(db):
                 db.execute(script)
                 db.pragma("user_version", number)
         return db
+
+
+def as_it_is(path: Path) -> apsw.Connection:
+    """Whatever its format."""
+    db = apsw.Connection(str(path), flags=apsw.SQLITE_OPEN_READWRITE)
+    db.set_busy_timeout(_BUSY_TIMEOUT_MS)
+    return db
 
 
 @contextmanager
@@ -82,12 +88,17 @@ def insert_many(db: apsw.Connection, table: str, row: str, rows: Sequence[Sequen
 
 
 @contextmanager
-def explained(path: Path) -> Iterator[None]:
+def explained(path: object) -> Iterator[None]:
     try:
         yield
     except (apsw.NotADBError, apsw.CorruptError):
-        raise SetupError(
-            f"{path} is damaged. Stop the server, then restore it, or move it away to start anew."
+        raise StoreError(
+            f"{path} is damaged. Stop the server, then use `shepherd restore`, or move that file "
+            "away to start anew."
         ) from None
+    except apsw.FullError:
+        raise StoreError(f"Can't write {path}: its disk is full. Make room there.") from None
     except apsw.Error as error:
-        raise SetupError(f"Can't use {path}: {error}. Check its disk and permissions.") from None
+        raise StoreError(
+            f"Can't use {path}: {error}. Check that its folder can be written, and its disk."
+        ) from None

@@ -60,6 +60,10 @@ def pin_of(path: Path) -> str:
     return hashlib.sha256(_leaf(path).public_bytes(Encoding.DER)).hexdigest()
 
 
+def expiry_of(path: Path) -> datetime:
+    return _leaf(path).not_valid_after_utc
+
+
 def own_certificate(folder: Path) -> tuple[Path, Path]:
     """Made the first time, and signed by itself."""
     path, key_path = folder / "cert.pem", folder / "key.pem"

@@ -73,8 +73,7 @@ class Child:
                 cwd=talking.folder if talking else None,
                 env={**inherited, **talking.variables} if talking else inherited,
                 pass_fds=lifeline[:1],
-                start_new_session=True,
-                preexec_fn=before_exec,
+                preexec_fn=lambda: _prepare(before_exec),
             )
         except BaseException:
             for end in lifeline:
@@ -130,6 +129,12 @@ class Child:
         while block := await log.read(_OUTPUT_KEPT):
             self._tail = (self._tail + block)[-_OUTPUT_KEPT:]
             await asyncio.sleep(_REST_SECONDS)  # so that a flood costs its writer, and not us
+
+
+def _prepare(before_exec: Callable[[], object] | None) -> None:
+    os.setsid()  # here, since uvloop would do it after a fence has been put up
+    if before_exec:
+        before_exec()
 
 
 def kill_on_hang_up(lifeline: int, group: int) -> None:

@@ -1,11 +1,21 @@
 """Mistakes that the person running Shepherd can put right."""
 
+import errno
 from collections.abc import Iterable
 from difflib import get_close_matches
+
+_ADVICE = {
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT), "Make room on that disk."),
+    errno.EROFS: "Mount it so that it can be written, or move it with XDG_DATA_HOME.",
+}
 
 
 class SetupError(Exception):
     """Shown as its message alone, which names the cause and the next step."""
+
+
+class StoreError(SetupError):
+    """A database can't be used, through no fault of whoever asked."""
 
 
 def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
@@ -20,3 +30,8 @@ def unknown(what: str, word: str, known: Iterable[str], *, otherwise: str = "") 
     else:
         advice = otherwise or f"Choose from: {', '.join(choices)}."
     return SetupError(f"Unknown {what} '{word}'. {advice}")
+
+
+def os_problem(error: OSError) -> str:
+    advice = _ADVICE.get(error.errno or 0, "")
+    return f"{error.filename or 'A file or socket'}: {error.strerror or error}. {advice}".strip()

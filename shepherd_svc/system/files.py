@@ -26,8 +26,9 @@ def locked(path: Path) -> Iterator[None]:
     path = path.resolve()
     lock = os.open(private_dir(path.parent) / f".{path.name}.lock", os.O_RDONLY | os.O_CREAT, 0o600)
     try:
-        if os.geteuid() == 0:  # a command under sudo must not lock the folder's owner out
-            os.fchown(lock, path.parent.stat().st_uid, -1)
+        # A command under sudo must not lock the folder's owner out.
+        if os.geteuid() == 0 and (owner := path.parent.stat().st_uid):
+            os.fchown(lock, owner, -1)
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
     finally:
@@ -54,6 +55,9 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             file.flush()
             os.fsync(descriptor)
         Path(draft).replace(path)
+    except OSError as error:
+        error.filename = error.filename or str(path)
+        raise
     finally:
         Path(draft).unlink(missing_ok=True)
 

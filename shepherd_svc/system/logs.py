@@ -7,14 +7,23 @@ import json
 import logging
 from datetime import UTC, datetime
 
+from shepherd_svc.system.systemd import logs_to_journal
 from shepherd_svc.system.terminal import printable
+
+_PRIORITIES = {"DEBUG": 7, "INFO": 6, "WARNING": 4, "ERROR": 3, "CRITICAL": 2}
 
 
 class _Text(logging.Formatter):
+    def __init__(self) -> None:
+        super().__init__()
+        self.journal = logs_to_journal()
+
     def format(self, record: logging.LogRecord) -> str:
         fields = getattr(record, "fields", {})
         pairs = "".join(f" {name}={json.dumps(value)}" for name, value in fields.items())
-        return f"{record.levelname}: {printable(record.getMessage())}{pairs}"
+        # The journal reads a line's priority from its start, and shows that by colour.
+        level = f"<{_PRIORITIES[record.levelname]}>" if self.journal else f"{record.levelname}: "
+        return f"{level}{printable(record.getMessage())}{pairs}"
 
 
 class _Json(logging.Formatter):

@@ -1,7 +1,11 @@
 """Where Shepherd keeps things. The first two folders are the C++ Shepherd's too."""
 
 import os
+import sys
+from collections.abc import Sequence
 from pathlib import Path
+
+SYSTEM_UNITS = Path("/etc/systemd/system")
 
 
 def config_dir() -> Path:
@@ -22,7 +26,22 @@ def runtime_dir() -> Path:
 
 def default_config_file() -> Path:
     own, shared = config_dir() / "config.json", Path("/etc/shepherd/config.json")
-    return shared if not own.exists() and shared.exists() else own
+    # The service's is its own user's alone.
+    return shared if not own.exists() and os.access(shared, os.R_OK) else own
+
+
+def single_file() -> Path | None:
+    """The file that was started, if this is the single file."""
+    path = os.environ.get("SHEPHERD_EXECUTABLE")
+    return Path(path) if path and Path(sys.executable).name == "shepherd" else None
+
+
+def acts_for_service(arguments: Sequence[str]) -> bool:
+    """Whether this is root, with a system service installed, and no other data chosen."""
+    if os.geteuid() or {"XDG_CONFIG_HOME", "XDG_DATA_HOME"} & os.environ.keys():
+        return False
+    has_own_config = any(word.partition("=")[0] in ("-c", "--config") for word in arguments)
+    return not has_own_config and any(SYSTEM_UNITS.glob("shepherd-*.service"))
 
 
 def user_path(text: str | Path) -> Path:

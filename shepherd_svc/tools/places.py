@@ -175,7 +175,7 @@ def _installed() -> set[Path]:
 
 def _code() -> set[Path]:
     """Shepherd imports some of it late, so whoever can change it can run as Shepherd."""
-    return _installed() | _both_ways(map(Path, sys.path))
+    return _installed() | _both_ways(map(Path, filter(None, [*sys.path, paths.single_file()])))
 
 
 def _homes() -> set[Path]:

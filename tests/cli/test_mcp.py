@@ -8,7 +8,8 @@ import pytest
     [
         ("npx -y pkg -e A=1", ["-y", "pkg"], {"A": "1"}),
         ("-e A=1 python -c code -h --config x", ["-c", "code", "-h", "--config", "x"], {"A": "1"}),
-        ("docker run -e TOKEN img --env=A=1", ["run", "-e", "TOKEN", "img"], {"A": "1"}),
+        ("docker run -e A img --env=A=1", ["run", "-e", "A", "img"], {"A": "1"}),
+        ("docker run -e A=1 img", ["run", "-e", "A", "img"], {"A": "1"}),
         ("-- docker run -e A=1 img", ["run", "-e", "A=1", "img"], None),
     ],
 )
@@ -45,3 +46,24 @@ def test_a_cpp_configs_values_are_not_shown(home):
     assert "made-up" not in home.ok("smcp", "db", "show") + home.ok("smcp", "--json")
     assert "Did you mean 'db'" in home.error("smcp", "test", "dbb")
     assert "There is a server named" in home.error("mcp", "add", "db", "x")
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["-e", "GH_PAT=made-up"],
+        ["-e", "CONN=Server=x;Password=made-up"],
+        ["--api-key", "made-up"],
+        ["--access-token=made-up"],
+        ["--header", "Authorization: Bearer made-up"],
+        ["--", "-e", "GITHUB_TOKEN=made-up"],
+    ],
+)
+def test_a_secret_in_any_usual_place_is_stored(home, words):
+    home.ok("mcp", "add", "s", "program", *words)
+    assert "made-up" not in home.config.read_text()
+
+
+def test_a_slip_puts_no_credential_among_the_arguments(home):
+    assert "of its own" in home.error("smcp", "add", "s", "x", "--cred", "A=a", "B=b")
+    assert "--cred?" in home.error("smcp", "add", "s", "x", "--creds", "A=a")

@@ -42,3 +42,9 @@ def test_systemd_credentials_hold_a_key_or_the_master_key(home, mock):
     home.ok("secret", "rotate", **unit)
     (home.data / "master.key").unlink()
     assert sent_key(home, mock, "${secret:k}", **unit) == "made-up"
+
+
+def test_a_lost_master_key_is_not_replaced_in_silence(home):
+    home.ok("secret", "set", "a", "made-up")
+    (home.data / "master.key").unlink()
+    assert "Restore it" in home.error("secret", "set", "b", "made-up")

@@ -64,3 +64,14 @@ def test_commands_read_it_and_say_that_they_cannot_change_it(home, flags):
         assert "read-only" in home.error(*flags, *line.split(), *["x"] * ("mcp" in line))
     assert "read-only" in home.error(*flags, "apikey", "set", "ada", "--grant", "admin")
     assert home.json("apikey") == []
+
+
+def test_a_secret_that_comes_late_is_taken_up_and_an_old_one_let_go(home, azure, mock, flags):
+    server = home.serve(*flags)
+    azure.put("shepherd-config", azure.secrets["shepherd-config"].replace("provider-key", "next"))
+    until(lambda: not server.get("/status").json()["config_ok"])
+    azure.put("next", "made-up-vault-key-2")
+    until(lambda: server.chat().is_success and "key-2" in str(mock.last.headers))
+    azure.vault.requests.clear()
+    until(lambda: len(azure.vault.requests) > 6)
+    assert not [each for each in azure.vault.requests[3:] if "provider-key" in each.path]

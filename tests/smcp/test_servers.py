@@ -115,6 +115,30 @@ def test_no_process_is_left(desk, odd, ending):
     until(lambda: all(map(is_gone, processes)))
 
 
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
+def test_a_server_leaves_none_either(desk, ending):
+    desk.ok("mcp", "add", "odd", *ODD)
+    server, asked = desk.home.serve("--server-tools"), {"what": "browser"}
+    owner = server.record["owner_key"]
+    answer = server.post("/v1/tools/execute", {"name": "odd_do", "arguments": asked}, owner)
+    server.process.send_signal(ending)
+    until(lambda: is_gone(answer.json()["content"]))
+
+
+def test_ordinary_settings_are_not_masked_and_secret_ones_are(desk):
+    variables = ["MAX_TOKENS=4096", "GIT_AUTHOR_NAME=Alice", "DB_PASS=made-up", "RAW=$${x}"]
+    desk.ok("provider", "main", "set", "context_size", 200_000)
+    desk.ok("mcp", "odd", "add", *ODD, "--flag", *(f"--env={each}" for each in variables))
+    seen = json.loads(desk.chat().call("odd_env"))
+    shown = [seen[each.partition("=")[0]] for each in variables]
+    assert shown == ["4096", "Alice", "[redacted]", "${x}"]
+
+
+def test_an_smcp_server_that_was_added_as_a_plain_one_is_named(home):
+    home.ok("mcp", "add", "db", *ODD, "smcp")
+    assert "shepherd smcp add" in home.error("mcp", "test", "db")
+
+
 def test_a_server_that_is_slow_or_missing_holds_up_nothing_else(desk):
     desk.ok("mcp", "add", "slow", *ODD, "slow")
     assert "starting" in desk.chat().command("/mcp")

@@ -14,7 +14,8 @@ _LLAMA_CPP = "llama.cpp 9222.* cpu*"
 def require_local_extra() -> None:
     if not all(map(find_spec, ("rattler", "huggingface_hub", "gguf"))):
         raise SetupError(
-            "This needs Shepherd's `local` extra. In its checkout, run `pip install '.[local]'`."
+            "This needs Shepherd's `local` extra, which the single file lacks. In a checkout, run "
+            "`pip install '.[local]'`; or put your own llama-server on PATH."
         )
 
 

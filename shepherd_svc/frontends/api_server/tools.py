@@ -29,7 +29,7 @@ from shepherd_svc.chat.events import (
     Usage,
     fold,
 )
-from shepherd_svc.chat.messages import Image, Text, ToolCall, ToolResult
+from shepherd_svc.chat.messages import Content, Image, Text, ToolCall, ToolResult
 from shepherd_svc.chat.prompt import Prompt
 from shepherd_svc.frontends.api_server.connection import Exchange
 from shepherd_svc.frontends.api_server.reply import Reply
@@ -140,9 +140,9 @@ class ServerTools:
         finally:
             meter.leave(account, 0, began)
         if any(type(part) is Image for part in result.parts()):
-            result = ToolResult(
-                "", [Text("It is an image, and this path carries only text.")], True
-            )
+            texts: list[Content] = [part for part in result.parts() if type(part) is Text]
+            note = Text("\n[It has an image, and this path carries only text.]")
+            result = ToolResult("", [*texts, note], is_error=not texts)
         answer = {"tool_call_id": asked.tool_call_id, "success": not result.is_error}
         answer |= (
             {"content": "", "error": text_of(result)}

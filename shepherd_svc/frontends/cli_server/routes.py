@@ -12,7 +12,7 @@ from shepherd_svc.frontends.api_server.connection import Connection, Exchange
 from shepherd_svc.frontends.cli_server.hosted import Hosted
 from shepherd_svc.frontends.cli_server.inbox import Posted
 from shepherd_svc.frontends.cli_server.sessions import Sessions
-from shepherd_svc.system.errors import SetupError
+from shepherd_svc.system.errors import SetupError, StoreError
 from shepherd_svc.tools.access import Answer
 from shepherd_svc.wire.body import mended
 from shepherd_svc.wire.framing import data_event
@@ -117,7 +117,8 @@ class SessionRoutes:
             async with self._sessions.using(visit.query.get("session", "")) as hosted:
                 return await _OTHERS[path](hosted, visit)
         except SetupError as error:
-            exchange.reply.send_json({"success": False, "error": str(error)}, 400)
+            status = 503 if isinstance(error, StoreError) else 400
+            exchange.reply.send_json({"success": False, "error": str(error)}, status)
         except ChatError as error:
             if error.status == 403:
                 raise

@@ -1,0 +1,95 @@
+"""`shepherd service`."""
+
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import click
+from click import argument, option
+
+from shepherd_svc.cli.common import home, json_option, show_record
+from shepherd_svc.system.errors import SetupError
+from shepherd_svc.system.paths import user_path
+
+if TYPE_CHECKING:
+    from shepherd_svc.commands.service import Manager
+
+group = click.Group("service", help="Run the assistant or the gateway under systemd.")
+
+_ROLE = argument("role", type=click.Choice(["assistant", "proxy"], False), required=False)
+_USER = option("--user", "for_user", is_flag=True, help="Your own systemd, not the system's.")
+
+
+@group.command()
+@_ROLE
+@_USER
+@option("--host", default="127.0.0.1", metavar="ADDRESS", help="0.0.0.0 lets other machines in.")
+@option("--port", default=8000, type=click.IntRange(1, 65535), metavar="N", help="(8000)")
+@option("--tls", is_flag=True, help="Serve HTTPS with a certificate that Shepherd makes.")
+@option("--credential", multiple=True, metavar="NAME:FILE", help="For ${credential:NAME}.")
+@option("--print", "prints", is_flag=True, help="Only print the service unit.")
+@option("--print-socket", is_flag=True, help="Only print the socket unit.")
+def install(
+    role: str | None,
+    for_user: bool,
+    host: str,
+    port: int,
+    tls: bool,
+    credential: Sequence[str],
+    prints: bool,
+    print_socket: bool,
+) -> None:
+    """Install and start the assistant, or the proxy. Run again, it upgrades."""
+    from shepherd_svc.commands.service import Manager, program_for
+    from shepherd_svc.commands.units import Units
+
+    credentials = dict(map(_credential, credential))
+    program = program_for(for_user=for_user)
+    units = Units(role or "assistant", program, host, port, for_user, tls, credentials)
+    if prints or print_socket:
+        print(units.service() if prints else units.socket(), end="")
+        return
+    for step in Manager(for_user=for_user).install(units, home()):
+        print(step, flush=True)
+
+
+@group.command()
+@_ROLE
+@_USER
+def uninstall(role: str | None, for_user: bool) -> None:
+    """Stop it and remove its units. Its data stays."""
+    manager, roles = _installed(role, for_user)
+    if len(roles) > 1:
+        raise SetupError("Both are installed. Say which: assistant or proxy.")
+    print(manager.uninstall(roles[0]))
+
+
+@group.command()
+@_ROLE
+@_USER
+@json_option
+@click.pass_context
+def status(context: click.Context, role: str | None, for_user: bool, as_json: bool) -> None:
+    """Show whether it runs. The exit code is 3 if not."""
+    manager, roles = _installed(role, for_user)
+    records = list(map(manager.status, roles))
+    for number, record in enumerate(records):
+        print(end="\n" * bool(number))
+        show_record(record, as_json)
+    context.exit(0 if all(each["state"] == "active" for each in records) else 3)
+
+
+def _installed(role: str | None, for_user: bool) -> tuple["Manager", list[str]]:
+    from shepherd_svc.commands.service import Manager
+
+    for manager in (Manager(for_user=for_user), Manager(for_user=True)):
+        if roles := [each for each in manager.installed() if role in (None, each)]:
+            return manager, roles
+    raise SetupError("No such service is installed. Install one: shepherd service install")
+
+
+def _credential(text: str) -> tuple[str, str]:
+    name, _, file = text.partition(":")
+    if not (re.fullmatch(r"[\w.-]+", name, re.ASCII) and user_path(file).is_file()):
+        raise SetupError("--credential takes NAME:FILE, where the file exists.")
+    return name, str(user_path(file).absolute())

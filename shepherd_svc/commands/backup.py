@@ -1,0 +1,162 @@
+"""`shepherd backup` and `restore`. An archive is a .tar.gz whose first file lists the others."""
+
+import hashlib
+import io
+import re
+import shutil
+import tarfile
+import tempfile
+import time
+import zlib
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from msgspec import DecodeError, Struct, json
+
+from shepherd_svc import __version__
+from shepherd_svc.auth.key_store import KeyFile
+from shepherd_svc.commands.home import Home
+from shepherd_svc.commands.stores import FORMATS, Store, stores_of
+from shepherd_svc.config.file import Document, get
+from shepherd_svc.system.errors import SetupError
+from shepherd_svc.system.files import locked, private_dir, read_json_object, replacing
+
+_FORMAT, _MANIFEST = 1, "manifest.json"
+_LONGEST_MANIFEST = 1 << 20
+_EARLY_PROVIDER = re.compile(r"providers/[^/\0]+\.json")
+
+
+class _Manifest(Struct):
+    format: int
+    shepherd: str = ""
+    # By name, each file's SHA-256.
+    files: dict[str, str] = {}
+
+
+def write_backup(home: Home, output: BinaryIO) -> list[str]:
+    """Returns the names of the files in it."""
+    with tempfile.TemporaryDirectory(dir=private_dir(home.data), prefix=".backup-") as name:
+        folder = Path(name)
+        # Together, so that no secret is missing that the config names, nor the key to one.
+        with locked(home.config.path), locked(home.secrets.path):
+            places = _places(home, _saved(home))
+            for name, path in places.items():
+                if name not in (*FORMATS, "master.key") and path.exists():
+                    shutil.copyfile(path, private_dir((folder / name).parent) / Path(name).name)
+            if keys := home.secrets.master_keys():
+                (folder / "master.key").write_bytes(b"\n".join(keys))
+        for name, migrations in FORMATS.items():
+            if places[name].exists():
+                Store(places[name], migrations).copy_to(folder / name)
+        names = [name for name in places if (folder / name).exists()]
+        if not names:
+            raise SetupError(f"There is nothing to back up in {home.data}.")
+        manifest = _Manifest(_FORMAT, __version__, {name: _hash(folder / name) for name in names})
+        (folder / _MANIFEST).write_bytes(json.encode(manifest))
+        with tarfile.open(fileobj=output, mode="w:gz", compresslevel=1) as archive:
+            for name in (_MANIFEST, *names):
+                (folder / name).chmod(0o600)
+                archive.add(folder / name, name)
+    return names
+
+
+def restore(home: Home, source: BinaryIO, *, only_check: bool) -> tuple[list[str], Path | None]:
+    """Returns the names of its files, and the folder with what they have replaced."""
+    with tempfile.TemporaryDirectory(dir=private_dir(home.data), prefix=".restore-") as name:
+        folder = Path(name)
+        names = _unpack(home, source, folder)
+        for name in FORMATS.keys() & names:
+            Store(folder / name, FORMATS[name]).check(f"The archive's {name}")
+        if only_check:
+            return names, None
+        places = _places(home, read_json_object(folder / "config.json"))
+        places |= {name: home.config.path.parent / name for name in names if name not in places}
+        with home.to_ourselves():
+            return names, _replace(places, folder, home.data)
+
+
+def _saved(home: Home) -> Document:
+    """A config that can't be read is kept all the same."""
+    with suppress(SetupError):
+        return read_json_object(home.config.path)
+    return {}
+
+
+def _places(home: Home, config: Document) -> dict[str, Path]:
+    """By its name in an archive, where each file belongs under that config."""
+    stores = stores_of(home, str(get(config, "memory_database") or ""))
+    places = {name: store.path for name, store in stores.items()}
+    places |= {"config.json": home.config.path, "secrets.json": home.secrets.path}
+    places |= {
+        name: home.data / name for name in ("master.key", "history", "tls/cert.pem", "tls/key.pem")
+    }
+    places |= {f"providers/{path.name}": path for path in home.config.provider_files()}
+    with suppress(SetupError):
+        if isinstance(keys := home.key_file(str(get(config, "apikey_store") or "")), KeyFile):
+            places["api_keys.json"] = keys.path
+    return places
+
+
+def _unpack(home: Home, source: BinaryIO, folder: Path) -> list[str]:
+    known, manifest = _places(home, {}), None
+    try:
+        with tarfile.open(fileobj=source, mode="r|gz") as archive:
+            for member in archive:
+                content = archive.extractfile(member) if member.isfile() else None
+                content = content or io.BytesIO()
+                if manifest is None:
+                    manifest = _manifest(content.read(_LONGEST_MANIFEST))
+                elif member.name in known or _EARLY_PROVIDER.fullmatch(member.name):
+                    private_dir((folder / member.name).parent)
+                    with replacing(folder / member.name) as file:
+                        shutil.copyfileobj(content, file)
+    except (tarfile.TarError, EOFError, zlib.error, DecodeError, UnicodeDecodeError):
+        manifest = None
+    if manifest is None:
+        raise SetupError("That is no Shepherd backup, or it is cut off. Nothing was changed.")
+    unpacked = {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
+    for name, digest in manifest.files.items():
+        if name not in unpacked or _hash(folder / name) != digest:
+            raise SetupError(f"The archive's {name} is damaged. Nothing was changed. Use another.")
+    for name in unpacked - manifest.files.keys():
+        (folder / name).unlink()
+    return list(manifest.files)
+
+
+def _manifest(content: bytes) -> _Manifest:
+    manifest = json.decode(content, type=_Manifest)
+    if manifest.format > _FORMAT:
+        raise SetupError(f"That backup is of Shepherd {manifest.shepherd}. Upgrade this one.")
+    return manifest
+
+
+def _replace(places: dict[str, Path], new: Path, data: Path) -> Path | None:
+    """What was there is moved aside, and is moved back if this fails."""
+    aside = Path(tempfile.mkdtemp(dir=data, prefix=time.strftime("before-restore-%F-")))
+    moves = [
+        (Path(f"{path.resolve()}{end}"), aside / f"{name}{end}")
+        for name, path in places.items()
+        for end in ("", "-wal", "-shm", "-journal")
+    ]
+    moves += [(new / name, path.resolve()) for name, path in places.items()]
+    done: list[tuple[Path, Path]] = []
+    try:
+        for source, target in moves:
+            if source.exists():
+                private_dir(target.parent)
+                shutil.move(source, target)
+                done.append((source, target))
+    except BaseException:
+        for source, target in reversed(done):
+            shutil.move(target, source)
+        raise
+    if any(aside.iterdir()):
+        return aside
+    aside.rmdir()
+    return None
+
+
+def _hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

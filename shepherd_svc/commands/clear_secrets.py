@@ -1,0 +1,44 @@
+"""Secrets that stand in clear in a config, as the C++ Shepherd writes them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from shepherd_svc.commands.home import Home
+from shepherd_svc.commands.providers import editing_providers
+from shepherd_svc.commands.secrets import stored_around_references
+from shepherd_svc.config.file import MCP_SECTIONS, Document, get
+from shepherd_svc.config.secrets import REFERENCE
+from shepherd_svc.config.spotting import is_secret
+from shepherd_svc.config.values import plain_key
+
+_KEYS = ("api_key", "client_secret", "web_search_api_key", "memory_extraction_api_key")
+_TABLES = ("extra_headers", "env", "headers", "credentials")
+
+
+def in_clear(home: Home) -> list[str]:
+    document = home.config.read()
+    providers = home.config.provider_entries(document)
+    return list(dict.fromkeys(name for name, _, _ in _found(document, providers)))
+
+
+def move_to_store(home: Home) -> None:
+    with editing_providers(home) as (document, providers):
+        for _, holder, key in list(_found(document, providers)):
+            holder[key] = stored_around_references(home, holder[key].strip())
+
+
+def _found(document: Document, providers: list[Any]) -> Iterator[tuple[str, Document, str]]:
+    """Each with a name to show, the object that holds it, and its key there."""
+    servers = [each for section in MCP_SECTIONS.values() for each in get(document, section) or ()]
+    for entry in (document, *providers, *servers):
+        owner = "" if entry is document else f"{get(entry, 'name')}'s "
+        fields = [(entry, key) for key in entry if plain_key(key) in _KEYS]
+        for kind in _TABLES:
+            table = get(entry, kind) if isinstance(get(entry, kind), dict) else {}
+            fields += [
+                (table, k) for k in table if kind == "credentials" or is_secret(k, str(table[k]))
+            ]
+        for holder, key in fields:
+            text = holder[key]
+            if isinstance(text, str) and text.strip() and not REFERENCE.search(text):
+                yield owner + key, holder, key

@@ -1,0 +1,186 @@
+"""`shepherd service`: installs the units, with the user and the folders that they need."""
+
+import base64
+import os
+import pwd
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from shepherd_svc.commands.backup import write_backup
+from shepherd_svc.commands.home import Home
+from shepherd_svc.commands.units import ROLES, USUAL_PROGRAM, Units, source
+from shepherd_svc.config.secrets import MASTER_CREDENTIAL
+from shepherd_svc.system import paths
+from shepherd_svc.system.account import CREDENTIALS, Account
+from shepherd_svc.system.errors import SetupError
+from shepherd_svc.system.files import private_dir, replacing, write_private
+
+_SYSUSERS = Path("/etc/sysusers.d/shepherd.conf")
+_CONFIG = Path("/etc/shepherd")
+_HIDDEN_FROM_A_SERVICE = ("/home", "/root", "/run/user", "/tmp", "/var/tmp")
+# The first that looks in /etc/credstore.
+_SYSTEMD_WITH_CREDSTORE = 251
+
+
+def program_for(*, for_user: bool) -> str:
+    if single_file := paths.single_file():
+        return str(single_file) if for_user else USUAL_PROGRAM
+    return os.environ.get("PEX") or str(Path(shutil.which(sys.argv[0]) or sys.argv[0]).absolute())
+
+
+class Manager:
+    """The system's systemd, or this user's."""
+
+    def __init__(self, *, for_user: bool) -> None:
+        self._for_user = for_user
+        self._folder = (
+            paths.config_dir().parent / "systemd/user" if for_user else paths.SYSTEM_UNITS
+        )
+        self._sudo, self._flag = ("", " --user") if for_user else ("sudo ", "")
+
+    def installed(self) -> list[str]:
+        return [role for role in ROLES if (self._folder / f"shepherd-{role}.service").exists()]
+
+    def port_of(self, role: str) -> int | None:
+        unit = (self._folder / f"shepherd-{role}.service").read_text()
+        found = re.search(r"--port (\d+)", unit)
+        return int(found[1]) if found else None
+
+    def install(self, units: Units, home: Home) -> Iterator[str]:
+        """Run again, it upgrades. It yields what it has done."""
+        self._check_rights()
+        version = self._systemctl("--version")
+        if any(self.port_of(role) == units.port for role in set(self.installed()) - {units.role}):
+            raise SetupError(f"The other Shepherd service has port {units.port}. Give a --port.")
+        texts = {"service": units.service(), "socket": units.socket()}
+        is_first = not os.path.lexists(_CONFIG / "config.json")
+        if not self._for_user:
+            yield from _prepare_system(units.program, int(re.findall(r"\d+", version)[0]))
+        socket_file = self._folder / f"{units.name}.socket"
+        has_moved = socket_file.exists() and socket_file.read_text() != texts["socket"]
+        for kind, text in texts.items():
+            _write_public(self._folder / f"{units.name}.{kind}", text.encode(), 0o644)
+        yield f"Wrote {self._folder / units.name}.service and .socket."
+        if not self._for_user and is_first and home.config.load().providers:
+            yield _hand_over(home)
+        both = (f"{units.name}.socket", f"{units.name}.service")
+        self._systemctl("daemon-reload")
+        self._systemctl("enable", *both)
+        if has_moved:
+            self._systemctl("stop", *both)
+        if not self._has_provider(home):
+            yield f"Next: {self._sudo}shepherd provider add NAME TYPE"
+            yield f"Then: {self._sudo}systemctl{self._flag} start {units.name}"
+            return
+        self._systemctl("restart", both[1])
+        yield f"It is running on port {units.port}. Its log: {self._journal(units.role)}"
+        if self._for_user:
+            yield "To keep it running after you log out: loginctl enable-linger"
+
+    def uninstall(self, role: str) -> str:
+        self._check_rights()
+        names = [f"shepherd-{role}.{kind}" for kind in ("socket", "service")]
+        self._systemctl("disable", "--now", *names)
+        for name in names:
+            (self._folder / name).unlink(missing_ok=True)
+        self._systemctl("daemon-reload")
+        kept = f"{_CONFIG}, /var/lib/shepherd* and {CREDENTIALS}"
+        return f"Removed shepherd-{role}. Its data stays" + (
+            "." if self._for_user else f" in {kept}."
+        )
+
+    def status(self, role: str) -> dict[str, object]:
+        asked = "ActiveState,SubState,UnitFileState,MainPID,NRestarts,ActiveEnterTimestamp"
+        shown = self._systemctl("show", f"--property={asked}", f"shepherd-{role}.service")
+        found = {name: value for name, _, value in (x.partition("=") for x in shown.splitlines())}
+        return {
+            "unit": f"shepherd-{role}",
+            "state": found.get("ActiveState"),
+            "detail": found.get("SubState"),
+            "at_boot": found.get("UnitFileState"),
+            "port": self.port_of(role),
+            "pid": int(found.get("MainPID", 0)) or None,
+            "restarts": int(found.get("NRestarts", 0)),
+            "since": found.get("ActiveEnterTimestamp"),
+            "log": self._journal(role),
+        }
+
+    def _has_provider(self, home: Home) -> bool:
+        if self._for_user:
+            return bool(home.config.load().providers)
+        with tempfile.TemporaryFile() as listing:
+            code = Account.installed().run(["provider", "list", "--json"], stdout=listing)
+            return code == 0 and listing.tell() > len("[]\n")
+
+    def _journal(self, role: str) -> str:
+        return f"{self._sudo}journalctl{self._flag} -u shepherd-{role}"
+
+    def _check_rights(self) -> None:
+        if not self._for_user and os.geteuid():
+            raise SetupError("A system service needs root. Use sudo, or add --user for your own.")
+
+    def _systemctl(self, *words: str) -> str:
+        advice = f"See: {self._sudo}journalctl{self._flag} -e -u 'shepherd-*'"
+        return _run(["systemctl", *self._flag.split(), *words], advice)
+
+
+def _prepare_system(program: str, systemd: int) -> Iterator[str]:
+    single_file = paths.single_file()
+    needed = [program] if single_file else [program, str(Path(sys.executable).resolve())]
+    if hidden := next((each for each in needed if each.startswith(_HIDDEN_FROM_A_SERVICE)), None):
+        raise SetupError(
+            f"A service can't see {hidden}. Use the single file, install Shepherd under /opt with "
+            "the system's Python, or add --user."
+        )
+    if single_file and single_file != Path(program).resolve():
+        _write_public(Path(program), single_file.read_bytes(), 0o755)
+        yield f"Copied this file to {program}."
+    _write_public(_SYSUSERS, source("shepherd.sysusers").encode(), 0o644)
+    _run(["systemd-sysusers", str(_SYSUSERS)], "Make a system user named shepherd by hand.")
+    user = pwd.getpwnam("shepherd")
+    for name in (_CONFIG, "/var/lib/shepherd", "/var/cache/shepherd", user.pw_dir):
+        folder = private_dir(Path(name))
+        # What the C++ Shepherd or root has left there. No link is followed.
+        if folder.stat().st_uid != user.pw_uid:
+            for path in (*folder.rglob("*"), folder):
+                os.chown(path, user.pw_uid, user.pw_gid, follow_symlinks=False)
+            folder.chmod(0o700)
+    if not os.path.lexists(workspace := Path(user.pw_dir, "workspace")):
+        os.chown(private_dir(workspace), user.pw_uid, user.pw_gid, follow_symlinks=False)
+    if systemd >= _SYSTEMD_WITH_CREDSTORE and not (key := CREDENTIALS / MASTER_CREDENTIAL).exists():
+        write_private(key, base64.urlsafe_b64encode(os.urandom(32)))
+
+
+def _hand_over(home: Home) -> str:
+    """Root's commands are about to act on the service's data, and its own would seem lost."""
+    with tempfile.TemporaryFile() as archive, tempfile.TemporaryFile() as unseen:
+        write_backup(home, archive)
+        archive.seek(0)
+        account = Account.installed()
+        if account.run(["restore", "-"], archive, unseen):
+            return f"The data in {home.data} was not copied to the service."
+        account.run(["secret", "rotate"], stdout=unseen)
+    return f"Copied the providers, keys and history from {home.data} to the service."
+
+
+def _write_public(path: Path, content: bytes, mode: int) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as file:
+        file.write(content)
+        os.fchmod(file.fileno(), mode)
+
+
+def _run(command: list[str], advice: str) -> str:
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+    except FileNotFoundError:
+        raise SetupError(f"There is no {command[0]} here. `--print` shows the unit.") from None
+    if done.returncode:
+        said = done.stderr.strip().partition("\n")[0]
+        raise SetupError(f"`{' '.join(command)}` failed: {said} {advice}")
+    return done.stdout

@@ -1,0 +1,54 @@
+"""The databases, as `doctor`, `backup` and `restore` see them."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+
+import apsw
+from msgspec import Struct
+
+from shepherd_svc.agent import log
+from shepherd_svc.auth import key_store, owners
+from shepherd_svc.commands.home import Home
+from shepherd_svc.memory import entries
+from shepherd_svc.metering import ledger
+from shepherd_svc.sched import schedules
+from shepherd_svc.store.sqlite import as_it_is, explained
+from shepherd_svc.system.errors import SetupError
+
+FORMATS = {
+    "keys.db": key_store.MIGRATIONS,
+    "ledger.db": ledger.MIGRATIONS,
+    "memory.db": entries.MIGRATIONS,
+    "objects.db": owners.MIGRATIONS,
+    "schedules.db": schedules.MIGRATIONS,
+    "sessions.db": log.MIGRATIONS,
+}
+
+
+class Store(Struct, frozen=True):
+    path: Path
+    migrations: Sequence[str]
+
+    def check(self, called: object = None) -> None:
+        """Reads all of it, and changes nothing."""
+        with explained(called or self.path), closing(as_it_is(self.path)) as db:
+            if db.pragma("user_version") > len(self.migrations):
+                raise SetupError(
+                    f"{called or self.path} was written by a newer Shepherd. Upgrade this one."
+                )
+            found = [line for (line,) in db.execute("PRAGMA integrity_check")]
+            # The search index is left to a check of its own, since it can be made again.
+            if any(line != "ok" and "memory_index" not in line for line in found):
+                raise apsw.CorruptError
+
+    def copy_to(self, copy: Path) -> None:
+        """Of one moment, while others go on writing."""
+        copy.touch(mode=0o600)
+        with explained(self.path), closing(as_it_is(self.path)) as db:
+            db.execute("VACUUM INTO ?", (str(copy),))
+
+
+def stores_of(home: Home, memory_database: str) -> dict[str, Store]:
+    moved = {"memory.db": home.memory_file(memory_database)}
+    return {name: Store(moved.get(name, home.data / name), FORMATS[name]) for name in FORMATS}

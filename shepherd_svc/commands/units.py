@@ -1,0 +1,69 @@
+"""The systemd units, made from the files in systemd/."""
+
+import re
+import socket
+from importlib.resources import files
+
+from msgspec import Struct
+
+from shepherd_svc.system.addresses import in_url
+from shepherd_svc.system.errors import SetupError
+
+ROLES = ("assistant", "proxy")
+USUAL_PROGRAM = "/usr/local/bin/shepherd"
+_SYSTEM_ONLY = re.compile(
+    r"^# From here to \[Install\].*?(?=^\[Install\])", re.DOTALL | re.MULTILINE
+)
+
+
+class Units(Struct, frozen=True):
+    role: str
+    program: str
+    host: str
+    port: int
+    for_user: bool
+    tls: bool = False
+    # By name, the files that systemd hands over.
+    credentials: dict[str, str] = {}
+
+    @property
+    def name(self) -> str:
+        return f"shepherd-{self.role}"
+
+    def service(self) -> str:
+        text = source(f"{self.name}.service")
+        if self.for_user:
+            text = _SYSTEM_ONLY.sub("", text).replace("multi-user.target", "default.target")
+            text = text.replace("network-online.target ", "")
+        address = f"--host {self._address()} --port {self.port}" + " --tls" * self.tls
+        loads = [f"LoadCredential={_word(f'{k}:{v}', '')}\n" for k, v in self.credentials.items()]
+        for old, new in (
+            ("--host 127.0.0.1 --port 8000", address),
+            ("reload 8000\n", f"reload {self.port}\n{''.join(loads)}"),
+            (f"={USUAL_PROGRAM}", f"={_word(self.program)}"),
+        ):
+            text = text.replace(old, new)
+        return text
+
+    def socket(self) -> str:
+        address = f"{in_url(self._address())}:{self.port}"
+        return source(f"{self.name}.socket").replace("127.0.0.1:8000", address)
+
+    def _address(self) -> str:
+        """systemd takes no host names."""
+        name = "127.0.0.1" if self.host.lower() == "localhost" else self.host.strip("[]")
+        try:
+            return str(socket.getaddrinfo(name, None)[0][4][0])
+        except (OSError, UnicodeError):
+            raise SetupError(f"--host '{self.host}' is not an address or a known name.") from None
+
+
+def source(name: str) -> str:
+    return (files("shepherd_svc") / "units" / name).read_text()
+
+
+def _word(text: str, quote: str = '"') -> str:
+    if not text.isprintable() or re.search(r"""["'\\$]""", text):
+        raise SetupError(f"A unit can't name {text!r}. Use a path without quotes, \\ or $.")
+    text = text.replace("%", "%%")
+    return f"{quote}{text}{quote}" if " " in text else text

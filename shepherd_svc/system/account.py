@@ -1,0 +1,81 @@
+"""The system service's user, as whom root's commands run once a service is installed."""
+
+import os
+import pwd
+import shlex
+import shutil
+import signal
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import BinaryIO
+
+from msgspec import Struct
+
+from shepherd_svc.system.errors import SetupError
+from shepherd_svc.system.paths import SYSTEM_UNITS
+
+CREDENTIALS = Path("/etc/credstore")
+_KEPT = ("PATH", "TERM", "COLORTERM", "LANG", "LC_ALL", "TZ", "NO_COLOR", "EDITOR", "VISUAL")
+
+
+class Account(Struct, frozen=True):
+    """As an installed unit describes it."""
+
+    user: str
+    program: str
+    folder: str
+    variables: dict[str, str]
+    credentials: dict[str, Path]
+
+    @classmethod
+    def installed(cls) -> "Account":
+        units = sorted(SYSTEM_UNITS.glob("shepherd-*.service"))
+        files = [*units, *sorted(SYSTEM_UNITS.glob("shepherd-*.service.d/*.conf"))]
+        pairs = [line.partition("=") for file in files for line in file.read_text().splitlines()]
+
+        def values(setting: str) -> list[str]:
+            chosen = (value for name, _, value in pairs if name.strip() == setting)
+            return [word for value in chosen for word in shlex.split(value)]
+
+        if not values("User"):
+            raise SetupError(f"{units[0]} names no User. Run `shepherd service install` again.")
+        variables = {k: v for k, _, v in (each.partition("=") for each in values("Environment"))}
+        variables["CACHE_DIRECTORY"] = f"/var/cache/{values('CacheDirectory')[0]}"
+        loaded = (each.partition(":") for each in values("LoadCredential"))
+        credentials = {name: CREDENTIALS / (file or name) for name, _, file in loaded}
+        folder = values("WorkingDirectory")[-1]
+        return cls(values("User")[-1], values("ExecStart")[0], folder, variables, credentials)
+
+    def run(
+        self,
+        arguments: Sequence[str],
+        stdin: BinaryIO | None = None,
+        stdout: BinaryIO | None = None,
+    ) -> int:
+        """In a process that has none of root's rights, so that its files can't trick root."""
+        user, before = pwd.getpwnam(self.user), signal.signal(signal.SIGINT, lambda *_: None)
+        with tempfile.TemporaryDirectory(dir="/run") as folder:
+            for name, source in self.credentials.items():
+                if source.is_file():
+                    Path(shutil.copyfile(source, Path(folder, name))).chmod(0o440)
+                    os.chown(Path(folder, name), 0, user.pw_gid)
+            os.chown(folder, 0, user.pw_gid)
+            Path(folder).chmod(0o750)
+            variables = {name: os.environ[name] for name in _KEPT if name in os.environ}
+            here = Path.cwd()
+            is_open = all(each.stat().st_mode & 0o001 for each in (here, *here.parents))
+            code = subprocess.call(
+                [self.program, *arguments],
+                env=variables | self.variables | {"CREDENTIALS_DIRECTORY": folder},
+                cwd=here if is_open else self.folder,
+                user=user.pw_uid,
+                group=user.pw_gid,
+                extra_groups=os.getgrouplist(self.user, user.pw_gid),
+                umask=0o077,
+                stdin=stdin,
+                stdout=stdout,
+            )
+        signal.signal(signal.SIGINT, before)
+        return code if code >= 0 else 128 - code

@@ -1,0 +1,121 @@
+import gzip
+import json
+import sqlite3
+import threading
+from contextlib import closing
+
+import apsw
+import pytest
+
+from tests.support.shepherd import Home, provider
+from tests.support.upstream import KEY, refusal
+
+
+def sql(path, statement):
+    with closing(sqlite3.connect(path)) as db, db:
+        return db.execute(statement).fetchall()
+
+
+def troubles(home, *flags):
+    findings = json.loads(home.run("doctor", "--json", *flags).stdout)
+    return {each["text"]: each for each in findings if each["level"] != "ok"}
+
+
+def contents(home):
+    return {file: file.read_bytes() for file in home.path.rglob("[!.]*") if file.is_file()}
+
+
+def test_a_backup_while_serving_restores_elsewhere(desk, mock, tmp_path_factory):
+    desk.ok("provider", "main", "set", "api_key", KEY)
+    desk.ok("sched", "add", "job", "@yearly", "Hi")
+    key, server = desk.home.key("ada"), desk.host("--server", "--context-size", 9000)
+    server.post("/request", {"prompt": "The word is kumquat"})
+    load = threading.Thread(target=lambda: [server.chat(key) for _ in range(300)])
+    load.start()
+    desk.ok("backup", archive := desk.folder / "b.tar.gz")
+    load.join()
+    assert archive.stat().st_mode & 0o077 == 0
+    assert "is using this data" in desk.home.error("restore", archive)
+    other = Home(tmp_path_factory.mktemp("other"))
+    other.key("earlier")
+    assert "before-restore" in other.ok("restore", archive)
+    assert [each["name"] for each in other.json("apikey") + other.json("sched")] == ["ada", "job"]
+    assert "kumquat" in other.ok("session", "show", "server")
+    assert "kumquat" in other.ok("memory", "search", "kumquat")
+    assert other.serve().chat(key).status_code == 200
+    other.close()
+    assert (KEY in str(mock.last.headers), len(list(other.data.glob("before*/keys.db")))) == (
+        True,
+        1,
+    )
+
+
+@pytest.mark.parametrize(
+    ("harm", "words"),
+    [
+        (lambda whole: whole[: len(whole) // 2], "cut off"),
+        (lambda _: b"Not an archive", "no Shepherd backup"),
+        (
+            lambda whole: gzip.compress(gzip.decompress(whole).replace(b"main-1", b"main-2")),
+            "damaged",
+        ),
+        (lambda whole: gzip.compress(gzip.decompress(whole).replace(b't":1', b't":2')), "Upgrade"),
+    ],
+)
+def test_a_bad_archive_changes_nothing(desk, harm, words):
+    desk.ok("-e", "Hi")
+    desk.ok("backup", archive := desk.folder / "b")
+    archive.write_bytes(harm(archive.read_bytes()))
+    before = contents(desk.home)
+    assert words in desk.home.error("restore", archive)
+    assert contents(desk.home) == before
+
+
+def test_a_newer_format_is_refused_untouched(home):
+    home.key("ada")
+    sql(home.data / "keys.db", "PRAGMA user_version = 99")
+    home.ok("backup", "b")
+    before = contents(home)
+    for command in (("apikey", "list"), ("restore", "b")):
+        assert "newer Shepherd" in home.error(*command)
+    assert any("newer Shepherd" in text for text in troubles(home))
+    assert contents(home) == before
+
+
+def test_doctor_moves_a_cpp_configs_secrets_and_closes_its_files(home, mock):
+    server = {"name": "db", "command": "no-such-program", "credentials": {"P": "made-up-pass"}}
+    entry = provider(mock, "openai")
+    home.configure(providers=[entry], smcp_servers=[server], web_search_api_key="made-up-search")
+    home.config.chmod(0o644)
+    found = " ".join(troubles(home))
+    assert all(
+        each in found for each in ("rights to", "openai's api_key, db's P", "no-such-program")
+    )
+    assert [each["level"] for each in troubles(home, "--fix").values()] == [
+        "fixed",
+        "fixed",
+        "fail",
+    ]
+    assert ("made-up" in home.config.read_text(), KEY in home.config.read_text()) == (False, False)
+    home.ok("smcp", "remove", "db")
+    assert "fail" not in home.ok("doctor")
+    assert KEY in str(mock.last.headers)
+
+
+def test_doctor_names_each_fix(desk, mock):
+    desk.ok("-e", "The word is kumquat")
+    desk.ok("sched", "add", "job", "@daily", "Hi")
+    desk.ok("doctor", "--fix")
+    desk.home.configure(ssl_cert="a.pem", ssl_key="b.pem")
+    with closing(apsw.Connection(str(desk.home.data / "memory.db"))) as db:
+        db.execute("INSERT INTO memory_index (memory_index) VALUES ('delete-all')")
+    with (desk.home.data / "sessions.db").open("r+b") as file:
+        file.seek(4096)
+        file.write(b"\xff" * 8192)
+    mock.always(refusal(401, "No"))
+    desk.home.env["SHEPHERD_LANDLOCK_ABI"] = "0"
+    printed = desk.run("doctor")
+    named = ("set api_key", "search index", "shepherd restore", "a.pem", "lsm=", "service install")
+    assert (printed.returncode, [each for each in named if each not in printed.stdout]) == (1, [])
+    desk.run("doctor", "--fix")
+    assert "kumquat" in desk.ok("memory", "search", "kumquat")

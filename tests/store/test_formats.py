@@ -1,0 +1,30 @@
+"""formats/ has a small store of each format version. None of them is ever changed."""
+
+import gzip
+from pathlib import Path
+
+import pytest
+
+from shepherd_svc.commands.stores import FORMATS
+
+FOLDER = Path(__file__).with_name("formats")
+# The command that reads each store, and what it must find.
+READINGS = {
+    "keys.db": ("apikey list", "ada"),
+    "ledger.db": ("usage --since 2020-01-01 --by model", "main-1"),
+    "memory.db": ("memory search kumquat", "The word is kumquat"),
+    "objects.db": ("doctor", "objects.db is whole"),
+    "schedules.db": ("sched history", "answered"),
+    "sessions.db": ("session show kept", "The word is kumquat"),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "version"),
+    [(name, number + 1) for name, steps in FORMATS.items() for number in range(len(steps))],
+)
+def test_each_version_of_each_store_opens(home, name, version):
+    home.data.mkdir(parents=True)
+    (home.data / name).write_bytes(gzip.decompress((FOLDER / f"{name}.{version}.gz").read_bytes()))
+    command, words = READINGS[name]
+    assert words in home.run(*command.split()).stdout
