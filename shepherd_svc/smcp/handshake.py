@@ -11,7 +11,7 @@ _LONGEST_QUOTE = 100_000
 
 
 async def hand_over(
-    credentials: Mapping[str, str], reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    credentials: Mapping[str, str], reader: asyncio.StreamReader, writer: asyncio.WriteTransport
 ) -> None:
     """A problem may quote the server, so it has to be masked."""
     await _expect("+READY", _READY_SECONDS, reader)

@@ -47,7 +47,9 @@ class Stdio:
         async with AsyncExitStack() as stack:
             child = self._child = await self._start()
             stack.push_async_callback(child.stop, _PATIENCE_SECONDS)
-            reader, writer = child.pipes
+            reader, writer = child.output, child.input
+            assert reader
+            assert writer
             if self._launch.credentials is not None:
                 try:
                     await hand_over(self._launch.credentials, reader, writer)
@@ -136,11 +138,11 @@ class Stdio:
 
 
 async def _write(
-    said: MemoryObjectReceiveStream[SessionMessage], writer: asyncio.StreamWriter
+    said: MemoryObjectReceiveStream[SessionMessage], writer: asyncio.WriteTransport
 ) -> None:
     with suppress(anyio.ClosedResourceError):
         async for each in said:
             line = each.message.model_dump_json(by_alias=True, exclude_unset=True)
             # It is never waited for: a server that has stopped reading must not hold up a cancel.
-            if not writer.is_closing() and writer.transport.get_write_buffer_size() < _LONGEST_LINE:
+            if not writer.is_closing() and writer.get_write_buffer_size() < _LONGEST_LINE:
                 writer.write(line.encode() + b"\n")

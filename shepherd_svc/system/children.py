@@ -4,11 +4,14 @@ import asyncio
 import fcntl
 import os
 import signal
+import subprocess
 import sys
-from asyncio.subprocess import DEVNULL, PIPE, STDOUT
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, STDOUT
+from threading import Thread
+from typing import IO
 
 from msgspec import Struct
 
@@ -29,30 +32,22 @@ class Talking(Struct, frozen=True):
     longest_line: int
 
 
-class _Pipes(asyncio.subprocess.SubprocessStreamProtocol):
-    """asyncio's own `wait` also waits for the pipes, which a child's children can hold open."""
-
-    def __init__(self, limit: int) -> None:
-        super().__init__(limit, asyncio.get_running_loop())
-        self.exited = asyncio.Event()
-
-    def process_exited(self) -> None:
-        super().process_exited()
-        self.exited.set()
-
-
 class Child:
-    """A program in its own session. What it logs is always drained, and the tail is kept."""
+    """A program in its own session. What it logs is always drained, and the tail is kept.
 
-    def __init__(
-        self, transport: asyncio.SubprocessTransport, pipes: _Pipes, lifeline: Sequence[int]
-    ) -> None:
-        self._transport, self._pipes, self._pid = transport, pipes, transport.get_pid()
-        self._lifeline = lifeline
+    Neither event loop starts it: uvloop would call setuid, which a strict unit forbids, and
+    asyncio would not tell of its end while its own children hold its pipes.
+    """
+
+    def __init__(self, process: subprocess.Popen[bytes], held: ExitStack) -> None:
+        self.input: asyncio.WriteTransport | None = None
+        self.output: asyncio.StreamReader | None = None
+        self._process = process
+        self._held = held
         self._tail = b""
-        log = pipes.stderr or pipes.stdout
-        assert log
-        self._draining = asyncio.create_task(self._drain(log))
+        self._exited = asyncio.Event()
+        self._draining: asyncio.Task[None]
+        Thread(target=self._reap, args=[asyncio.get_running_loop()], daemon=True).start()
 
     @classmethod
     async def start(
@@ -62,79 +57,80 @@ class Child:
         before_exec: Callable[[], object] | None = None,
     ) -> "Child":
         inherited = {name: os.environ[name] for name in _INHERITED if name in os.environ}
-        lifeline = os.pipe()
-        try:
-            transport, pipes = await asyncio.get_running_loop().subprocess_exec(
-                lambda: _Pipes(talking.longest_line if talking else _OUTPUT_KEPT),
-                *command,
+        with ExitStack() as held:
+            for end in (lifeline := os.pipe()):
+                held.callback(os.close, end)
+            process = subprocess.Popen(  # noqa: ASYNC220 (it returns at the exec)
+                command,
+                bufsize=0,
                 stdin=PIPE if talking else DEVNULL,
                 stdout=PIPE,
                 stderr=PIPE if talking else STDOUT,
                 cwd=talking.folder if talking else None,
                 env={**inherited, **talking.variables} if talking else inherited,
                 pass_fds=lifeline[:1],
-                preexec_fn=lambda: _prepare(before_exec),
+                start_new_session=True,
+                preexec_fn=before_exec,
             )
-        except BaseException:
-            for end in lifeline:
-                os.close(end)
-            raise
-        with suppress(ProcessLookupError):
-            kill_on_hang_up(lifeline[0], transport.get_pid())
-        os.close(lifeline[0])
-        return cls(transport, pipes, lifeline[1:])
-
-    @property
-    def pipes(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-        assert self._pipes.stdout
-        assert self._pipes.stdin
-        return self._pipes.stdout, self._pipes.stdin
+            held.callback(kill_session, process.pid)
+            kill_on_hang_up(lifeline[0], process.pid)
+            child = cls(process, held)
+            await child._connect(talking)
+            child._held = held.pop_all()
+        return child
 
     @property
     def exit_code(self) -> int | None:
-        return self._transport.get_returncode()
+        return self._process.returncode
 
     def last_lines(self) -> list[str]:
         return self._tail.decode(errors="replace").splitlines()
 
     async def wait(self) -> int:
-        await self._pipes.exited.wait()
-        return self.exit_code or 0
+        await self._exited.wait()
+        return self._process.returncode
 
     async def ends_within(self, seconds: float) -> bool:
         """By when all that it logged has been read too, unless its own children go on."""
         waiting = asyncio.ensure_future(self.wait())
         await asyncio.wait([self._draining, waiting], timeout=seconds)
         waiting.cancel()
-        return self.exit_code is not None
+        return self._exited.is_set()
 
     async def stop(self, patience: float = 5) -> None:
         """Ends all that it has started: TERM, then KILL for whatever is left."""
-        try:
-            if self._pipes.stdin:
-                self._pipes.stdin.close()
+        with self._held:
+            if self.input:
+                self.input.close()
             with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._pid, signal.SIGTERM)
+                os.killpg(self._process.pid, signal.SIGTERM)
             await self.ends_within(patience)
-        finally:
-            kill_session(self._pid)
-            self._draining.cancel()
-            ends, self._lifeline = self._lifeline, ()
-            for end in ends:
-                os.close(end)
         await self.ends_within(patience)
-        self._transport.close()
+
+    async def _connect(self, talking: Talking | None) -> None:
+        process, loop = self._process, asyncio.get_running_loop()
+        if talking:
+            self.input, _ = await loop.connect_write_pipe(asyncio.Protocol, process.stdin)
+            self._held.callback(self.input.close)
+            self.output = await self._reader(process.stdout, talking.longest_line)
+        log = await self._reader(process.stderr or process.stdout, _OUTPUT_KEPT)
+        self._draining = asyncio.create_task(self._drain(log))
+
+    async def _reader(self, pipe: IO[bytes] | None, limit: int) -> asyncio.StreamReader:
+        reader, loop = asyncio.StreamReader(limit), asyncio.get_running_loop()
+        line, _ = await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(reader), pipe)
+        self._held.callback(line.close)
+        return reader
+
+    def _reap(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._process.wait()
+        with suppress(RuntimeError):  # the loop has ended first
+            loop.call_soon_threadsafe(self._exited.set)
 
     async def _drain(self, log: asyncio.StreamReader) -> None:
         while block := await log.read(_OUTPUT_KEPT):
             self._tail = (self._tail + block)[-_OUTPUT_KEPT:]
             await asyncio.sleep(_REST_SECONDS)  # so that a flood costs its writer, and not us
-
-
-def _prepare(before_exec: Callable[[], object] | None) -> None:
-    os.setsid()  # here, since uvloop would do it after a fence has been put up
-    if before_exec:
-        before_exec()
 
 
 def kill_on_hang_up(lifeline: int, group: int) -> None:

@@ -35,12 +35,13 @@ def test_it_serves_a_chat_in_a_root_with_no_python(home, mock):
     (root / "c.json").write_text(json.dumps({"providers": [provider(mock, "openai")]}))
     # The event loop needs /dev/null.
     enter = f"touch {root}/dev/null; mount --bind /dev/null {root}/dev/null; exec chroot {root}"
-    flags = "/shepherd -c /c.json --server --port 0 --auth-mode none"
+    flags = "/shepherd -c /c.json --cliserver --port 0"
     home.command, home.data = "unshare", root / "root/.local/share/shepherd"
     arguments = ("--mount", "--map-root-user", "sh", "-c", f"{enter} {flags}")
     server = Server(home, arguments, {"HOME": "/root", "PATH": "/usr/sbin:/usr/bin:/bin"}, root)
     try:
-        assert server.ready().chat().json()["choices"][0]["message"]["content"] == "Hello there"
+        key = server.ready().record["owner_key"]
+        assert server.post("/request", {"prompt": "Hi"}, key).json()["response"] == "Hello there"
     finally:
         server.stop()
     assert server.process.returncode == 0
