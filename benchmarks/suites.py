@@ -19,6 +19,7 @@ from benchmarks.load import WrongReplyError, connect, heads, measure
 from benchmarks.mcp import mcp
 from benchmarks.memory import million, recall
 from benchmarks.sessions import sessions
+from benchmarks.single_file import single
 from benchmarks.tables import cell, table
 from benchmarks.upstream import GAP_SECONDS, Upstream
 from benchmarks.workloads import AGENT, CLIENTS, MODEL, OTHER, SMALL, STREAM, USUAL, request
@@ -170,7 +171,7 @@ async def commands(_):
     table(["Command", "s"], rows)
 
 
-_OF_THE_GATEWAY = (relay, translation, pairs, sizes, crowd, commands)
+_OF_THE_GATEWAY = (relay, translation, pairs, sizes, crowd, commands, single)
 _OF_THE_ASSISTANT = (assistant, recall, million, sessions, mcp)
 SUITES = {each.__name__: each for each in (*_OF_THE_GATEWAY, *_OF_THE_ASSISTANT)}
 

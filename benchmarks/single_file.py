@@ -1,0 +1,46 @@
+"""The single file that `make dist` has built, beside an installed LiteLLM."""
+
+import os
+import statistics
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks import gateways
+from benchmarks.tables import table
+
+FILE = Path("dist/shepherd").absolute()
+
+
+def _megabytes(folder):
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()) / 1e6
+
+
+def _seconds_for_help(cache):
+    began = time.monotonic()
+    subprocess.run([FILE, "--help"], env={"XDG_CACHE_HOME": cache}, check=True, capture_output=True)
+    return time.monotonic() - began
+
+
+async def single(bench):
+    if not os.access(FILE, os.X_OK):
+        return print("The suite `single` is left out: run `make dist` first.\n")
+    with tempfile.TemporaryDirectory() as cache:
+
+        def from_the_file(gateway, upstream, dialect):
+            gateways.shepherd(gateway, upstream, dialect)
+            gateway.command[0], gateway.environment = FILE, {"XDG_CACHE_HOME": cache}
+
+        first, *warm = (_seconds_for_help(cache) for _ in range(8))
+        rows = []
+        for name, prepare, folder in (
+            ("Shepherd's single file", from_the_file, Path(cache)),
+            ("LiteLLM", gateways.litellm, gateways.PEERS / "litellm"),
+        ):
+            async with gateways.running(prepare, bench.upstream) as gateway:
+                start = f"{gateway.start_seconds:.2f}"
+                rows.append([name, _megabytes(folder), start, gateway.resident_mb()])
+    table(["", "on disk MB", "start s", "resident MB, idle"], rows)
+    figures = [FILE.stat().st_size / 1e6, f"{first:.2f}", f"{statistics.median(warm):.2f}"]
+    return table(["The file, MB", "first `--help` s", "later `--help` s"], [figures])
