@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import click
 from click import argument, option
 
-from shepherd_svc.cli.common import home, json_option, show_record
+from shepherd_svc.cli.common import home, json_option, root_flag, show_record
 from shepherd_svc.system.errors import SetupError
 from shepherd_svc.system.paths import user_path
 
@@ -23,33 +23,39 @@ _USER = option("--user", "for_user", is_flag=True, help="Your own systemd, not t
 @group.command()
 @_ROLE
 @_USER
-@option("--host", default="127.0.0.1", metavar="ADDRESS", help="0.0.0.0 lets other machines in.")
-@option("--port", default=8000, type=click.IntRange(1, 65535), metavar="N", help="(8000)")
-@option("--tls", is_flag=True, help="Serve HTTPS with a certificate that Shepherd makes.")
+@option("--host", metavar="ADDRESS", help="0.0.0.0 lets other machines in.")
+@option("--port", type=click.IntRange(1, 65535), metavar="N", help="(8000)")
+@option("--tls/--no-tls", default=None, help="Serve HTTPS with a certificate that Shepherd makes.")
 @option("--credential", multiple=True, metavar="NAME:FILE", help="For ${credential:NAME}.")
 @option("--print", "prints", is_flag=True, help="Only print the service unit.")
 @option("--print-socket", is_flag=True, help="Only print the socket unit.")
 def install(
     role: str | None,
     for_user: bool,
-    host: str,
-    port: int,
-    tls: bool,
     credential: Sequence[str],
     prints: bool,
     print_socket: bool,
+    **address: object,
 ) -> None:
     """Install and start the assistant, or the proxy. Run again, it upgrades."""
+    from msgspec import structs
+
     from shepherd_svc.commands.service import Manager, program_for
     from shepherd_svc.commands.units import Units
 
-    credentials = dict(map(_credential, credential))
-    program = program_for(for_user=for_user)
-    units = Units(role or "assistant", program, host, port, for_user, tls, credentials)
+    if root_flag("config"):
+        raise SetupError("A service uses the usual config file. Leave out --config.")
+    manager = Manager(for_user=for_user)
+    units = manager.as_installed(
+        Units(role or "assistant", program_for(for_user=for_user), for_user)
+    )
+    given = {name: value for name, value in address.items() if value is not None}
+    credentials = units.credentials | dict(map(_credential, credential))
+    units = structs.replace(units, **given, credentials=credentials)
     if prints or print_socket:
         print(units.service() if prints else units.socket(), end="")
         return
-    for step in Manager(for_user=for_user).install(units, home()):
+    for step in manager.install(units, home()):
         print(step, flush=True)
 
 

@@ -3,8 +3,9 @@
 import json
 import sys
 import time
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
+from typing import BinaryIO
 
 import click
 from click import argument, option
@@ -13,6 +14,8 @@ from shepherd_svc.cli.common import FILE, home, json_option
 from shepherd_svc.system.errors import SetupError
 from shepherd_svc.system.paths import acts_for_service, user_path
 from shepherd_svc.system.terminal import printable
+
+_INCOMPLETE = 2
 
 
 @click.command()
@@ -35,30 +38,53 @@ def doctor(context: click.Context, fix: bool, as_json: bool) -> None:
 
 
 @click.command()
-@argument("file", type=FILE, required=False)
+@argument("file", default="./")
 @click.pass_context
-def backup(context: click.Context, file: Path | None) -> None:
+def backup(context: click.Context, file: str) -> None:
     """Save the config, secrets, keys and databases, even while serving. `-` is standard output."""
     from shepherd_svc.commands.backup import write_backup
-    from shepherd_svc.system.files import replacing
+    from shepherd_svc.system.account import Account
+    from shepherd_svc.system.children import unwind_on_signals
 
-    file, is_piped = user_path(file or "."), file == Path("-")
-    if file.is_dir():
-        file /= time.strftime("shepherd-%F-%H%M%S.tar.gz")
-    if not (is_piped or file.parent.is_dir()):
-        raise SetupError(f"There is no folder {file.parent}.")
-    if is_piped and sys.stdout.isatty():
-        raise SetupError("Standard output is a terminal. Name a file, or add a pipe.")
-    with nullcontext(sys.stdout.buffer) if is_piped else replacing(file) as output:
+    unwind_on_signals()
+    path = None if file == "-" else _backup_file(file)
+    with _opened_for_backup(path) as output:
         if acts_for_service(sys.argv):  # whose user may not be able to write there
-            from shepherd_svc.system.account import Account
-
-            if code := Account.installed().run(["backup", "-"], stdout=output):
+            code = Account.installed().run(["backup", "-"], stdout=output)
+            if code not in (0, _INCOMPLETE):
                 context.exit(code)
         else:
-            write_backup(home(), output)
-    if not is_piped:
-        print(f"Wrote {printable(str(file))}. It holds your secrets and their key: keep it safe.")
+            problems = write_backup(home(), output)
+            for problem in problems:
+                click.echo(f"The backup is not complete. {printable(problem)}", err=True)
+            code = _INCOMPLETE if problems else 0
+    if path and path.is_file():
+        print(f"Wrote {printable(str(path))}. It holds your secrets and their key: keep it safe.")
+    context.exit(code)
+
+
+def _backup_file(typed: str) -> Path:
+    from shepherd_svc.commands.backup import is_backup
+    from shepherd_svc.system.files import private_dir
+
+    path = user_path(typed)
+    if typed.endswith("/") or path.is_dir():
+        return private_dir(path) / time.strftime("shepherd-%F-%H%M%S.tar.gz")
+    if not path.parent.is_dir():
+        raise SetupError(f"There is no folder {path.parent}.")
+    if path.is_file() and path.stat().st_size and not is_backup(path):
+        raise SetupError(f"{path} exists, and is no backup. Choose another name.")
+    return path
+
+
+def _opened_for_backup(path: Path | None) -> AbstractContextManager[BinaryIO]:
+    from shepherd_svc.system.files import replacing
+
+    if path:  # a device or a pipe is written to, and never replaced
+        return path.open("wb") if path.exists() and not path.is_file() else replacing(path)
+    if sys.stdout.isatty():
+        raise SetupError("Standard output is a terminal. Name a file, or add a pipe.")
+    return nullcontext(sys.stdout.buffer)
 
 
 @click.command()
@@ -68,7 +94,9 @@ def backup(context: click.Context, file: Path | None) -> None:
 def restore(context: click.Context, file: Path, only_check: bool) -> None:
     """Check a backup, and put it in place of the present data, which is moved aside."""
     from shepherd_svc.commands import backup
+    from shepherd_svc.system.children import unwind_on_signals
 
+    unwind_on_signals()
     with (
         nullcontext(sys.stdin.buffer) if file == Path("-") else user_path(file).open("rb") as given
     ):
@@ -78,10 +106,12 @@ def restore(context: click.Context, file: Path, only_check: bool) -> None:
             context.exit(
                 Account.installed().run(["restore", "-", *["--check"] * only_check], given)
             )
-        names, aside = backup.restore(home(), given, only_check=only_check)
-    print("It is whole, and has" if only_check else "Restored", printable(", ".join(names)) + ".")
-    if aside:
-        print(f"What was there before is in {aside}.")
+        done = backup.restore(home(), given, only_check=only_check)
+    print(
+        "It is whole, and has" if only_check else "Restored", printable(", ".join(done.names)) + "."
+    )
+    if done.aside:
+        print(f"What was there before is in {done.aside}.")
 
 
 @click.command()

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import os
 import re
 import shutil
 import tarfile
@@ -9,6 +10,7 @@ import tempfile
 import time
 import zlib
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -34,52 +36,90 @@ class _Manifest(Struct):
     files: dict[str, str] = {}
 
 
+class Restored(Struct):
+    names: list[str]
+    # The folder with what they have replaced.
+    aside: Path | None = None
+
+
 def write_backup(home: Home, output: BinaryIO) -> list[str]:
-    """Returns the names of the files in it."""
-    with tempfile.TemporaryDirectory(dir=private_dir(home.data), prefix=".backup-") as name:
-        folder = Path(name)
+    """Returns what is wrong with it. One store's trouble does not keep the others from it."""
+    with _scratch() as name:
+        folder, problems = Path(name), []
         # Together, so that no secret is missing that the config names, nor the key to one.
         with locked(home.config.path), locked(home.secrets.path):
-            places = _places(home, _saved(home))
+            places = _places(home, _saved(home.config.path))
             for name, path in places.items():
                 if name not in (*FORMATS, "master.key") and path.exists():
                     shutil.copyfile(path, private_dir((folder / name).parent) / Path(name).name)
             if keys := home.secrets.master_keys():
                 (folder / "master.key").write_bytes(b"\n".join(keys))
-        for name, migrations in FORMATS.items():
-            if places[name].exists():
-                Store(places[name], migrations).copy_to(folder / name)
-        names = [name for name in places if (folder / name).exists()]
-        if not names:
-            raise SetupError(f"There is nothing to back up in {home.data}.")
-        manifest = _Manifest(_FORMAT, __version__, {name: _hash(folder / name) for name in names})
-        (folder / _MANIFEST).write_bytes(json.encode(manifest))
-        with tarfile.open(fileobj=output, mode="w:gz", compresslevel=1) as archive:
-            for name in (_MANIFEST, *names):
-                (folder / name).chmod(0o600)
-                archive.add(folder / name, name)
-    return names
+            try:
+                home.secrets.check()
+            except SetupError as error:
+                problems.append(f"Its secrets can't be opened. {error}")
+        for name in sorted(FORMATS.keys() & places.keys()):
+            try:
+                if places[name].exists():
+                    Store(places[name], FORMATS[name]).copy_to(folder / name)
+            except SetupError as error:
+                (folder / name).unlink(missing_ok=True)
+                problems.append(f"It lacks {name}. {error}")
+        _pack(folder, [name for name in places if (folder / name).exists()], output)
+    return problems
 
 
-def restore(home: Home, source: BinaryIO, *, only_check: bool) -> tuple[list[str], Path | None]:
-    """Returns the names of its files, and the folder with what they have replaced."""
-    with tempfile.TemporaryDirectory(dir=private_dir(home.data), prefix=".restore-") as name:
+def is_backup(path: Path) -> bool:
+    with suppress(tarfile.TarError, EOFError, zlib.error), tarfile.open(path, "r|gz") as archive:
+        return getattr(archive.next(), "name", "") == _MANIFEST
+    return False
+
+
+def restore(home: Home, source: BinaryIO, *, only_check: bool) -> Restored:
+    beside_data = partial(tempfile.TemporaryDirectory, prefix=".restore-")
+    with _scratch() if only_check else beside_data(dir=private_dir(home.data)) as name:
         folder = Path(name)
         names = _unpack(home, source, folder)
         for name in FORMATS.keys() & names:
             Store(folder / name, FORMATS[name]).check(f"The archive's {name}")
         if only_check:
-            return names, None
-        places = _places(home, read_json_object(folder / "config.json"))
+            return Restored(names)
+        places = _places(home, _saved(folder / "config.json"))
+        ours = {*_places(home, {}).values(), *_places(home, _saved(home.config.path)).values()}
+        if anothers := [path for path in places.values() if path not in ours and path.exists()]:
+            raise SetupError(
+                f"That backup's config names {anothers[0]}, which another Shepherd may be using. "
+                "Nothing was changed. Move that file away, or restore it on another machine."
+            )
         places |= {name: home.config.path.parent / name for name in names if name not in places}
         with home.to_ourselves():
-            return names, _replace(places, folder, home.data)
+            aside = _replace(places, folder, home.data)
+            if home.secrets.has_credential:  # or the master key would stay on this disk
+                home.secrets.rotate()
+        return Restored(names, aside)
 
 
-def _saved(home: Home) -> Document:
+def _scratch() -> tempfile.TemporaryDirectory[str]:
+    """Not on the data's disk, which may be full or read-only; nor in /tmp, which may be memory."""
+    usual = os.environ.get("TMPDIR") or "/var/tmp"
+    return tempfile.TemporaryDirectory(dir=usual if os.access(usual, os.W_OK) else None)
+
+
+def _pack(folder: Path, names: list[str], output: BinaryIO) -> None:
+    if not names:
+        raise SetupError("There is nothing to back up.")
+    manifest = _Manifest(_FORMAT, __version__, {name: _hash(folder / name) for name in names})
+    (folder / _MANIFEST).write_bytes(json.encode(manifest))
+    with tarfile.open(fileobj=output, mode="w:gz", compresslevel=1) as archive:
+        for name in (_MANIFEST, *names):
+            (folder / name).chmod(0o600)
+            archive.add(folder / name, name)
+
+
+def _saved(config: Path) -> Document:
     """A config that can't be read is kept all the same."""
     with suppress(SetupError):
-        return read_json_object(home.config.path)
+        return read_json_object(config)
     return {}
 
 

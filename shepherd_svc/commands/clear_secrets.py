@@ -8,7 +8,7 @@ from shepherd_svc.commands.providers import editing_providers
 from shepherd_svc.commands.secrets import stored_around_references
 from shepherd_svc.config.file import MCP_SECTIONS, Document, get
 from shepherd_svc.config.secrets import REFERENCE
-from shepherd_svc.config.spotting import is_secret
+from shepherd_svc.config.spotting import is_secret, secrets_among
 from shepherd_svc.config.values import plain_key
 
 _KEYS = ("api_key", "client_secret", "web_search_api_key", "memory_extraction_api_key")
@@ -27,18 +27,20 @@ def move_to_store(home: Home) -> None:
             holder[key] = stored_around_references(home, holder[key].strip())
 
 
-def _found(document: Document, providers: list[Any]) -> Iterator[tuple[str, Document, str]]:
+def _found(document: Document, providers: list[Any]) -> Iterator[tuple[str, Any, Any]]:
     """Each with a name to show, the object that holds it, and its key there."""
     servers = [each for section in MCP_SECTIONS.values() for each in get(document, section) or ()]
     for entry in (document, *providers, *servers):
         owner = "" if entry is document else f"{get(entry, 'name')}'s "
-        fields = [(entry, key) for key in entry if plain_key(key) in _KEYS]
+        fields: list[tuple[Any, Any]] = [(entry, key) for key in entry if plain_key(key) in _KEYS]
         for kind in _TABLES:
             table = get(entry, kind) if isinstance(get(entry, kind), dict) else {}
             fields += [
                 (table, k) for k in table if kind == "credentials" or is_secret(k, str(table[k]))
             ]
+        words = get(entry, "args") or []
+        fields += [(words, place) for place, found in enumerate(secrets_among(words)) if found]
         for holder, key in fields:
             text = holder[key]
             if isinstance(text, str) and text.strip() and not REFERENCE.search(text):
-                yield owner + key, holder, key
+                yield f"{owner}{key if isinstance(key, str) else 'args'}", holder, key

@@ -10,6 +10,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from shepherd_svc.commands.backup import write_backup
 from shepherd_svc.commands.home import Home
@@ -46,10 +47,13 @@ class Manager:
     def installed(self) -> list[str]:
         return [role for role in ROLES if (self._folder / f"shepherd-{role}.service").exists()]
 
-    def port_of(self, role: str) -> int | None:
-        unit = (self._folder / f"shepherd-{role}.service").read_text()
-        found = re.search(r"--port (\d+)", unit)
-        return int(found[1]) if found else None
+    def as_installed(self, usual: Units) -> Units:
+        """With the address and the credentials that its unit has now, if there is one."""
+        file = self._folder / f"{usual.name}.service"
+        return usual.as_in(file.read_text()) if file.exists() else usual
+
+    def port_of(self, role: str) -> int:
+        return self.as_installed(Units(role, "", self._for_user)).port
 
     def install(self, units: Units, home: Home) -> Iterator[str]:
         """Run again, it upgrades. It yields what it has done."""
@@ -58,16 +62,18 @@ class Manager:
         if any(self.port_of(role) == units.port for role in set(self.installed()) - {units.role}):
             raise SetupError(f"The other Shepherd service has port {units.port}. Give a --port.")
         texts = {"service": units.service(), "socket": units.socket()}
-        is_first = not os.path.lexists(_CONFIG / "config.json")
+        # Before the units are there, and root's commands turn to the service's data.
+        roots_own = None if self._for_user else _roots_data(home)
         if not self._for_user:
-            yield from _prepare_system(units.program, int(re.findall(r"\d+", version)[0]))
+            yield from _prepare_system(units.program, int(next(iter(re.findall(r"\d+", version)))))
         socket_file = self._folder / f"{units.name}.socket"
         has_moved = socket_file.exists() and socket_file.read_text() != texts["socket"]
         for kind, text in texts.items():
             _write_public(self._folder / f"{units.name}.{kind}", text.encode(), 0o644)
         yield f"Wrote {self._folder / units.name}.service and .socket."
-        if not self._for_user and is_first and home.config.load().providers:
-            yield _hand_over(home)
+        if roots_own:
+            with roots_own:
+                yield _hand_over(roots_own, home.data)
         both = (f"{units.name}.socket", f"{units.name}.service")
         self._systemctl("daemon-reload")
         self._systemctl("enable", *both)
@@ -78,7 +84,11 @@ class Manager:
             yield f"Then: {self._sudo}systemctl{self._flag} start {units.name}"
             return
         self._systemctl("restart", both[1])
-        yield f"It is running on port {units.port}. Its log: {self._journal(units.role)}"
+        how = "TLS" if units.tls else "plain HTTP, unless the config has a certificate"
+        yield f"It is running on {units.host}, port {units.port}, with {how}."
+        yield f"Its log: {self._journal(units.role)}"
+        for other in set(self.installed()) - {units.role}:
+            yield f"If this was an upgrade: {self._sudo}systemctl{self._flag} restart shepherd-{other}"
         if self._for_user:
             yield "To keep it running after you log out: loginctl enable-linger"
 
@@ -89,9 +99,11 @@ class Manager:
         for name in names:
             (self._folder / name).unlink(missing_ok=True)
         self._systemctl("daemon-reload")
-        kept = f"{_CONFIG}, /var/lib/shepherd* and {CREDENTIALS}"
-        return f"Removed shepherd-{role}. Its data stays" + (
-            "." if self._for_user else f" in {kept}."
+        if self._for_user or self.installed():
+            return f"Removed shepherd-{role}. Its data stays."
+        return (
+            f"Removed shepherd-{role}. Its data stays in {_CONFIG}, /var/lib/shepherd* and "
+            f"{CREDENTIALS}. Root's commands act on root's own data again."
         )
 
     def status(self, role: str) -> dict[str, object]:
@@ -114,8 +126,9 @@ class Manager:
         if self._for_user:
             return bool(home.config.load().providers)
         with tempfile.TemporaryFile() as listing:
-            code = Account.installed().run(["provider", "list", "--json"], stdout=listing)
-            return code == 0 and listing.tell() > len("[]\n")
+            if Account.installed().run(["provider", "list", "--json"], stdout=listing):
+                raise SetupError("The service was not started. Mend that, and install it again.")
+            return listing.tell() > len("[]\n")
 
     def _journal(self, role: str) -> str:
         return f"{self._sudo}journalctl{self._flag} -u shepherd-{role}"
@@ -156,16 +169,24 @@ def _prepare_system(program: str, systemd: int) -> Iterator[str]:
         write_private(key, base64.urlsafe_b64encode(os.urandom(32)))
 
 
-def _hand_over(home: Home) -> str:
-    """Root's commands are about to act on the service's data, and its own would seem lost."""
-    with tempfile.TemporaryFile() as archive, tempfile.TemporaryFile() as unseen:
-        write_backup(home, archive)
-        archive.seek(0)
-        account = Account.installed()
-        if account.run(["restore", "-"], archive, unseen):
-            return f"The data in {home.data} was not copied to the service."
-        account.run(["secret", "rotate"], stdout=unseen)
-    return f"Copied the providers, keys and history from {home.data} to the service."
+def _roots_data(home: Home) -> BinaryIO | None:
+    """A backup of it, if the service has none of its own yet."""
+    has_data = any(Path("/var/lib/shepherd").glob("*.db"))
+    has_config = os.path.lexists(_CONFIG / "config.json") and home.config.path.parent != _CONFIG
+    if has_data or has_config or not home.config.load().providers:
+        return None
+    archive = tempfile.TemporaryFile()  # noqa: SIM115
+    if problems := write_backup(home, archive):
+        raise SetupError(f"Root's data can't be copied to the service. {problems[0]}")
+    archive.seek(0)
+    return archive
+
+
+def _hand_over(archive: BinaryIO, origin: Path) -> str:
+    with tempfile.TemporaryFile() as unseen:
+        if Account.installed().run(["restore", "-"], archive, unseen):
+            return f"The data in {origin} was not copied to the service."
+    return f"Copied the providers, keys and history from {origin} to the service."
 
 
 def _write_public(path: Path, content: bytes, mode: int) -> None:

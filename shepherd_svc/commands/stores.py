@@ -1,7 +1,9 @@
 """The databases, as `doctor`, `backup` and `restore` see them."""
 
+import os
+import shutil
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import apsw
@@ -45,10 +47,18 @@ class Store(Struct, frozen=True):
     def copy_to(self, copy: Path) -> None:
         """Of one moment, while others go on writing."""
         copy.touch(mode=0o600)
-        with explained(self.path), closing(as_it_is(self.path)) as db:
+        source = self.path
+        # SQLite can't read its log there, and nobody can be writing.
+        if os.statvfs(source).f_flag & os.ST_RDONLY:
+            source = copy.with_suffix(".plain")
+            for file in self.path.parent.glob(f"{self.path.name}*"):
+                shutil.copyfile(file, f"{source}{file.name.removeprefix(self.path.name)}")
+        with explained(self.path), closing(as_it_is(source)) as db:
             db.execute("VACUUM INTO ?", (str(copy),))
 
 
 def stores_of(home: Home, memory_database: str) -> dict[str, Store]:
-    moved = {"memory.db": home.memory_file(memory_database)}
+    moved = {}
+    with suppress(SetupError):  # it names no file, as for the C++ Shepherd's PostgreSQL
+        moved["memory.db"] = home.memory_file(memory_database)
     return {name: Store(moved.get(name, home.data / name), FORMATS[name]) for name in FORMATS}

@@ -1,15 +1,17 @@
 """The systemd units, made from the files in systemd/."""
 
+import os
 import re
 import socket
 from importlib.resources import files
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from shepherd_svc.system.addresses import in_url
 from shepherd_svc.system.errors import SetupError
 
 ROLES = ("assistant", "proxy")
+_FOLDERS = ("XDG_CONFIG_HOME", "XDG_DATA_HOME")
 USUAL_PROGRAM = "/usr/local/bin/shepherd"
 _SYSTEM_ONLY = re.compile(
     r"^# From here to \[Install\].*?(?=^\[Install\])", re.DOTALL | re.MULTILINE
@@ -19,9 +21,9 @@ _SYSTEM_ONLY = re.compile(
 class Units(Struct, frozen=True):
     role: str
     program: str
-    host: str
-    port: int
     for_user: bool
+    host: str = "127.0.0.1"
+    port: int = 8000
     tls: bool = False
     # By name, the files that systemd hands over.
     credentials: dict[str, str] = {}
@@ -30,6 +32,12 @@ class Units(Struct, frozen=True):
     def name(self) -> str:
         return f"shepherd-{self.role}"
 
+    def as_in(self, unit: str) -> "Units":
+        found = re.search(r"--host (\S+) --port (\d+)( --tls)?", unit)
+        loaded = re.findall(r"^LoadCredential=(.+?):(.+)$", unit.replace("%%", "%"), re.MULTILINE)
+        address = {"host": found[1], "port": int(found[2]), "tls": bool(found[3])} if found else {}
+        return structs.replace(self, **address, credentials=dict(loaded))
+
     def service(self) -> str:
         text = source(f"{self.name}.service")
         if self.for_user:
@@ -37,6 +45,8 @@ class Units(Struct, frozen=True):
             text = text.replace("network-online.target ", "")
         address = f"--host {self._address()} --port {self.port}" + " --tls" * self.tls
         loads = [f"LoadCredential={_word(f'{k}:{v}', '')}\n" for k, v in self.credentials.items()]
+        moved = [name for name in _FOLDERS if self.for_user and os.environ.get(name)]
+        loads += [f"Environment={_word(f'{name}={os.environ[name]}')}\n" for name in moved]
         for old, new in (
             ("--host 127.0.0.1 --port 8000", address),
             ("reload 8000\n", f"reload {self.port}\n{''.join(loads)}"),

@@ -63,9 +63,8 @@ class SecretStore:
     def rotate(self) -> int:
         """At each step the keys on disk open every entry, so a crash loses nothing."""
         with locked(self.path):
-            entries, is_ours = read_json_object(self.path), self._master_key == self._own_key
-            for name in entries:
-                self._decrypt(name)
+            entries, is_ours = read_json_object(self.path), not self.has_credential
+            self.check()
             if is_ours:
                 write_private(self._own_key, b"\n".join([key := _new_key(), *self.master_keys()]))
             cipher = self._cipher()
@@ -73,7 +72,17 @@ class SecretStore:
             write_json_object(self.path, rotated)
             if is_ours:
                 write_private(self._own_key, key)
+            else:
+                self._own_key.unlink(missing_ok=True)
         return len(entries)
+
+    def check(self) -> None:
+        for name in read_json_object(self.path):
+            self._decrypt(name)
+
+    @property
+    def has_credential(self) -> bool:
+        return self._master_key != self._own_key
 
     def resolve(self, text: str) -> str:
         """For a header."""

@@ -100,5 +100,5 @@ def explained(path: object) -> Iterator[None]:
         raise StoreError(f"Can't write {path}: its disk is full. Make room there.") from None
     except apsw.Error as error:
         raise StoreError(
-            f"Can't use {path}: {error}. Check that its folder can be written, and its disk."
+            f"Can't use {path}: {error}. Check that its folder can be written, and is not full."
         ) from None

@@ -13,6 +13,7 @@ from typing import BinaryIO
 
 from msgspec import Struct
 
+from shepherd_svc.system.children import unwind_on_signals
 from shepherd_svc.system.errors import SetupError
 from shepherd_svc.system.paths import SYSTEM_UNITS
 
@@ -56,6 +57,7 @@ class Account(Struct, frozen=True):
     ) -> int:
         """In a process that has none of root's rights, so that its files can't trick root."""
         user, before = pwd.getpwnam(self.user), signal.signal(signal.SIGINT, lambda *_: None)
+        unwind_on_signals()
         with tempfile.TemporaryDirectory(dir="/run") as folder:
             for name, source in self.credentials.items():
                 if source.is_file():

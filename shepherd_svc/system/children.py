@@ -162,3 +162,9 @@ def kill_session(leader: int) -> None:
             with suppress(ProcessLookupError, PermissionError):
                 os.kill(process, signal.SIGKILL)
         killed |= others
+
+
+def unwind_on_signals() -> None:
+    """So that a command which is told to stop removes its temporary files and its child."""
+    for each in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(each, lambda number, _: sys.exit(128 + number))

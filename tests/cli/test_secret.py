@@ -40,7 +40,7 @@ def test_systemd_credentials_hold_a_key_or_the_master_key(home, mock):
     assert "LoadCredential=key" in home.error("--server", "--port", 0)
     home.ok("secret", "set", "k", "made-up")
     home.ok("secret", "rotate", **unit)
-    (home.data / "master.key").unlink()
+    assert not (home.data / "master.key").exists()
     assert sent_key(home, mock, "${secret:k}", **unit) == "made-up"
 
 

@@ -30,7 +30,8 @@ def test_a_users_own_service(desk):
     stand_in.write_text('#!/bin/sh\necho "$*" >> ~/asked\necho ActiveState=active\n')
     stand_in.chmod(0o755)
     home.env["PATH"] = f"{home.path}:{os.defpath}"
-    assert "is running" in home.ok("service", "install", "--user")
+    home.ok("service", "install", "--user", "--host", "0.0.0.0", "--tls")
+    assert "running on 0.0.0.0, port 8000, with TLS" in home.ok("service", "install", "--user")
     unit = home.path / ".config/systemd/user/shepherd-assistant.service"
     assert ("User=" in unit.read_text(), "default.target" in unit.read_text()) == (False, True)
     assert "--user restart shepherd-assistant.service" in (home.path / "asked").read_text()

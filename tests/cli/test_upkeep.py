@@ -119,3 +119,21 @@ def test_doctor_names_each_fix(desk, mock):
     assert (printed.returncode, [each for each in named if each not in printed.stdout]) == (1, [])
     desk.run("doctor", "--fix")
     assert "kumquat" in desk.ok("memory", "search", "kumquat")
+
+
+def test_a_backup_replaces_only_a_backup_and_saves_what_it_can(home):
+    home.key("ada")
+    assert "is no backup" in home.error("backup", home.data / "keys.db")
+    assert home.ok("backup", "new/") != home.ok("backup", "b") == home.ok("backup", "b")
+    (home.data / "ledger.db").write_bytes(b"x" * 9000)
+    home.config.write_text("{")
+    assert home.run("backup", "b").returncode == 2
+    assert "keys.db" in home.ok("restore", "b")
+
+
+def test_a_restore_elsewhere_leaves_the_originals_memory_alone(desk, tmp_path_factory):
+    desk.ok("config", "memory_database", memory := desk.home.path / "m.db")
+    desk.ok("-e", "Hi")
+    desk.ok("backup", archive := desk.folder / "b")
+    assert str(memory) in Home(tmp_path_factory.mktemp("trial")).error("restore", archive)
+    assert "memory.db" in desk.ok("restore", archive)

@@ -48,10 +48,12 @@ def test_a_read_only_folder_is_named(desk, disk):
     desk.ok("-s", "kept", "-e", "Before")
     desk.home.key("ada")
     mount("-o", "remount,ro", disk)
-    for line in ("--server --port 0", "-e Hi", "apikey add bo", "sched add a @daily Hi", "backup"):
+    for line in ("--server --port 0", "-e Hi", "apikey add bo", "sched add a @daily Hi"):
         words = desk.home.error(*line.split())
         assert str(disk) in words
         assert "can be written" in words
     assert "can't be written" in desk.run("doctor").stdout
+    desk.ok("backup", "b")
+    assert "sessions.db" in desk.ok("restore", "--check", "b")
     mount("-o", "remount,rw", disk)
     assert "Before" in desk.ok("session", "show", "kept")

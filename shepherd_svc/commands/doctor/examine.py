@@ -17,13 +17,14 @@ _CHECKS: tuple[Callable[[Home, Config], Iterable[Finding]], ...] = (
 
 def examine(home: Home, *, fix: bool) -> Iterator[Finding]:
     logging.disable()  # a finding says the same
+    checks = _CHECKS
     try:
         config = home.config.load()
         yield Finding("ok", f"The config is valid: {home.config.where}")
     except (SetupError, OSError) as error:
         yield Finding("fail", str(error))
-        config = home.config.parse({})
-    for check in _CHECKS:
+        config, checks = home.config.parse({}), (files.disk, files.databases, services.sandbox)
+    for check in checks:
         try:
             for finding in check(home, config):
                 if fix and finding.mend:

@@ -54,8 +54,7 @@ def secrets_in_clear(home: Home, config: Config) -> Iterator[Finding]:
             "Once no C++ Shepherd uses it, `shepherd apikey set NAME --notes moved` hashes one."
         )
         yield Finding("warn", f"{keys.path} holds {count} client keys in clear.", advice)
-    for name in home.secrets.changed():
-        home.secrets.expand(f"${{secret:{name}}}")
+    home.secrets.check()
 
 
 def disk(home: Home, _: Config) -> Iterator[Finding]:

@@ -11,6 +11,7 @@ from threading import Event
 from shepherd_svc.auth.owners import Owners
 from shepherd_svc.backends.api import ApiBackend
 from shepherd_svc.backends.attempt import Shared
+from shepherd_svc.backends.endpoints import endpoints_of
 from shepherd_svc.backends.factory import connect
 from shepherd_svc.backends.signatures import SignatureMemory
 from shepherd_svc.chat.errors import ChatError, Fault
@@ -98,15 +99,25 @@ async def _provider(home: Home, provider: Provider, shared: Shared) -> Finding:
             listed = [card.id for card in await backend.models(0)]
     except (SetupError, TimeoutError) as error:
         text = f"{about}: {str(error) or 'It does not answer.'}"
-        return Finding("fail", text, f"shepherd provider {name} show")
+        return Finding("fail", text)
     except ChatError as error:
         if error.fault is Fault.PROVIDER_AUTH:
             advice = f"shepherd provider {name} set api_key"
+            if provider.token_url:
+                advice = "Check its token_url, client_id, client_secret and token_scope."
+            elif not provider.api_key and endpoints_of(provider).azure:
+                advice = (
+                    f'Give the identity the role "Cognitive Services OpenAI User", or: {advice}'
+                )
             return Finding("fail", f"{about} refuses its key or token, or has none.", advice)
         if error.fault is Fault.NOT_FOUND:
             advice = f"If `shepherd -p {name} -e Hi` fails too, check its base_url."
             return Finding("warn", f"{about} answers, but has no list of models.", advice)
-        return Finding("fail", f"{about}: {error.message}", f"shepherd provider {name} show")
+        return Finding(
+            "fail",
+            f"{about}: {error.message}",
+            f"Start it, or: shepherd provider {name} set base_url URL",
+        )
     if provider.model and not any(each.startswith(provider.model) for each in listed):
         text = f"{about} does not list its model, {provider.model}."
         return Finding(
