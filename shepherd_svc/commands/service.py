@@ -88,7 +88,7 @@ class Manager:
         yield f"It is running on {units.host}, port {units.port}, with {how}."
         yield f"Its log: {self._journal(units.role)}"
         for other in set(self.installed()) - {units.role}:
-            yield f"If this was an upgrade: {self._sudo}systemctl{self._flag} restart shepherd-{other}"
+            yield f"After an upgrade: {self._sudo}systemctl{self._flag} restart shepherd-{other}"
         if self._for_user:
             yield "To keep it running after you log out: loginctl enable-linger"
 
