@@ -14,6 +14,7 @@ import trustme
 
 from benchmarks import gateways
 from benchmarks.assistant import assistant
+from benchmarks.engine import engine
 from benchmarks.gateways import running
 from benchmarks.load import WrongReplyError, connect, heads, measure
 from benchmarks.mcp import mcp
@@ -171,7 +172,7 @@ async def commands(_):
     table(["Command", "s"], rows)
 
 
-_OF_THE_GATEWAY = (relay, translation, pairs, sizes, crowd, commands, single)
+_OF_THE_GATEWAY = (relay, translation, pairs, sizes, crowd, commands, single, engine)
 _OF_THE_ASSISTANT = (assistant, recall, million, sessions, mcp)
 SUITES = {each.__name__: each for each in (*_OF_THE_GATEWAY, *_OF_THE_ASSISTANT)}
 

@@ -26,6 +26,7 @@ _MOST_RETRIES = 6
 _FITS_ANYWHERE = 200
 _LEAST_PAGE = 100
 _GONE = "Earlier messages of this conversation no longer fit here."
+_MAY_BE_GONE = "It also finds earlier messages of this conversation that no longer fit."
 _EVICTED = Message("user", [Text(f"[{_GONE}]")])
 _EVICTED_TO_MEMORY = Message("user", [Text(f"[{_GONE} Find them with search_memory.]")])
 _SHORTENED = "The prompt, or an attachment, is too long for the model, which is shown its two ends."
@@ -42,6 +43,16 @@ class Context:
     ) -> None:
         self._model = model
         self._opening = structs.replace(opening, tools=toolbox.declared())
+        # llama.cpp can move what stays in its cache, but not past words that are new. So it has
+        # the note of eviction from the start.
+        self._notes_eviction = model.provider.provider.type != "llamacpp"
+        if not self._notes_eviction and toolbox.memory and "search_memory" in toolbox.tools:
+            self._opening.tools = [
+                structs.replace(each, description=f"{each.description} {_MAY_BE_GONE}")
+                if each.name == "search_memory"
+                else each
+                for each in self._opening.tools
+            ]
         self._toolbox = toolbox
         self._history = history
         self._notify = notify
@@ -106,7 +117,7 @@ class Context:
 
     async def _note_of_eviction(self) -> list[Message]:
         history, memory = self._history, self._toolbox.memory
-        if not history.has_evicted:
+        if not (history.has_evicted and self._notes_eviction):
             return []
         if not (memory and "search_memory" in self._toolbox.tools):
             return [_EVICTED]

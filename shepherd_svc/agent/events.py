@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import DecodeError, Struct, json
 
-from shepherd_svc.chat.events import Reason, ReasoningDelta, TextDelta
+from shepherd_svc.chat.events import Reason, ReasoningDelta, TextDelta, Usage
 from shepherd_svc.chat.messages import Text, ToolCall, ToolResult
 from shepherd_svc.metering.records import Entry
 
@@ -31,6 +31,21 @@ class Spent(Struct):
         self.output += more.output
         self.cost = None if self.cost is None or more.cost is None else self.cost + more.cost
         self.estimated |= more.estimated
+
+
+class Pace(Struct):
+    """Of a turn's streamed replies, in seconds and tokens."""
+
+    to_first_token: float = 0
+    reading: float = 0
+    read: int = 0
+    writing: float = 0
+    written: int = 0
+
+    def add(self, reading: float, writing: float, usage: Usage) -> None:
+        self.to_first_token = self.to_first_token or reading
+        self.reading, self.read = self.reading + reading, self.read + usage.input - usage.cached
+        self.writing, self.written = self.writing + writing, self.written + usage.output - 1
 
 
 class PromptTaken(Struct):
@@ -94,6 +109,7 @@ class TurnEnded(Struct):
     seconds: float
     # The last thing that the model said.
     response: str = ""
+    pace: Pace | None = None
 
 
 Event = (

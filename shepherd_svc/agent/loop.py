@@ -1,6 +1,7 @@
 """The tool loop: ask the model, run its calls, and again, until it answers or a limit is met."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Sequence
 
 from msgspec import Struct, field, json, structs
@@ -11,6 +12,7 @@ from shepherd_svc.agent.events import (
     Emit,
     LimitError,
     Notice,
+    Pace,
     ReplyEnded,
     Spent,
     ToolEnded,
@@ -40,6 +42,7 @@ class Turn(Struct):
     keeps_fragments: Callable[[], bool] = lambda: True
     rounds: int = 0
     spent: Spent = field(default_factory=Spent)
+    pace: Pace = field(default_factory=Pace)
 
 
 class Agent(Struct, frozen=True):
@@ -109,8 +112,11 @@ class Agent(Struct, frozen=True):
 
     async def _reply(self, context: Context, history: History) -> Reply:
         said: list[str] = []
+        began, first_words = time.monotonic(), 0.0
 
         def on_words(delta: TextDelta | ReasoningDelta) -> None:
+            nonlocal first_words
+            first_words = first_words or time.monotonic()
             if type(delta) is TextDelta:
                 said.append(delta.text)
             if not self.via:
@@ -122,6 +128,9 @@ class Agent(Struct, frozen=True):
             if said and self.turn.keeps_fragments():  # the user has seen it
                 await history.add(Message("assistant", [Text("".join(said))]))
             raise
+        if first_words and self.model.stream and not self.via:
+            writing = time.monotonic() - first_words
+            self.turn.pace.add(first_words - began, writing, reply.finish.usage)
         await history.add(Message("assistant", list(map(_storable, reply.parts))))
         if not self.via:
             self.turn.emit(ReplyEnded(reply.finish.reason, self.turn.spent))

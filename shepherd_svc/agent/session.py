@@ -18,6 +18,7 @@ from shepherd_svc.agent.model import Model, name_for
 from shepherd_svc.agent.transcript import spoken
 from shepherd_svc.auth.runtime import OWNER
 from shepherd_svc.backends.factory import Connected
+from shepherd_svc.backends.local.backend import LocalBackend
 from shepherd_svc.backends.routing import Deployment
 from shepherd_svc.chat.errors import ChatError, Fault
 from shepherd_svc.chat.events import Reason
@@ -35,6 +36,7 @@ _ABOUT_TOOLS = (
 # The same prompt would get these again, and so would every prompt after it.
 _FAULTS_OF_THE_PROMPT = (Fault.BAD_REQUEST, Fault.OVERFLOW, Fault.CONTENT_FILTER)
 _FLAGS_OF_A_JOB = {"turn_timeout": "its --timeout", "max_tool_rounds": "its --max-rounds"}
+_NO_TOOLS = "The chat template of {model} ignores tools, so it only chats. See --chat-template."
 _LEFT_UNDONE = "[That turn ended early. I will not go on with it unless I am asked to again.]"
 _ENDED_EARLY = {
     Reason.LENGTH: "The reply was cut off at its token limit.",
@@ -68,6 +70,7 @@ class Session:
         # The turn that is being stopped will be taken up again by the next process.
         self.is_abandoning = False
         self._emit = emit
+        self._checked_engine: LocalBackend | None = None
         self._approver = approver
 
     @property
@@ -99,8 +102,11 @@ class Session:
 
     async def use(self, name: str) -> None:
         """Switches to a provider, an alias, or PROVIDER/MODEL, for good."""
+        earlier = self._local_engine()
         self.model = self.log.model = await self._routable(name)
         await self.log.settle()
+        if earlier and earlier is not self._local_engine():
+            await earlier.unload_if_idle()
 
     def agent(self, ask: Ask) -> Agent:
         setup, job = self.setup, ask.job
@@ -136,6 +142,7 @@ class Session:
         agent, outcome, problem, response = self.agent(ask), Outcome.ANSWERED, "", ""
         try:
             with agent.model.gateway.held():
+                await self._load_engine(agent)
                 response = await self._take_turn(agent, ask)
         except LimitError as error:
             outcome, problem = Outcome.LIMITED, str(error)
@@ -148,7 +155,22 @@ class Session:
         except asyncio.CancelledError:
             outcome = Outcome.STOPPED
         self.spent.add(agent.turn.spent)
-        return TurnEnded(outcome, problem, agent.turn.spent, time.monotonic() - began, response)
+        seconds, turn = time.monotonic() - began, agent.turn
+        return TurnEnded(outcome, problem, turn.spent, seconds, response, turn.pace)
+
+    def _local_engine(self) -> LocalBackend | None:
+        """Not behind an alias, which must be free to fail over."""
+        connected = self.setup.assistant.gateway.router.providers.get(self.model)
+        backend = connected.backend if connected else None
+        return backend if isinstance(backend, LocalBackend) else None
+
+    async def _load_engine(self, agent: Agent) -> None:
+        if engine := self._local_engine():
+            await engine.load(lambda progress: self._emit(Notice(progress)))
+            if agent.toolbox.tools and engine is not self._checked_engine:
+                self._checked_engine = engine
+                if await engine.ignores_tools():
+                    self._emit(Notice(_NO_TOOLS.format(model=engine.name)))
 
     async def _routable(self, name: str) -> str:
         router, left_out = self.setup.assistant.gateway.router, self.setup.left_out

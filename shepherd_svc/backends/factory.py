@@ -11,13 +11,13 @@ from shepherd_svc.backends.backend import Backend
 from shepherd_svc.backends.bearer import by_client_credentials, by_identity
 from shepherd_svc.backends.endpoints import AZURE_HOST, endpoints_of
 from shepherd_svc.backends.link import Link
-from shepherd_svc.backends.local.llamacpp import LlamaCpp, command_of, model_name
+from shepherd_svc.backends.local.backend import LocalBackend, recipes_of
 from shepherd_svc.backends.network import reach
 from shepherd_svc.backends.redact import Redactor
 from shepherd_svc.backends.session_server import SessionServer
 from shepherd_svc.chat.errors import ChatError
 from shepherd_svc.config.limits import Limits
-from shepherd_svc.config.presets import PRESETS
+from shepherd_svc.config.presets import LOCAL_TYPES, PRESETS
 from shepherd_svc.config.providers import SENSITIVE, Provider
 from shepherd_svc.config.secrets import SecretStore
 from shepherd_svc.config.settings import Settings
@@ -50,11 +50,6 @@ def connect(
     provider: Provider, secrets: SecretStore, shared: Shared, running: Connected | None = None
 ) -> Connected:
     """`running` is this provider before a reload. Its loaded model is kept if it still fits."""
-    if provider.type not in PRESETS:
-        raise SetupError(
-            f"This version has no '{provider.type}' backend. Run that server yourself, and reach "
-            "its OpenAI API with type openai and its address."
-        )
     for rates in (provider.pricing, *provider.pricing.models.values()):
         if (rates.prompt_per_million is None) != (rates.completion_per_million is None):
             log.warning(
@@ -63,14 +58,14 @@ def connect(
                 provider.name,
             )
     limits = provider.rate_limits.as_limits()
-    if provider.type == "llamacpp":
+    if provider.type in LOCAL_TYPES:
         engine = running.backend if running else None
-        if isinstance(engine, LlamaCpp) and engine.command == command_of(provider):
+        if isinstance(engine, LocalBackend) and engine.recipes == recipes_of(provider):
             engine.configure(provider, shared)
         else:
-            engine = LlamaCpp(provider, shared)
+            engine = LocalBackend(provider, shared)
         prices = PriceList(provider.pricing, provider.type, "")
-        return Connected(provider, engine, model_name(provider), prices, limits, exclusive=True)
+        return Connected(provider, engine, engine.name, prices, limits, exclusive=True)
 
     endpoints = endpoints_of(provider)
     url = endpoints.url

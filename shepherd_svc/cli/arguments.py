@@ -9,7 +9,17 @@ from shepherd_svc.system.errors import SetupError, nearest, unknown
 
 _NOT_NAMES, _CONTAINERS = ("show", "test", "remove", "import"), ("docker", "podman")
 _WITHOUT_NAMES = ("ctl", "engine", "memory", "service")
-_LISTED_WHEN_BARE = ("alias", "apikey", "mcp", "smcp", "sched", "secret", "session", "tools")
+_LISTED_WHEN_BARE = (
+    "alias",
+    "apikey",
+    "mcp",
+    "model",
+    "smcp",
+    "sched",
+    "secret",
+    "session",
+    "tools",
+)
 
 
 def rewritten(arguments: list[str], root: click.Group) -> list[str]:

@@ -77,6 +77,7 @@ async def _run(
             )
             if isinstance(view, TerminalView):
                 view.shows_reasoning = lambda: partner.shows_reasoning
+                view.shows_speed = "stats" in flags
             conversation = Conversation(partner, view)
             if "prompt" in flags:
                 return await conversation.ask_once(flags["prompt"])

@@ -11,6 +11,7 @@ from shepherd_svc.chat.prompt import Sampling
 from shepherd_svc.cli.common import listed, provider_fields
 from shepherd_svc.commands.home import Home
 from shepherd_svc.commands.providers import find_provider
+from shepherd_svc.config.presets import is_gguf
 from shepherd_svc.config.providers import Provider, from_environment
 from shepherd_svc.config.settings import AssistantSettings, Config, Settings
 from shepherd_svc.config.values import fields_of, read_value
@@ -55,11 +56,7 @@ class Choices:
     def go_on_with(self, earlier: str) -> str | None:
         """The model that a session had, unless the flags name another. Its provider stays."""
         given, (provider, _, _) = self._given, earlier.partition("/")
-        if (
-            not earlier
-            or _NAMING_A_PROVIDER & given.keys()
-            or given.get("model", "").endswith(".gguf")
-        ):
+        if not earlier or _NAMING_A_PROVIDER & given.keys() or is_gguf(given.get("model", "")):
             return None
         if "model" in given or "api_key" in given:
             given["provider"] = provider
@@ -122,8 +119,8 @@ def _providers(saved: list[Provider], given: dict[str, Any]) -> list[Provider]:
         chosen = [find_provider(saved or from_environment(), given["provider"])]
         if "base_url" in fields and "api_key" not in fields and chosen[0].api_key:
             raise SetupError("A saved key goes only to its saved address. Add --api-key.")
-    elif "type" in given or fields.keys() & {"base_url", "api_key"} or model.endswith(".gguf"):
-        local = model.endswith(".gguf") and "base_url" not in fields
+    elif "type" in given or fields.keys() & {"base_url", "api_key"} or is_gguf(model):
+        local = is_gguf(model) and "base_url" not in fields
         kind = fields.get("type", "llamacpp" if local else "openai")
         described = [each for each in from_environment() if each.type == kind]
         usual = described and "base_url" not in fields

@@ -29,7 +29,8 @@ FILE_FLAGS = ("config", "apikey_store", "memory_database", "scheduler", "kv", "i
 TAKES_ANY_VALUE = {"ignore_unknown_options": True}
 
 _TYPES = (
-    "openai, azure, anthropic, gemini, ollama, llamacpp, cli, openai-responses, grok, openrouter"
+    "openai, azure, anthropic, gemini, ollama, llamacpp, tensorrt, cli, openai-responses, grok, "
+    "openrouter"
 )
 FILE = click.Path(path_type=Path)
 # Each has the name of the provider's field that it sets, and is read as that is.
@@ -38,7 +39,9 @@ PROVIDER_OPTIONS = (
     option("--api-base", "--base-url", "base_url", metavar="URL", help="The provider's address."),
     option("--api-key", metavar="KEY", help="Its key; '-' for standard input; or '${VAR}'."),
     option("--api-key-file", type=FILE, metavar="FILE", help="A file that holds it."),
-    option("-m", "--model", metavar="NAME", help="The model that answers, or a .gguf file."),
+    option(
+        "-m", "--model", metavar="NAME", help="The model that answers, a .gguf file, or hf:REPO."
+    ),
     option("--deployment-name", metavar="NAME", help="Azure's deployment."),
     option("--api-version", metavar="DATE", help="Azure's api-version."),
     option("--ca-bundle", "ca_bundle_path", type=FILE, metavar="FILE", help="Also trust this CA."),
@@ -53,6 +56,9 @@ PROVIDER_OPTIONS = (
     option("--freq", "frequency_penalty", metavar="F", help="Likewise: the frequency penalty."),
     option("--model-path", "--model_path", type=FILE, metavar="DIR", help="Where -m looks."),
     option("--gpu-layers", metavar="N", help="llama.cpp: layers on the GPU."),
+    option("--tp", metavar="N", help="Local engines: split each layer over N GPUs."),
+    option("--pp", metavar="N", help="Local engines: spread the layers over N GPUs."),
+    option("--tensor-split", metavar="N,N", help="llama.cpp: each GPU's share."),
     option("--threads", "n_threads", metavar="N", help="llama.cpp: threads."),
     option("--parallel", metavar="N", help="llama.cpp: slots."),
     option("--n_batch", metavar="N", help="llama.cpp: batch size."),

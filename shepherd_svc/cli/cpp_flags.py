@@ -7,7 +7,6 @@ _REPLACEMENTS = {
     "--wait": "the server starts whether or not its provider is up",
     "--models-file": "use --context-size, and the provider's max_output_tokens",
     "--template": "use --chat-template FILE",
-    "--tp --pp": "llama.cpp spreads a model over the GPUs that CUDA_VISIBLE_DEVICES names",
     "-d --debug": "use --log-level debug",
     "--perms": "use --grant, --models and --expires",
     "--raw": "llama.cpp separates the reasoning, and --thinking shows it",

@@ -10,7 +10,7 @@ group = click.Group("engine", help="Programs that run models on this machine.")
 @group.command()
 @click.argument("name")
 def install(name: str) -> None:
-    """Install an engine, for the CPU, into Shepherd's own folder. NAME is llamacpp."""
+    """Install an engine for this machine into Shepherd's own folder. NAME is llamacpp."""
     if name != "llamacpp":
         raise unknown("engine", name, ["llamacpp"])
     from shepherd_svc.backends.local.install import install_llamacpp

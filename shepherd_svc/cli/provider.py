@@ -44,9 +44,10 @@ def list_providers(as_json: bool) -> None:
 def add(name: str, kind: str | None, **flags: Any) -> None:
     """Add a provider. A key that you type is stored encrypted."""
     from shepherd_svc.commands.providers import add_provider, wants_key
+    from shepherd_svc.config.presets import is_gguf
 
     fields = provider_fields(flags)
-    usual = "llamacpp" if fields.get("model", "").endswith(".gguf") else "openai"
+    usual = "llamacpp" if is_gguf(fields.get("model", "")) else "openai"
     if fields.setdefault("type", kind or usual) != (kind or fields["type"]):
         raise SetupError(f"The type is given as both {kind} and {fields['type']}. Give it once.")
     can_ask = session.has_terminal if (session := live()) else sys.stdin.isatty()

@@ -44,7 +44,7 @@ _SESSION = (
     option("--reasoning", metavar="EFFORT", help="off, low, medium or high."),
     option("--thinking", is_flag=True, help="Show the model's reasoning."),
     option("--nostream", is_flag=True, help="Ask for each reply whole."),
-    option("--stats", is_flag=True, help="Print tokens and cost, in a pipe too."),
+    option("--stats", is_flag=True, help="Print tokens, cost and speed, in a pipe too."),
     option("--tui", is_flag=True, help="Use the full screen."),
     option("--no-tui", is_flag=True, help="Don't, whatever the settings say."),
     option("--no-colors", is_flag=True, help="As NO_COLOR does."),

@@ -13,6 +13,7 @@ from shepherd_svc.backends.factory import link_to
 from shepherd_svc.cli.choices import Choices
 from shepherd_svc.cli.wiring import Wiring
 from shepherd_svc.commands.home import Home
+from shepherd_svc.config.presets import LOCAL_TYPES
 from shepherd_svc.config.providers import Provider
 from shepherd_svc.sched.tools import schedule_tools
 from shepherd_svc.system.errors import SetupError
@@ -51,7 +52,7 @@ class Setups:
             self._notify(f"The configuration was not reloaded. {error}")
 
     async def use_tools_of(self, provider: Provider, stack: AsyncExitStack) -> None:
-        if provider.type == "llamacpp":
+        if provider.type in LOCAL_TYPES:
             raise SetupError("--server-tools needs a provider that is a Shepherd server.")
         link = link_to(provider, self._home.secrets, self._wiring.config.settings, as_owner=True)
         stack.push_async_callback(link.close)

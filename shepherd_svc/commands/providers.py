@@ -10,6 +10,7 @@ from shepherd_svc.commands.home import Home
 from shepherd_svc.commands.secrets import forget_secrets, references_in, stored_secret
 from shepherd_svc.config.file import SINGLE_PROVIDER, Document, get, put
 from shepherd_svc.config.limits import Pricing, RateLimits, Rates
+from shepherd_svc.config.presets import LOCAL_TYPES
 from shepherd_svc.config.providers import KEPT_FIELDS, SENSITIVE, Provider
 from shepherd_svc.config.secrets import masked
 from shepherd_svc.config.values import fields_of, plain_key, read_struct, read_value, storable
@@ -50,7 +51,7 @@ def described(provider: Provider) -> dict[str, Any]:
 
 
 def wants_key(kind: str) -> bool:
-    return read_value(Provider, "type", kind) not in ("llamacpp", "ollama", "tensorrt")
+    return read_value(Provider, "type", kind) not in (*LOCAL_TYPES, "ollama")
 
 
 def find_provider(providers: list[Provider], name: str) -> Provider:
@@ -62,7 +63,7 @@ def add_provider(home: Home, name: str, given: dict[str, Any]) -> Provider:
         raise SetupError(f"'{name}' is one of the command's own words. Choose another name.")
     provider = read_struct(Provider, {"name": name, **given}, f"Provider '{name}'")
     entry = {field: storable(getattr(provider, field)) for field in ("name", "type", *given)}
-    if provider.type == "llamacpp" and user_path(provider.model).is_file():
+    if provider.type in LOCAL_TYPES and provider.model and user_path(provider.model).exists():
         entry["model"] = str(user_path(provider.model).absolute())
     with editing_providers(home) as (_, entries):
         if name in map(_name, entries):

@@ -16,9 +16,10 @@ ProviderType = Literal[
     "together",
     "llamacpp",
     "cli",
-    # A C++ Shepherd's config may hold this one, which this version can't serve.
     "tensorrt",
 ]
+# Those whose engine Shepherd runs.
+LOCAL_TYPES = ("llamacpp", "tensorrt")
 
 
 class Preset(Struct, frozen=True):
@@ -40,6 +41,7 @@ PRESETS: dict[ProviderType, Preset] = {
     "openrouter": Preset("openai", "https://openrouter.ai/api/v1", "OPENROUTER_API_KEY", True),
     "together": Preset("openai", "https://api.together.xyz/v1", "TOGETHER_API_KEY"),
     "llamacpp": Preset("openai"),
+    "tensorrt": Preset("openai"),
     "cli": Preset("cli", "http://localhost:8000"),
 }
 
@@ -49,3 +51,7 @@ USUAL_MODELS = {
     "api.anthropic.com": "claude-haiku-4-5",
     "generativelanguage.googleapis.com": "gemini-2.5-flash",
 }
+
+
+def is_gguf(model: str) -> bool:
+    return model.endswith(".gguf") or model.startswith("hf:")

@@ -14,7 +14,7 @@ from shepherd_svc.system.errors import SetupError
 Count = Annotated[int, Meta(ge=0)]
 
 # The C++ Shepherd's fields that this version keeps in the file and does not read.
-KEPT_FIELDS = ("memory", "reasoning", "repeat_penalty", "tp", "pp", "gpu_id")
+KEPT_FIELDS = ("memory", "reasoning", "repeat_penalty", "gpu_id")
 SENSITIVE = re.compile(r"key|auth|token|secret|passw|cookie|credential|^sig$|^code$", re.IGNORECASE)
 HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
@@ -66,6 +66,9 @@ class Provider(Struct, frozen=True, kw_only=True):
     model_path: str = ""
     chat_template: str = ""
     gpu_layers: int = -1
+    tp: Annotated[int, Meta(ge=0, le=1024)] = 0
+    pp: Annotated[int, Meta(ge=0, le=1024)] = 0
+    tensor_split: Annotated[str, Meta(pattern=r"^[\d.,]*$")] = ""
     n_threads: Count = 0
     n_batch: Count = 0
     ubatch: Count = 0

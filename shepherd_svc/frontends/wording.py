@@ -2,7 +2,7 @@
 
 from msgspec import json
 
-from shepherd_svc.agent.events import PromptTaken, Spent, Status, arguments_of
+from shepherd_svc.agent.events import Pace, PromptTaken, Spent, Status, arguments_of
 from shepherd_svc.chat.messages import ToolCall
 
 _LONGEST_VALUE, _LONGEST_CALL, _LONGEST_PROMPT = 160, 400, 2000
@@ -22,6 +22,13 @@ def figures(spent: Spent) -> str:
     cached = f" ({spent.cached:,} cached)" if spent.cached else ""
     cost = f", {dollars(spent.cost)}" if spent.cost else ""
     return f"{about}{spent.input:,} tokens in{cached}, {spent.output:,} out{cost}"
+
+
+def speeds(pace: Pace | None) -> str:
+    if not (pace and pace.reading and pace.writing):
+        return ""
+    rates = f"prompt {pace.read / pace.reading:,.0f}/s, reply {pace.written / pace.writing:,.0f}/s"
+    return f", first token {pace.to_first_token:.2f} s, {rates}"
 
 
 def dollars(billionths: int) -> str:

@@ -11,6 +11,7 @@ from msgspec import Raw, Struct, json
 
 from shepherd_svc.chat.events import Usage
 from shepherd_svc.config.limits import Pricing, Rates
+from shepherd_svc.config.presets import LOCAL_TYPES
 from shepherd_svc.metering.days import DAY, day_of
 
 # Costs are whole billionths of a dollar, so that sums and reservations come out exact.
@@ -121,7 +122,7 @@ class PriceList:
         return self._published(answered_as) or self._published(model) or own
 
     def _published(self, model: str) -> Price | None:
-        if not model or self._kind in ("llamacpp", "ollama"):
+        if not model or self._kind in (*LOCAL_TYPES, "ollama"):
             return None
         model = model.lower().removeprefix("models/")
         vendors = _table().vendors

@@ -6,7 +6,7 @@ import pytest
 from tests.support.upstream import KEY
 
 CPP_FLAGS = """
-    --models-file --tp --pp --raw
+    --models-file --raw
     --anthropic-server --openapi-server --passthrough --openapi-base-url
     --warmup --calibration --wait --chroot --run-as --user --template --debug -d
 """

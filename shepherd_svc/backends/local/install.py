@@ -1,6 +1,7 @@
 """Installs llama.cpp from conda-forge into Shepherd's own folder. Needs the `local` extra."""
 
 import asyncio
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from shepherd_svc.backends.local.llamacpp import installed_engine
 from shepherd_svc.system.errors import SetupError
 
 # The release that the tests run against.
-_LLAMA_CPP = "llama.cpp 9222.* cpu*"
+_LLAMA_CPP = "llama.cpp 9222.*"
 
 
 def require_local_extra() -> None:
@@ -22,10 +23,17 @@ def require_local_extra() -> None:
 def install_llamacpp() -> Path:
     require_local_extra()
     import rattler
+    from rattler.exceptions import SolverError
 
     async def install() -> None:
         machine = rattler.VirtualPackage.detect()
-        records = await rattler.solve(["conda-forge"], [_LLAMA_CPP], virtual_packages=machine)
+        solve = partial(rattler.solve, ["conda-forge"], virtual_packages=machine)
+        has = {each.into_generic().name.normalized for each in machine}
+        build = "cuda" if "__cuda" in has else "mps" if "__osx" in has else "cpu"
+        try:
+            records = await solve([f"{_LLAMA_CPP} {build}*"])
+        except SolverError:  # as for a driver that is too old
+            records = await solve([f"{_LLAMA_CPP} cpu*"])
         await rattler.install(records, installed_engine(), show_progress=True)
 
     try:

@@ -18,7 +18,7 @@ from shepherd_svc.agent.events import (
 )
 from shepherd_svc.chat.events import ReasoningDelta, TextDelta
 from shepherd_svc.frontends.stdio import write
-from shepherd_svc.frontends.wording import call_line, figures, prompt_line
+from shepherd_svc.frontends.wording import call_line, figures, prompt_line, speeds
 from shepherd_svc.system.terminal import printable, printable_lines
 
 if TYPE_CHECKING:
@@ -35,6 +35,7 @@ def is_screen(stream: TextIO) -> bool:
 class TerminalView:
     def __init__(self, *, attended: bool, with_figures: bool, colour: bool) -> None:
         self.shows_reasoning: Callable[[], bool] = bool
+        self.shows_speed = False
         self.on_held: Callable[[], None] = lambda: None
         # For a person it is all one conversation, and nobody takes the reply apart from the rest.
         self.aside = sys.stdout if attended else sys.stderr
@@ -140,7 +141,8 @@ class TerminalView:
         elif event.outcome is Outcome.STOPPED:
             self.note("Stopped.", YELLOW)
         if self._with_figures and event.spent.input:
-            self.note(f"[{figures(event.spent)}, {event.seconds:.1f} s]", DIM)
+            pace = speeds(event.pace) if self.shows_speed else ""
+            self.note(f"[{figures(event.spent)}, {event.seconds:.1f} s{pace}]", DIM)
 
     def _styled(self, text: str, style: int, stream: TextIO) -> str:
         return f"\x1b[{style}m{text}\x1b[0m" if self._colour and is_screen(stream) else text

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -11,8 +12,8 @@ from tests.support.shepherd import until
 STAND_IN = """
 import http.server, json, os, socketserver, sys
 options = dict(zip(sys.argv[1::2], sys.argv[2::2]))
-if b"broken" in open(options["--model"], "rb").read():
-    sys.exit("error loading model: tensor is cut off")
+if said := open(options.get("--model", "tiny.gguf")).read()[4:]:
+    sys.exit(said)
 
 class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
@@ -22,6 +23,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.wfile.write(json.dumps(facts).encode())
     do_POST = do_GET
 
+if "--port" in sys.argv:
+    options = sys.argv[1:]
+    socketserver.TCPServer(("127.0.0.1", int(sys.argv[-1])), Handler).serve_forever()
 socketserver.UnixStreamServer(sys.argv[-1], Handler).serve_forever()
 """
 
@@ -37,7 +41,9 @@ def local(home):
 
 
 def is_gone(pid):
-    return not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    return True
 
 
 def test_the_engine_gets_its_options_and_none_of_our_secrets(local):
@@ -61,7 +67,7 @@ def test_an_engine_that_dies_is_started_again(local):
     until(lambda: server.chat().json().get("pid", first) != first)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs PR_SET_PDEATHSIG")
+@pytest.mark.skipif(sys.platform != "linux", reason="needs F_SETSIG")
 def test_a_killed_shepherd_leaves_no_engine(local):
     server = local.serve("-m", "tiny.gguf")
     engine = server.chat().json()["pid"]
@@ -70,7 +76,12 @@ def test_a_killed_shepherd_leaves_no_engine(local):
 
 
 @pytest.mark.parametrize(
-    ("content", "words"), [(b"<html>", "not a GGUF"), (b"GGUF broken", "cut off")]
+    ("content", "words"),
+    [
+        (b"<html>", "not a GGUF"),
+        (b"GGUF error: odd", "error: odd"),
+        (b"GGUF cudaMalloc failed: out of memory", "--context-size"),
+    ],
 )
 def test_a_bad_model_stops_the_start_with_its_cause(local, content, words):
     (local.path / "tiny.gguf").write_bytes(content)
@@ -87,3 +98,19 @@ def test_a_reload_keeps_the_loaded_model_unless_its_options_change(local):
     local.ok("provider", "tiny", "set", "context_size", "64")
     until(lambda: server.chat().json()["options"].get("--ctx-size") == "64")
     until(lambda: is_gone(first))
+
+
+def test_a_split_over_gpus(local):
+    options = local.serve("-m", "tiny", "--tp", 2).chat().json()["options"]
+    assert (options["--split-mode"], options["--tensor-split"]) == ("row", "1,1")
+
+
+def test_tensorrt_gets_its_sizes_and_no_telemetry(local):
+    flags = ("--backend", "tensorrt", "-m", "org/big", "--tp", 2, "--pp", 4, "--context-size", 99)
+    assert "trtllm-serve is not on PATH" in local.error("--server", "--port", 0, *flags)
+    (local.path / "llama-server").rename(local.path / "trtllm-serve")
+    line = " ".join(local.serve(*flags).chat().json()["options"])
+    assert line.startswith(
+        "org/big --served_model_name big --max_seq_len 99 --tp_size 2 --pp_size 4"
+    )
+    assert "--no-telemetry --host 127.0.0.1" in line

@@ -1,0 +1,69 @@
+"""The real llama-server, bare and behind Shepherd."""
+
+import asyncio
+import json
+import os
+import statistics
+import time
+
+import aiohttp
+import psutil
+
+from benchmarks import gateways
+from benchmarks.tables import table
+from tests.real.parts import ENGINE_PATH, MODEL
+
+_TOKENS, _ROUNDS = 64, 9
+_ASKED = {"model": "m", "messages": [{"role": "user", "content": "Tell a story."}], "stream": True}
+_ASKED |= {"max_tokens": _TOKENS, "ignore_eos": True, "temperature": 0}
+
+
+def _local(gateway, upstream, dialect):
+    gateways.shepherd(gateway, upstream, dialect)
+    local = {
+        "name": "local",
+        "type": "llamacpp",
+        "model": str(MODEL),
+        "n_threads": 1,
+        "parallel": 1,
+    }
+    local["pricing"] = {"prompt_per_million": 1, "completion_per_million": 1}  # for the budgets
+    (gateway.home / "config.json").write_text(json.dumps({"providers": [local]}))
+    gateway.environment = {"PATH": f"{ENGINE_PATH}:{os.defpath}"}
+
+
+async def _timed(session, url):
+    """Milliseconds to the first token, and tokens a second after it."""
+    began = time.monotonic()
+    async with session.post(f"{url}/v1/chat/completions", json=_ASKED) as reply:
+        assert reply.status == 200, await reply.text()
+        times = [time.monotonic() async for line in reply.content if b'"content":"' in line]
+    return (times[0] - began) * 1000, (len(times) - 1) / (times[-1] - times[0])
+
+
+async def engine(bench):
+    """One engine process answers both ways in turn. It shares its core with Shepherd."""
+    if not MODEL.exists():
+        return print("The suite `engine` is left out: run `make test-real` first.\n")
+    async with gateways.running(_local, bench.upstream) as gateway:
+        (child,) = psutil.Process(gateway.pid).children()
+        direct = aiohttp.UnixConnector(child.cmdline()[-1], force_close=True)
+        key = {"Authorization": f"Bearer {gateway.keys[0]}"}
+        async with (
+            aiohttp.ClientSession(connector=direct) as bare,
+            aiohttp.ClientSession(headers=key) as ours,
+        ):
+            ways = {
+                "Bare": (bare, "http://engine"),
+                "Shepherd": (ours, f"http://127.0.0.1:{gateway.port}"),
+            }
+            results = {name: [] for name in ways}
+            for _ in range(_ROUNDS):
+                for name, way in ways.items():
+                    results[name].append(await _timed(*way))
+                    await asyncio.sleep(0.3)
+    rows = [
+        [name, *(f"{statistics.median(column):.1f}" for column in zip(*found, strict=True))]
+        for name, found in results.items()
+    ]
+    return table(["llama-server", "first token ms", "tokens a second"], rows)

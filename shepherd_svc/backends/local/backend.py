@@ -1,0 +1,124 @@
+"""A model on this machine, as a provider. Its engine speaks Chat Completions."""
+
+import logging
+from contextlib import suppress
+from functools import partial
+
+from msgspec import DecodeError, Struct, json
+from yarl import URL
+
+from shepherd_svc.backends.api import ApiBackend
+from shepherd_svc.backends.attempt import Shared
+from shepherd_svc.backends.backend import Call, Sink
+from shepherd_svc.backends.endpoints import Endpoints
+from shepherd_svc.backends.http import Request
+from shepherd_svc.backends.link import Link
+from shepherd_svc.backends.local import llamacpp, tensorrt
+from shepherd_svc.backends.local.runner import Recipe, Report, Runner
+from shepherd_svc.chat.errors import ChatError, Fault, bad_request
+from shepherd_svc.chat.models import ModelCard
+from shepherd_svc.config.providers import Provider
+from shepherd_svc.wire.replies import Progress
+
+log = logging.getLogger(__name__)
+
+_ENDPOINTS = Endpoints(
+    URL("http://localhost"), "/v1/chat/completions", "/v1/embeddings", "/v1/models"
+)
+
+
+class _Properties(Struct):
+    chat_template_caps: dict[str, object] = {}
+
+
+def recipes_of(provider: Provider) -> dict[str, Recipe]:
+    """By operation. Embeddings have an engine of their own, which starts when one is asked for."""
+    if provider.type == "tensorrt":
+        return {"generate": tensorrt.recipe(provider)}
+    return {"generate": llamacpp.recipe(provider), "embed": llamacpp.embedding_recipe(provider)}
+
+
+class LocalBackend:
+    """Loads on first use unless it is started."""
+
+    def __init__(self, provider: Provider, shared: Shared) -> None:
+        self.recipes = recipes_of(provider)
+        self.name = self.recipes["generate"].model
+        fetch = partial(llamacpp.fetch_models, provider) if provider.type == "llamacpp" else None
+        self._runners = {
+            operation: Runner(recipe, shared.settings, fetch)
+            for operation, recipe in self.recipes.items()
+        }
+        self._main = self._runners["generate"]
+        self.configure(provider, shared)
+        self._window: int | None = None
+        self._open_calls = 0
+
+    def configure(self, provider: Provider, shared: Shared) -> None:
+        """Takes the settings that need no new engine."""
+        self._apis = {
+            operation: ApiBackend(
+                provider, _ENDPOINTS, Link(provider.name, each.upstream, _ENDPOINTS, "", {}), shared
+            )
+            for operation, each in self._runners.items()
+        }
+
+    @property
+    def is_ready(self) -> bool:
+        """One that loads on first use counts as ready until it has tried."""
+        return self._main.is_loaded or not self._main.is_wanted
+
+    async def start(self) -> None:
+        await self._main.load(partial(log.info, "%s"))
+
+    async def load(self, report: Report) -> None:
+        await self._main.load(report)
+
+    async def unload_if_idle(self) -> None:
+        for runner in self._runners.values():
+            if not self._open_calls:
+                await runner.unload()
+
+    async def ignores_tools(self) -> bool:
+        """Whether llama-server says that of the chat template."""
+        with suppress(ChatError, DecodeError):
+            body = (await self._main.upstream.request(Request(b"GET", b"/props"))).body
+            abilities = json.decode(body or b"", type=_Properties).chat_template_caps
+            return abilities.get("supports_tools") is False
+        return False
+
+    async def answer(self, call: Call, model: str, sink: Sink, progress: Progress) -> None:
+        operation = "embed" if call.operation == "embed" else "generate"
+        if operation not in self._runners:
+            raise bad_request("This engine makes no embeddings. Choose another provider.")
+        runner, api = self._runners[operation], self._apis[operation]
+        sink.headers = api.header(runner.recipe.model)
+        self._open_calls += 1
+        try:
+            await runner.load()
+            try:
+                await api.answer(call, runner.recipe.model, sink, progress)
+            except ChatError as error:
+                if error.fault is Fault.OUTAGE and (cause := await runner.cause_of_end()):
+                    error.message = cause
+                raise
+        finally:
+            self._open_calls -= 1
+
+    async def models(self, hops: int) -> list[ModelCard]:
+        is_loaded = self._main.is_loaded
+        return await self._apis["generate"].models(hops) if is_loaded else [ModelCard(self.name)]
+
+    def known_window(self, model: str) -> int | None:
+        return self._window
+
+    async def learn_window(self, model: str, hops: int) -> None:
+        """From the engine, whose slots share the configured size."""
+        with suppress(ChatError):
+            await self._main.load()
+            listed = next((card.context_size for card in await self.models(hops)), None)
+            self._window = listed or self._apis["generate"].known_window(model)
+
+    async def close(self) -> None:
+        for runner in self._runners.values():
+            await runner.close()

@@ -1,0 +1,205 @@
+"""Keeps one engine's process running, whichever engine it is."""
+
+import asyncio
+import logging
+import re
+import signal
+import socket
+import tempfile
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from pathlib import Path
+
+import aiohttp
+from msgspec import Struct
+from yarl import URL
+
+from shepherd_svc.backends.http import Request, Upstream
+from shepherd_svc.chat.errors import ChatError, Fault
+from shepherd_svc.config.settings import Settings
+from shepherd_svc.system.children import Child
+from shepherd_svc.system.errors import SetupError, os_problem
+from shepherd_svc.system.terminal import printable
+
+log = logging.getLogger(__name__)
+
+Report = Callable[[str], None]
+
+_POLL_SECONDS, _LOAD_SECONDS = 0.05, 1800
+_FIRST_REPORT_SECONDS, _REPORT_SECONDS = 2, 10
+_CHECK_SECONDS, _FAILED_CHECKS = 20, 3
+_LONGEST_BACKOFF = 60
+_OUT_OF_MEMORY = re.compile(r"out of (device )?memory|(failed|unable) to allocate|bad_alloc", re.I)
+_CUT_OFF = re.compile(r"corrupted or incomplete|failed to read|unexpectedly reached end", re.I)
+
+
+class Recipe(Struct, frozen=True):
+    """While it stays equal, a reload keeps the model loaded."""
+
+    model: str
+    # Less the address, which is added as --host, and as --port unless it takes a socket.
+    command: tuple[str, ...]
+    # What to change when memory runs out.
+    to_save_memory: str
+    takes_socket: bool = True
+
+
+class Runner:
+    def __init__(
+        self,
+        recipe: Recipe,
+        settings: Settings,
+        prepare: Callable[[Report], Awaitable[None]] | None = None,
+    ) -> None:
+        """`prepare` is awaited before each start, and reports its own progress."""
+        self.recipe = recipe
+        self._prepare = prepare
+        self._program = Path(recipe.command[0]).name
+        # The folder's mode, 0700, is what keeps other users off the socket.
+        self._folder = tempfile.TemporaryDirectory(prefix="shepherd-", dir=_short_folder())
+        self._socket = Path(self._folder.name) / "engine.sock"
+        # llama-server drops some kept-alive connections after a stream.
+        if recipe.takes_socket:
+            url, self._address = URL("http://localhost"), ["--host", str(self._socket)]
+            connector: aiohttp.BaseConnector = aiohttp.UnixConnector(
+                str(self._socket), force_close=True, limit=0
+            )
+        else:
+            url, connector = _free_address(), aiohttp.TCPConnector(force_close=True, limit=0)
+            self._address = ["--host", "127.0.0.1", "--port", str(url.port)]
+        self.upstream = Upstream(url, connector, settings)
+        self._task: asyncio.Task[None] | None = None
+        self._child: Child | None = None
+        # Set once a load has ended, well or with the failure below.
+        self._settled = asyncio.Event()
+        self._failure = self._doing = ""
+
+    @property
+    def is_loaded(self) -> bool:
+        return self._settled.is_set() and not self._failure
+
+    @property
+    def is_wanted(self) -> bool:
+        return self._task is not None
+
+    async def load(self, report: Report | None = None) -> None:
+        self._task = self._task or asyncio.create_task(self._supervise())
+        began, wait = time.monotonic(), _FIRST_REPORT_SECONDS
+        while not self._settled.is_set():
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._settled.wait(), wait)
+            if report and not self._settled.is_set():
+                report(f"{self._doing} ({time.monotonic() - began:.0f} s)")
+            wait = _REPORT_SECONDS
+        if self._failure:
+            raise ChatError(Fault.OUTAGE, self._failure, status=503)
+
+    async def cause_of_end(self) -> str:
+        """For a call that broke off. It is empty if the engine is still there."""
+        if not ((child := self._child) and await child.ends_within(0.2)):
+            return ""
+        return f"{self._program} ended, and is being started again. {self._cause(child)}"
+
+    async def unload(self) -> None:
+        task, self._task = self._task, None
+        self._settled.clear()
+        if task:
+            task.cancel()
+            await asyncio.wait([task])
+
+    async def close(self) -> None:
+        await self.unload()
+        await self.upstream.close()
+        self._folder.cleanup()
+
+    async def _supervise(self) -> None:
+        backoff = 0.0
+        while True:
+            began = time.monotonic()
+            self._settled.clear()
+            try:
+                await self._run()
+            except SetupError as error:
+                self._failure = str(error)
+            except TimeoutError:
+                self._failure = f"{self._program} did not load within {_LOAD_SECONDS} s."
+            except OSError as error:
+                self._failure = f"Can't run {self._program}. {os_problem(error)}"
+            if time.monotonic() - began > _LONGEST_BACKOFF and not self._failure:
+                backoff = 0
+            if self._failure:
+                self._settled.set()
+                backoff = max(backoff, 1)
+            await asyncio.sleep(backoff)
+            backoff = min(backoff * 2 or 0.5, _LONGEST_BACKOFF)
+
+    async def _run(self) -> None:
+        if self._prepare:
+            await self._prepare(self._note)
+        self._note(f"Loading {self.recipe.model}")
+        log.info("%s", self._doing)
+        self._socket.unlink(missing_ok=True)
+        child = self._child = await Child.start([*self.recipe.command, *self._address])
+        try:
+            async with asyncio.timeout(_LOAD_SECONDS):
+                while child.exit_code is None and not await self._is_healthy():
+                    await child.ends_within(_POLL_SECONDS)
+            if child.exit_code is not None:
+                await child.ends_within(1)
+                cause = self._cause(child)
+                raise SetupError(f"{self._program} could not load {self.recipe.model}. {cause}")
+            self._failure = ""
+            self._settled.set()
+            await self._until_unwell(child)
+            self._settled.clear()
+            log.error("Starting %s again. %s", self._program, self._cause(child))
+        finally:
+            await child.stop()
+
+    async def _until_unwell(self, child: Child) -> None:
+        async def check() -> None:
+            failed = 0
+            while failed < _FAILED_CHECKS:
+                await asyncio.sleep(_CHECK_SECONDS)
+                failed = 0 if await self._is_healthy() else failed + 1
+
+        watchers = [asyncio.ensure_future(each) for each in (check(), child.wait())]
+        try:
+            await asyncio.wait(watchers, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for each in watchers:
+                each.cancel()
+
+    async def _is_healthy(self) -> bool:
+        with suppress(ChatError, TimeoutError):
+            async with asyncio.timeout(_CHECK_SECONDS):
+                return (await self.upstream.request(Request(b"GET", b"/health"))).status == 200
+        return False
+
+    def _note(self, doing: str) -> None:
+        self._doing = doing
+
+    def _cause(self, child: Child) -> str:
+        lines, advice = child.last_lines(), self.recipe.to_save_memory
+        if child.exit_code is None:
+            return "It had stopped answering."
+        if child.exit_code == -signal.SIGKILL:
+            return f"It was killed. If that was for lack of memory: {advice}."
+        if any(map(_OUT_OF_MEMORY.search, lines)):
+            return f"It ran out of memory: {advice}."
+        if any(map(_CUT_OFF.search, lines)):
+            return "The model's file is cut off or damaged. Download it again."
+        blamed = [line for line in lines if "error" in line.lower() or "failed" in line.lower()]
+        said = (blamed or lines[-1:] or [f"It ended with status {child.exit_code}."])[0]
+        return printable(said.strip()[:300])
+
+
+def _short_folder() -> str:
+    """A socket's whole path must fit in about 100 bytes."""
+    return tempfile.gettempdir() if len(tempfile.gettempdir()) < 60 else "/tmp"
+
+
+def _free_address() -> URL:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return URL(f"http://127.0.0.1:{probe.getsockname()[1]}")

@@ -1,0 +1,36 @@
+"""`shepherd model`: the files in the models folder."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+from shepherd_svc.backends.local.hub import Wanted, models_dir
+from shepherd_svc.system.errors import unknown
+
+
+def rows() -> list[dict[str, Any]]:
+    return [
+        {"name": name, "mb": round(path.stat().st_size / 1e6), "whole": path.suffix == ".gguf"}
+        for name, path in _present().items()
+    ]
+
+
+def remove(name: str) -> None:
+    wanted, present = Wanted.named(name), _present()
+    name = str(wanted) if wanted else name.removesuffix(".gguf")
+    if name not in present:
+        raise unknown("model", name, present, otherwise="`shepherd model list` lists them.")
+    if wanted:
+        shutil.rmtree(wanted.folder)
+    else:
+        present[name].unlink()
+
+
+def _present() -> dict[str, Path]:
+    """By the name that -m takes."""
+    folder = models_dir()
+    found = {path.stem: path for path in sorted(folder.glob("*.gguf")) if path.is_file()}
+    for path in (*sorted(folder.glob("hf/*/*/*/download")), *folder.glob("hf/*/*/*/model.gguf")):
+        owner, repository, quant = path.parts[-4:-1]
+        found[str(Wanted(owner, repository, "" if quant == "default" else quant))] = path
+    return found

@@ -1,0 +1,44 @@
+import hashlib
+
+import pytest
+
+CONTENT = b"GGUF" + bytes(range(256)) * 4000
+NAMES = ("m-Q8_0.gguf", "m-IQ4_K_M.gguf", "m-Q4_K_M.gguf", "mmproj-Q4_K_M.gguf", "README.md")
+
+
+@pytest.fixture
+def hub(home, mock):
+    def answer(seen):
+        if "/tree/" in seen.path:
+            listed = {"size": len(CONTENT), "lfs": {"oid": hashlib.sha256(CONTENT).hexdigest()}}
+            return seen.send(200, [{"path": name, **listed} for name in NAMES])
+        return seen.send(206, CONTENT[int(seen.headers["Range"][6:-1]) :])
+
+    mock.always(answer)
+    home.env["HF_ENDPOINT"] = mock.url
+    return answer
+
+
+def test_a_download_goes_on_where_it_broke_off(home, mock, hub):
+    def break_off(seen):
+        seen.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Length: 999999\r\n\r\n" + CONTENT[:5000])
+        seen.close_connection = True
+
+    mock.once(hub, break_off)
+    assert "goes on from there" in home.error("model", "pull", "hf:o/r")
+    assert home.json("model")[0]["whole"] is False
+    home.ok("model", "pull", "o/r")
+    assert mock.last.path == "/o/r/resolve/main/m-Q4_K_M.gguf"
+    assert home.json("model", "list") == [{"name": "hf:o/r", "mb": 1, "whole": True}]
+    home.ok("model", "remove", "hf:o/r")
+    assert home.json("model") == []
+
+
+def test_each_failure_is_named(home, mock, hub):
+    assert "It has: Q8_0, IQ4_K_M, Q4_K_M" in home.error("model", "pull", "hf:o/r:q2")
+    assert "must have the form" in home.error("model", "pull", "hf:../r")
+    mock.once(lambda seen: seen.send(401, {}))
+    assert "HF_TOKEN" in home.error("model", "pull", "hf:o/r")
+    mock.once(hub, lambda seen: seen.send(200, CONTENT[::-1]))
+    assert "checksum" in home.error("model", "pull", "hf:o/r:q8_0")
+    assert home.json("model") == []

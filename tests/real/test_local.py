@@ -1,0 +1,66 @@
+"""The real llama-server, under a session."""
+
+import json
+import os
+import re
+
+import psutil
+import pytest
+
+from tests.real.parts import ENGINE_PATH, MODEL
+from tests.support.shepherd import until
+
+pytestmark = pytest.mark.real
+
+FLAGS = ("--threads", 1, "--parallel", 1, "--context-size", 1024, "--temperature", 0)
+
+
+@pytest.fixture(autouse=True)
+def engine_on_path(desk):
+    desk.home.env["PATH"] = f"{ENGINE_PATH}:{os.environ['PATH']}"
+
+
+def test_a_killed_engine_fails_its_turn_and_a_switch_stops_it(desk):
+    chat = desk.chat("-m", MODEL, *FLAGS, "--max-tokens", 200)
+    chat.send("Tell a very long story about a dragon.")
+    assert "ignores tools" in chat.until("text")[0]["content"]
+    psutil.Process(chat.process.pid).children()[0].kill()
+    assert "llama-server ended" in chat.until("done")[-2]["message"]
+    assert chat.say("What is the capital of France?")[-1]["outcome"] == "answered"
+    chat.command("/provider use main")
+    until(lambda: not psutil.Process(chat.process.pid).children())
+
+
+def test_what_stays_after_an_eviction_is_not_read_again(desk):
+    lines = [f"Note {n}: " + " ".join(str(n * 37 + k) for k in range(14)) for n in range(24)]
+    flags = ("-m", MODEL, *FLAGS, "--max-tokens", 8, "--stats", "--nomemory")
+    printed = desk.run(*flags, stdin="\n".join(lines)).stderr
+    found = re.findall(r"\[([\d,]+) tokens in(?: \(([\d,]+) cached)?", printed)
+    sizes, cached = zip(
+        *([int(n.replace(",", "") or 0) for n in each] for each in found), strict=True
+    )
+    evictions = [n for n in range(1, len(sizes)) if sizes[n] < sizes[n - 1]]
+    new = max(sizes[n] - sizes[n - 1] for n in range(1, len(sizes)))
+    print([(sizes[n], cached[n], new) for n in evictions])
+    assert len(evictions) >= 2
+    assert all(sizes[n] - cached[n] - new <= (sizes[n] - new) / 10 for n in evictions)
+    assert re.search(r"first token [\d.]+ s, prompt [\d,]+/s, reply [\d,]+/s", printed)
+
+
+def test_embeddings_and_a_draft_model_on_a_downloaded_one(desk, other_mock):
+    content = MODEL.read_bytes()
+    other_mock.once(
+        lambda seen: seen.send(200, [{"path": "smol.gguf", "size": len(content)}]),
+        lambda seen: seen.send(200, content),
+    )
+    flags = ("-m", "hf:o/smol", *FLAGS, "--model-draft", MODEL, "--draft-max", 4)
+    server = desk.home.serve(*flags, HF_ENDPOINT=other_mock.url)
+    assert server.chat(max_tokens=20).json()["timings"]["draft_n"] > 0
+    answer = server.post("/v1/embeddings", {"model": "m", "input": ["A cat", "A dog"]})
+    assert [len(each["embedding"]) for each in json.loads(answer.text)["data"]] == [576, 576]
+
+
+@pytest.mark.parametrize("size", [3000, 50_000_000])
+def test_a_file_that_is_cut_off_is_named(desk, size):
+    (desk.folder / "m.gguf").write_bytes(MODEL.read_bytes()[:size])
+    assert "cut off" in desk.run("-m", "m.gguf", "-e", "Hi").stderr
