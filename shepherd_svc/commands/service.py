@@ -157,6 +157,7 @@ def _prepare_system(program: str, systemd: int) -> Iterator[str]:
     _run(["systemd-sysusers", str(_SYSUSERS)], "Make a system user named shepherd by hand.")
     user = pwd.getpwnam("shepherd")
     for name in (_CONFIG, "/var/lib/shepherd", "/var/cache/shepherd", user.pw_dir):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)  # not private: others pass through it
         folder = private_dir(Path(name))
         # What the C++ Shepherd or root has left there. No link is followed.
         if folder.stat().st_uid != user.pw_uid:

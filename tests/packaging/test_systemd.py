@@ -60,6 +60,7 @@ def test_an_operators_first_day(tmp_path):
     root = tmp_path / "root"
     for folder in ("usr/bin", "usr/lib", "usr/lib64", "var/tmp", "proc", "sys", "run"):
         (root / folder).mkdir(parents=True)
+    (root / "var/tmp").chmod(0o1777)
     for folder in ("bin", "lib", "lib64"):
         (root / folder).symlink_to(f"usr/{folder}")
     own = [Path("/usr/lib/systemd", name) for name in OF_SYSTEMD.split()]
