@@ -98,7 +98,8 @@ class _Connection(ResponseHandler):
         if self.transport is None or self.transport.is_closing():
             self.connection_lost(None)
         else:
-            self.transport.writelines((head, request.body))
+            # With an empty piece, the asyncio of Python 3.12 and later spins for ever.
+            self.transport.writelines((head, request.body) if request.body else (head,))
             request.times_sent += 1
         return result
 

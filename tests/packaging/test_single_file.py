@@ -11,7 +11,7 @@ import pytest
 from tests.packaging.roots import DIST, bare_root
 from tests.support import mcp_server
 from tests.support.screen import Screen
-from tests.support.shepherd import Server, provider
+from tests.support.shepherd import Server, provider, until
 
 pytestmark = pytest.mark.dist
 
@@ -82,3 +82,17 @@ def test_a_damaged_copy_says_so(single, harm):
     done = subprocess.run([copy, "--version"], env=single.home.env, capture_output=True, text=True)
     assert (done.returncode, "cut off or damaged" in done.stderr) == (1, True)
     assert not list(single.home.path.glob(".cache/shepherd/runtime/*"))
+
+
+def test_an_attached_tui_is_idle_and_ends_with_its_terminal(single):
+    def clients():
+        found = psutil.process_iter(["cmdline", "name"])
+        ours = [each for each in found if server.url in (each.info["cmdline"] or ())]
+        return [each for each in ours if each.info["name"] == "shepherd"]
+
+    server = single.host()
+    with Screen(single.home, single.folder, "--tui", *server.flags) as screen:
+        screen.wait_for("Ctrl-D leaves")
+        (client,) = clients()
+        until(lambda: client.status() == psutil.STATUS_SLEEPING)
+    until(lambda: not clients(), 20)
