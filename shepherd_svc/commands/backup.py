@@ -1,6 +1,5 @@
 """`shepherd backup` and `restore`. An archive is a .tar.gz whose first file lists the others."""
 
-import hashlib
 import io
 import os
 import re
@@ -22,7 +21,7 @@ from shepherd_svc.commands.home import Home
 from shepherd_svc.commands.stores import FORMATS, Store, stores_of
 from shepherd_svc.config.file import Document, get
 from shepherd_svc.system.errors import SetupError
-from shepherd_svc.system.files import locked, private_dir, read_json_object, replacing
+from shepherd_svc.system.files import locked, private_dir, read_json_object, replacing, sha256_of
 
 _FORMAT, _MANIFEST = 1, "manifest.json"
 _LONGEST_MANIFEST = 1 << 20
@@ -108,7 +107,7 @@ def _scratch() -> tempfile.TemporaryDirectory[str]:
 def _pack(folder: Path, names: list[str], output: BinaryIO) -> None:
     if not names:
         raise SetupError("There is nothing to back up.")
-    manifest = _Manifest(_FORMAT, __version__, {name: _hash(folder / name) for name in names})
+    manifest = _Manifest(_FORMAT, __version__, {name: sha256_of(folder / name) for name in names})
     (folder / _MANIFEST).write_bytes(json.encode(manifest))
     with tarfile.open(fileobj=output, mode="w:gz", compresslevel=1) as archive:
         for name in (_MANIFEST, *names):
@@ -157,7 +156,7 @@ def _unpack(home: Home, source: BinaryIO, folder: Path) -> list[str]:
         raise SetupError("That is no Shepherd backup, or it is cut off. Nothing was changed.")
     unpacked = {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
     for name, digest in manifest.files.items():
-        if name not in unpacked or _hash(folder / name) != digest:
+        if name not in unpacked or sha256_of(folder / name) != digest:
             raise SetupError(f"The archive's {name} is damaged. Nothing was changed. Use another.")
     for name in unpacked - manifest.files.keys():
         (folder / name).unlink()
@@ -195,8 +194,3 @@ def _replace(places: dict[str, Path], new: Path, data: Path) -> Path | None:
         return aside
     aside.rmdir()
     return None
-
-
-def _hash(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

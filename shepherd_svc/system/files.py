@@ -115,3 +115,10 @@ def fingerprint(path: Path) -> tuple[int, ...]:
 def is_settled(fingerprints: Iterable[tuple[int, ...]]) -> bool:
     """File times are coarse. A file that has only just changed may do so again without showing."""
     return all(time.time_ns() - each[0] > _UNSETTLED_NS for each in fingerprints if each)
+
+
+def sha256_of(path: Path) -> str:
+    import hashlib  # not at every command's start
+
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,7 +1,6 @@
 """GGUF models from Hugging Face, named hf:OWNER/REPO[:QUANT]."""
 
 import asyncio
-import hashlib
 import os
 import re
 from collections.abc import Sequence
@@ -16,7 +15,7 @@ from shepherd_svc.backends.local.runner import Report
 from shepherd_svc.backends.network import proxy_for
 from shepherd_svc.system.claims import Claim
 from shepherd_svc.system.errors import SetupError
-from shepherd_svc.system.files import private_dir
+from shepherd_svc.system.files import private_dir, sha256_of
 from shepherd_svc.system.paths import data_dir
 
 _NAME = re.compile(r"hf:(\w[\w.-]*)/(\w[\w.-]*)(?::(\w[\w.-]*))?", re.ASCII)
@@ -132,12 +131,7 @@ async def _download(
                     if have > file.size:
                         break
     report(f"Checking {wanted}")
-    if have != file.size or (file.lfs and await asyncio.to_thread(_hash, part) != file.lfs.oid):
+    if have != file.size or (file.lfs and await asyncio.to_thread(sha256_of, part) != file.lfs.oid):
         part.unlink()
         raise SetupError(f"{wanted} did not match its checksum, and was removed. Try again.")
     part.replace(wanted.file)
-
-
-def _hash(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
