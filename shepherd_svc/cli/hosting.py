@@ -12,7 +12,6 @@ from shepherd_svc.agent.room import Room
 from shepherd_svc.agent.session import Session
 from shepherd_svc.auth.keyring import Keyring
 from shepherd_svc.auth.keys import ClientKey
-from shepherd_svc.auth.runtime import ANYONE
 from shepherd_svc.cli.choices import Choices
 from shepherd_svc.cli.scheduling import stage_for
 from shepherd_svc.cli.setups import Setups
@@ -90,7 +89,7 @@ class Hosting:
     def _open_sessions(self) -> Sessions:
         """A second server on one data folder gets a session of its own, and keeps it."""
         host = Host(
-            self._open_session, self._find_key, partial(remember, self._home), self._command
+            self._open_session, self._keyring.with_id, partial(remember, self._home), self._command
         )
         if chosen := self._choices.flag("session"):
             return Sessions(host, chosen)
@@ -112,13 +111,6 @@ class Hosting:
         if self._choices.names_a_provider:
             session.model = self.setups.first_provider.name
         return session
-
-    def _find_key(self, key_id: str) -> ClientKey | None:
-        return (
-            ANYONE
-            if key_id == ANYONE.id and self._choices.keyless
-            else self._keyring.with_id(key_id)
-        )
 
     async def _command(self, room: Room, line: str, key: ClientKey) -> str | None:
         return await Live(room, self._choices, client=key).run(line)

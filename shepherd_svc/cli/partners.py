@@ -29,6 +29,7 @@ from shepherd_svc.commands.tools import remember
 from shepherd_svc.frontends.conversation import Partner, Seat
 from shepherd_svc.sched.scheduler import Begin, Scheduler
 from shepherd_svc.system.errors import SetupError, nearest
+from shepherd_svc.system.threads import end_task
 from shepherd_svc.tools.access import Answer, Need
 from shepherd_svc.tools.toolbox import matches
 
@@ -155,7 +156,9 @@ async def _local(
         scheduler = Scheduler(
             setups.schedules, stage_for(home, setups, session, partner.submit_job, notify)
         )
-        stack.push_async_callback(_end, asyncio.create_task(scheduler.follow(_DEFERENCE_SECONDS)))
+        stack.push_async_callback(
+            end_task, asyncio.create_task(scheduler.follow(_DEFERENCE_SECONDS))
+        )
     return partner
 
 
@@ -224,11 +227,6 @@ async def _approve(home: Home, seat: Seat, need: Need, call: str) -> Answer:
         except (SetupError, OSError) as error:
             seat.show(Notice(f"Allowed for this turn only. {error}"))
     return answer
-
-
-async def _end(task: asyncio.Task[None]) -> None:
-    task.cancel()
-    await asyncio.wait([task])
 
 
 async def _open_log(home: Home, choices: Choices, notify: Callable[[str], None]) -> SessionLog:

@@ -25,6 +25,7 @@ from shepherd_svc.system.errors import SetupError
 from shepherd_svc.system.listen import allow_many_connections, bind
 from shepherd_svc.system.paths import runtime_dir
 from shepherd_svc.system.terminal import printable
+from shepherd_svc.system.threads import end_task
 
 if TYPE_CHECKING:
     from shepherd_svc.frontends.api_server.tools import ServerTools
@@ -74,7 +75,7 @@ async def _run(
     address, port = listener.getsockname()[:2]
     certificate_file = str(certificate.path) if certificate else ""
     running = RunningServer.new(address, port, certificate_file, choices.has("cliserver"))
-    keyring, stop = Keyring(running.keys()), _Stop()
+    keyring, stop = Keyring([*running.keys(), *([ANYONE] if choices.keyless else [])]), _Stop()
     guard = Guard(keyring, loopback=is_loopback(address), keyless=choices.keyless)
     has_api = choices.has("server") or not choices.has("cliserver")
     wiring = Wiring(
@@ -104,7 +105,7 @@ async def _run(
         jobs = [keyring.follow, wiring.follow_spending, wiring.follow_config, wiring.follow_vaults]
         jobs += [certificate.follow] if certificate else []
         for job in [*jobs, _feed_watchdog] if systemd.watchdog_seconds() else jobs:
-            stack.push_async_callback(_end, _chore(asyncio.create_task(job())))
+            stack.push_async_callback(end_task, _chore(asyncio.create_task(job())))
         for task in hosting.chores if hosting else ():
             _chore(task)
         banner = Banner(running, header_file, wiring.gateway.router if has_api else None)
@@ -133,11 +134,6 @@ async def _feed_watchdog() -> None:
 def _chore(task: asyncio.Task[None]) -> asyncio.Task[None]:
     task.add_done_callback(_report_end)
     return task
-
-
-async def _end(chore: asyncio.Task[None]) -> None:
-    chore.cancel()
-    await asyncio.wait([chore])
 
 
 def _tools(wiring: Wiring) -> "ServerTools | None":

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 from shepherd_svc.auth.keyring import Keyring
 from shepherd_svc.auth.keys import ClientKey
 from shepherd_svc.auth.owners import Owners
-from shepherd_svc.auth.runtime import ANYONE
 from shepherd_svc.backends.attempt import Shared
 from shepherd_svc.backends.factory import Connected, connect
 from shepherd_svc.backends.gateway import Gateway
@@ -146,7 +145,7 @@ class Wiring:
 
     async def find_key(self, key_id: str) -> ClientKey | None:
         await self._keyring.refresh()
-        return ANYONE if key_id == ANYONE.id else self._keyring.with_id(key_id)
+        return self._keyring.with_id(key_id)
 
     def status(self, key: ClientKey) -> dict[str, Any]:
         vaults = self._home.vaults

@@ -1,10 +1,10 @@
-"""Blocking work that may take long, run so that it can be stopped."""
+"""Work that may take long, run so that it can be stopped."""
 
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from threading import Event
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -22,3 +22,8 @@ async def in_thread(job: Callable[[Event], T]) -> T:
         stop.set()
         await asyncio.gather(running, return_exceptions=True)
         raise
+
+
+async def end_task(task: asyncio.Task[Any]) -> None:
+    task.cancel()
+    await asyncio.wait([task])

@@ -276,3 +276,11 @@ def test_a_run_that_could_not_start_does_not_fire_later(desk):
     desk.home.configure(providers=[])
     assert "no provider" in desk.home.error("sched", "run", "job")
     assert outcomes(desk) == []
+
+
+def test_a_schedule_made_without_a_key_stops_once_keys_are_wanted(desk):
+    keyless = desk.host("--auth-mode", "none")
+    keyless.http.post("/command", json={"line": "/sched add open '0 0 1 1 *' Hi"})
+    keyless.stop()
+    desk.host()
+    assert "may no longer use" in desk.run("sched", "run", "open").stderr
