@@ -29,8 +29,8 @@ FILE_FLAGS = ("config", "apikey_store", "memory_database", "scheduler", "kv", "i
 TAKES_ANY_VALUE = {"ignore_unknown_options": True}
 
 _TYPES = (
-    "openai, azure, anthropic, gemini, ollama, llamacpp, tensorrt, cli, openai-responses, grok, "
-    "openrouter"
+    "openai, azure, anthropic, gemini, ollama, llamacpp, exllamav2, tensorrt, cli, "
+    "openai-responses, grok, openrouter"
 )
 FILE = click.Path(path_type=Path)
 # Each has the name of the provider's field that it sets, and is read as that is.
@@ -60,14 +60,14 @@ PROVIDER_OPTIONS = (
     option("--pp", metavar="N", help="Local engines: spread the layers over N GPUs."),
     option("--tensor-split", metavar="N,N", help="llama.cpp: each GPU's share."),
     option("--threads", "n_threads", metavar="N", help="llama.cpp: threads."),
-    option("--parallel", metavar="N", help="llama.cpp: slots."),
+    option("--parallel", metavar="N", help="Local engines: replies at once."),
     option("--n_batch", metavar="N", help="llama.cpp: batch size."),
     option("--ubatch", metavar="N", help="llama.cpp: micro-batch size."),
-    option("--cache-type", metavar="TYPE", help="llama.cpp: f16, f32, q8_0 or q4_0."),
+    option("--cache-type", metavar="TYPE", help="Local engines: f16, f32, q8_0 or q4_0."),
     option("--flash-attn", is_flag=True, help="llama.cpp: flash attention."),
     option("--model-draft", metavar="FILE", help="llama.cpp: a draft model."),
     option("--draft-max", metavar="N", help="llama.cpp: tokens to draft."),
-    option("--chat-template", type=FILE, metavar="FILE", help="llama.cpp: a Jinja template."),
+    option("--chat-template", type=FILE, metavar="FILE", help="Replaces a local model's own."),
 )
 
 

@@ -17,9 +17,10 @@ ProviderType = Literal[
     "llamacpp",
     "cli",
     "tensorrt",
+    "exllamav2",
 ]
 # Those whose engine Shepherd runs.
-LOCAL_TYPES = ("llamacpp", "tensorrt")
+LOCAL_TYPES = ("llamacpp", "tensorrt", "exllamav2")
 
 
 class Preset(Struct, frozen=True):
@@ -42,6 +43,7 @@ PRESETS: dict[ProviderType, Preset] = {
     "together": Preset("openai", "https://api.together.xyz/v1", "TOGETHER_API_KEY"),
     "llamacpp": Preset("openai"),
     "tensorrt": Preset("openai"),
+    "exllamav2": Preset("openai"),
     "cli": Preset("cli", "http://localhost:8000"),
 }
 

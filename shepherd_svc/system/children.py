@@ -55,8 +55,10 @@ class Child:
         command: Sequence[str],
         talking: Talking | None = None,
         before_exec: Callable[[], object] | None = None,
+        inherits: Sequence[str] = (),
     ) -> "Child":
-        inherited = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+        names = (*_INHERITED, *inherits)
+        inherited = {name: os.environ[name] for name in names if name in os.environ}
         with ExitStack() as held:
             for end in (lifeline := os.pipe()):
                 held.callback(os.close, end)

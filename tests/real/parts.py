@@ -3,6 +3,7 @@
 import asyncio
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shepherd-tests"
@@ -10,10 +11,13 @@ ENGINE_PATH = CACHE / "shepherd/engines/llamacpp/bin"
 MODEL = CACHE / "shepherd/models/SmolLM2-135M-Instruct.gguf"
 OLLAMA = CACHE / "ollama/bin/ollama"
 AGENTS = CACHE / "agents/node_modules/.bin"
+EXLLAMA = CACHE / "exllama/exllamav2"
 _AGENT_PACKAGES = {
     "claude": "@anthropic-ai/claude-code@2.1.358",
     "codex": "@openai/codex@0.177.4",
     "gemini": "@google/gemini-cli@0.72.0",
+    "opencode": "opencode-ai@1.19.5",
+    "copilot": "@github/copilot@1.0.102",
     "mcp-server-everything": "@modelcontextprotocol/server-everything@2026.8.31",
     "mcp-server-filesystem": "@modelcontextprotocol/server-filesystem@2026.8.31",
 }
@@ -35,6 +39,9 @@ def fetch():
     starter_provider()
     if not OLLAMA.exists():
         asyncio.run(install_ollama())
+    if not EXLLAMA.exists():
+        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
+        subprocess.run([*pip, "--target", EXLLAMA.parent, "exllamav2==0.3.2"], check=True)
     if not all((AGENTS / name).exists() for name in _AGENT_PACKAGES):
         install = ["npm", "install", "--no-audit", "--no-fund", "--prefix", AGENTS.parents[1]]
         subprocess.run([*install, *_AGENT_PACKAGES.values()], check=True)

@@ -60,6 +60,13 @@ def test_embeddings_and_a_draft_model_on_a_downloaded_one(desk, other_mock):
     assert [len(each["embedding"]) for each in json.loads(answer.text)["data"]] == [576, 576]
 
 
+def test_a_json_schema_holds_the_reply(desk):
+    city = {"type": "object", "properties": {"city": {"enum": ["Paris"]}}, "required": ["city"]}
+    wanted = {"type": "json_schema", "json_schema": {"name": "place", "schema": city}}
+    reply = desk.home.serve("-m", MODEL, *FLAGS).chat(response_format=wanted, max_tokens=40).json()
+    assert json.loads(reply["choices"][0]["message"]["content"]) == {"city": "Paris"}
+
+
 @pytest.mark.parametrize("size", [3000, 50_000_000])
 def test_a_file_that_is_cut_off_is_named(desk, size):
     (desk.folder / "m.gguf").write_bytes(MODEL.read_bytes()[:size])

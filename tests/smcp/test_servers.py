@@ -4,7 +4,6 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -13,16 +12,10 @@ import pytest
 from tests.support import mcp_server, sdk_server
 from tests.support.assistant import calling
 from tests.support.replies import Answer
-from tests.support.shepherd import free_port, until
+from tests.support.shepherd import free_port, is_gone, until
 
 ODD = (sys.executable, mcp_server.__file__)
 PASSWORD = 'hun"ter2é'
-
-
-def is_gone(pid):
-    with suppress(psutil.NoSuchProcess):
-        return psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE
-    return True
 
 
 def offered(mock):

@@ -9,9 +9,11 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import httpx2 as httpx
+import psutil
 
 from tests.support.upstream import KEY
 
@@ -162,6 +164,12 @@ def until(condition, seconds=10):
         assert time.monotonic() < deadline, "it did not happen"
         time.sleep(0.01)
     return result
+
+
+def is_gone(pid):
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE
+    return True
 
 
 def read_all(connection):

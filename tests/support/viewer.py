@@ -61,3 +61,15 @@ def gated(gate, pieces=("Before ", "after")):
         seen.stream(frames())
 
     return script
+
+
+def post(server, prompt, key=None, **fields):
+    return server.post("/request", {"prompt": prompt, **fields}, key)
+
+
+def queue(server, prompt, key=None, **fields):
+    return post(server, prompt, key, **{"async": True}, **fields).json()
+
+
+def said(server, role="user", path="/session"):
+    return [each["content"] for each in server.get(path).json()["messages"] if each["role"] == role]

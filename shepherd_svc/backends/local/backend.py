@@ -14,6 +14,7 @@ from shepherd_svc.backends.endpoints import Endpoints
 from shepherd_svc.backends.http import Request
 from shepherd_svc.backends.link import Link
 from shepherd_svc.backends.local import llamacpp, tensorrt
+from shepherd_svc.backends.local.exllama.recipe import recipe as exllama_recipe
 from shepherd_svc.backends.local.runner import Recipe, Report, Runner
 from shepherd_svc.chat.errors import ChatError, Fault, bad_request
 from shepherd_svc.chat.models import ModelCard
@@ -35,6 +36,8 @@ def recipes_of(provider: Provider) -> dict[str, Recipe]:
     """By operation. Embeddings have an engine of their own, which starts when one is asked for."""
     if provider.type == "tensorrt":
         return {"generate": tensorrt.recipe(provider)}
+    if provider.type == "exllamav2":
+        return {"generate": exllama_recipe(provider)}
     return {"generate": llamacpp.recipe(provider), "embed": llamacpp.embedding_recipe(provider)}
 
 
@@ -80,7 +83,7 @@ class LocalBackend:
                 await runner.unload()
 
     async def ignores_tools(self) -> bool:
-        """Whether llama-server says that of the chat template."""
+        """Whether the engine says that of the chat template."""
         with suppress(ChatError, DecodeError):
             body = (await self._main.upstream.request(Request(b"GET", b"/props"))).body
             abilities = json.decode(body or b"", type=_Properties).chat_template_caps

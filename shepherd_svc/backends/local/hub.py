@@ -16,7 +16,7 @@ from shepherd_svc.backends.network import proxy_for
 from shepherd_svc.system.claims import Claim
 from shepherd_svc.system.errors import SetupError
 from shepherd_svc.system.files import private_dir, sha256_of
-from shepherd_svc.system.paths import data_dir
+from shepherd_svc.system.paths import data_dir, user_path
 
 _NAME = re.compile(r"hf:(\w[\w.-]*)/(\w[\w.-]*)(?::(\w[\w.-]*))?", re.ASCII)
 _USUAL_QUANTS = ("Q4_K_M", "Q8_0")
@@ -26,6 +26,13 @@ _TIMEOUT = aiohttp.ClientTimeout(connect=30, sock_read=60)
 
 def models_dir() -> Path:
     return data_dir() / "models"
+
+
+def model_folder(name: str, model_path: str) -> Path | None:
+    """For the engines whose models are folders."""
+    places = (model_path, models_dir(), "~/models")
+    folders = (user_path(place) / user_path(name) for place in places)
+    return next((each.absolute() for each in folders if each.is_dir()), None)
 
 
 class Wanted(Struct, frozen=True):

@@ -30,8 +30,12 @@ _POLL_SECONDS, _LOAD_SECONDS = 0.05, 1800
 _FIRST_REPORT_SECONDS, _REPORT_SECONDS = 2, 10
 _CHECK_SECONDS, _FAILED_CHECKS = 20, 3
 _LONGEST_BACKOFF = 60
-_OUT_OF_MEMORY = re.compile(r"out of (device )?memory|(failed|unable) to allocate|bad_alloc", re.I)
-_CUT_OFF = re.compile(r"corrupted or incomplete|failed to read|unexpectedly reached end", re.I)
+_OUT_OF_MEMORY = re.compile(
+    r"out of (device )?memory|(failed|unable) to allocate|bad_alloc|insufficient vram", re.I
+)
+_CUT_OFF = re.compile(
+    r"corrupted or incomplete|failed to read|unexpectedly reached end|deserializing header", re.I
+)
 
 
 class Recipe(Struct, frozen=True):
@@ -43,6 +47,10 @@ class Recipe(Struct, frozen=True):
     # What to change when memory runs out.
     to_save_memory: str
     takes_socket: bool = True
+    # What messages call the engine, if not by its program's name.
+    title: str = ""
+    # Variables that it needs beside the usual few.
+    inherits: tuple[str, ...] = ()
 
 
 class Runner:
@@ -55,15 +63,16 @@ class Runner:
         """`prepare` is awaited before each start, and reports its own progress."""
         self.recipe = recipe
         self._prepare = prepare
-        self._program = Path(recipe.command[0]).name
+        self._program = recipe.title or Path(recipe.command[0]).name
         # The folder's mode, 0700, is what keeps other users off the socket.
         self._folder = tempfile.TemporaryDirectory(prefix="shepherd-", dir=_short_folder())
         self._socket = Path(self._folder.name) / "engine.sock"
+        self.socket = str(self._socket)
         # llama-server drops some kept-alive connections after a stream.
         if recipe.takes_socket:
-            url, self._address = URL("http://localhost"), ["--host", str(self._socket)]
+            url, self._address = URL("http://localhost"), ["--host", self.socket]
             connector: aiohttp.BaseConnector = aiohttp.UnixConnector(
-                str(self._socket), force_close=True, limit=0
+                self.socket, force_close=True, limit=0
             )
         else:
             url, connector = _free_address(), aiohttp.TCPConnector(force_close=True, limit=0)
@@ -140,7 +149,9 @@ class Runner:
         self._note(f"Loading {self.recipe.model}")
         log.info("%s", self._doing)
         self._socket.unlink(missing_ok=True)
-        child = self._child = await Child.start([*self.recipe.command, *self._address])
+        child = self._child = await Child.start(
+            [*self.recipe.command, *self._address], inherits=self.recipe.inherits
+        )
         try:
             async with asyncio.timeout(_LOAD_SECONDS):
                 while child.exit_code is None and not await self._is_healthy():
@@ -191,6 +202,7 @@ class Runner:
         if any(map(_CUT_OFF.search, lines)):
             return "The model's file is cut off or damaged. Download it again."
         blamed = [line for line in lines if "error" in line.lower() or "failed" in line.lower()]
+        blamed = [line[7:] for line in lines[-1:] if line.startswith("Error: ")] or blamed
         said = (blamed or lines[-1:] or [f"It ended with status {child.exit_code}."])[0]
         return printable(said.strip()[:300])
 

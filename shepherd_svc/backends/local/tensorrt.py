@@ -3,10 +3,10 @@
 import shutil
 from pathlib import Path
 
+from shepherd_svc.backends.local.hub import model_folder
 from shepherd_svc.backends.local.runner import Recipe
 from shepherd_svc.config.providers import Provider
 from shepherd_svc.system.errors import SetupError
-from shepherd_svc.system.paths import user_path
 
 _TO_SAVE_MEMORY = "lower --context-size or --parallel, or spread it over more GPUs with --tp"
 
@@ -16,10 +16,7 @@ def recipe(provider: Provider) -> Recipe:
         raise SetupError("trtllm-serve is not on PATH. Install NVIDIA's tensorrt-llm package.")
     if not provider.model or provider.model.startswith("-"):
         raise SetupError("TensorRT-LLM needs a model. Give its folder, or its hub name, with -m.")
-    folders = [
-        user_path(each) / user_path(provider.model) for each in (provider.model_path, "~/models")
-    ]
-    model = next((str(each.absolute()) for each in folders if each.is_dir()), provider.model)
+    model = str(model_folder(provider.model, provider.model_path) or provider.model)
     name = Path(provider.model).name
     options = {
         "--served_model_name": name,

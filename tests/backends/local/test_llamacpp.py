@@ -2,12 +2,11 @@
 
 import json
 import sys
-from contextlib import suppress
 
 import psutil
 import pytest
 
-from tests.support.shepherd import until
+from tests.support.shepherd import is_gone, until
 
 STAND_IN = """
 import http.server, json, os, socketserver, sys
@@ -38,12 +37,6 @@ def local(home):
     home.env["PATH"] = str(home.path)
     (home.path / "tiny.gguf").write_bytes(b"GGUF")
     return home
-
-
-def is_gone(pid):
-    with suppress(psutil.NoSuchProcess):
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    return True
 
 
 def test_the_engine_gets_its_options_and_none_of_our_secrets(local):

@@ -1,30 +1,13 @@
 import json
 import socket
 import threading
-from concurrent.futures import ThreadPoolExecutor
-
-import httpx2 as httpx
-import openai
-import pytest
 
 from shepherd_svc.frontends.api_server.routes import _FIXED
 from tests.support.assistant import calling, results
 from tests.support.replies import Answer
-from tests.support.shepherd import Home, events_of, free_port, until
+from tests.support.shepherd import events_of
 from tests.support.upstream import refusal, stalled_stream
-from tests.support.viewer import Viewer, echo, gated, kinds
-
-
-def post(server, prompt, key=None, **fields):
-    return server.post("/request", {"prompt": prompt, **fields}, key)
-
-
-def queue(server, prompt, key=None, **fields):
-    return post(server, prompt, key, **{"async": True}, **fields).json()
-
-
-def said(server, role="user", path="/session"):
-    return [each["content"] for each in server.get(path).json()["messages"] if each["role"] == role]
+from tests.support.viewer import Viewer, echo, gated, kinds, post, queue, said
 
 
 def test_the_cpp_protocol(desk, mock):
@@ -131,19 +114,6 @@ def test_prompts_queue_in_order_name_their_sender_and_are_billed_to_it(desk, moc
     }
 
 
-def test_an_idempotency_key_runs_a_prompt_once(desk, mock):
-    server = desk.host()
-    with ThreadPoolExecutor(5) as pool:
-        replies = list(pool.map(lambda _: post(server, "Hi", idempotency_key="k").json(), range(5)))
-    assert {reply["response"] for reply in replies} == {"Hello there"}
-    server.stop()
-    server = desk.host()
-    again = server.post("/request", {"prompt": "Hi", "stream": True}, Idempotency_Key="k")
-    assert kinds(events_of(again.text))[-3:] == ["delta", "response_complete", "done"]
-    assert post(server, "Other", idempotency_key="k").status_code == 409
-    assert (len(mock.requests), said(server)) == (1, ["Hi"])
-
-
 def test_cancel_stops_the_turn_and_leaving_does_not(desk, mock):
     server, gate = desk.host(), threading.Event()
     mock.once(stalled_stream, gated(gate))
@@ -159,22 +129,6 @@ def test_cancel_stops_the_turn_and_leaving_does_not(desk, mock):
             viewer.until("delta")
         gate.set()
         assert viewer.until()[-1]["data"]["response"] == "Before after"
-
-
-def test_a_viewer_resumes_across_a_restart_with_no_gap_and_no_repeat(desk):
-    server = desk.host()
-    with Viewer(server) as whole, Viewer(server) as leaving:
-        post(server, "One")
-        seen, everything = leaving.until("delta"), whole.until()
-    server.process.kill()
-    server.process.wait()
-    server = desk.host()
-    everything += events_of(post(server, "Two", stream=True).text)[:-1]
-    with Viewer(server, Last_Event_ID=str(leaving.ids[-1])) as back:
-        assert seen + back.until() + back.until() == everything
-    assert leaving.ids + back.ids == list(range(1, len(everything) + 1))
-    with Viewer(server, Last_Event_ID="999") as lost:
-        assert kinds(lost.until("reset")) == ["reset"]
 
 
 def test_a_viewer_that_does_not_read_stalls_nobody_and_misses_nothing(desk, mock):
@@ -282,119 +236,6 @@ def test_commands_that_reach_beyond_the_session_are_local_only(desk, mock):
     server.stop()
     post(desk.host(), "Hi")
     assert mock.last.body["model"] == "second-1"
-
-
-@pytest.mark.parametrize("kill", [True, False])
-def test_a_turn_that_a_stop_cuts_short_is_taken_up_without_repeating_its_call(desk, mock, kill):
-    desk.home.configure(drain_timeout=0.2)
-    server = desk.host()
-    mock.once(calling(("shell", {"command": "echo ran >> mark"})), stalled_stream)
-    with Viewer(server) as viewer:
-        queue(server, "One")
-        queue(server, "Two")
-        viewer.until("delta")
-    server.process.kill() if kill else desk.home.ok("ctl", "shutdown")
-    server.process.wait(10)
-    server = desk.host()
-    until(lambda: said(server, "assistant") == ["", "Hello there", "Hello there"])
-    assert (said(server), (desk.folder / "mark").read_text()) == (["One", "Two"], "ran\n")
-
-
-def test_twenty_clients_post_while_the_server_is_killed_and_restarted(desk, mock):
-    key, port, posted = desk.home.key("k", "--grant", "session"), free_port(), []
-    server = desk.host("--nomemory", port=port)
-    mock.always(echo)
-
-    def client(number):
-        with httpx.Client(
-            base_url=server.url, headers=server.headers(key), trust_env=False, verify=False
-        ) as http:
-            for text in (f"{number}-{each}" for each in range(10)):
-                body = {"prompt": text, "idempotency_key": text, "async": number % 2 == 0}
-
-                def is_taken(body=body):
-                    try:
-                        return http.post("/request", json=body, timeout=30).status_code == 200
-                    except httpx.TransportError:
-                        return False
-
-                until(is_taken, 50)
-                posted.append(text)
-
-    with ThreadPoolExecutor(20) as pool:
-        clients = [pool.submit(client, number) for number in range(20)]
-        for count in (30, 110, 150):
-            until(lambda: len(posted) >= count, 40)  # noqa: B023
-            server.process.kill()
-            server.process.wait()
-            server = desk.host("--nomemory", port=port)
-        for each in clients:
-            each.result()
-    post(server, "Last")
-    prompts = said(server)
-    assert sorted(prompts) == sorted([*posted, "Last"])
-    assert said(server, "assistant") == [f"Re: {text}" for text in prompts]
-    assert [text for text in prompts if text.startswith("3-")] == [f"3-{n}" for n in range(10)]
-    with Viewer(server, Last_Event_ID="0") as viewer:
-        events = [event for _ in prompts for event in viewer.until()]
-    assert [e["data"]["content"] for e in events if e["type"] == "message_added"] == prompts
-
-
-def test_ctl(desk):
-    assert "No server of yours" in desk.home.error("ctl", "status")
-    one, two = desk.host(), desk.home.serve()
-    assert "Add a port" in desk.home.error("ctl", "shutdown")
-    assert desk.home.json("ctl", "status", one.port)["pid"] == one.process.pid
-    desk.home.ok("ctl", "shutdown", two.port)
-    assert two.process.wait(10) == 0
-    desk.home.ok("ctl", "reload")
-    desk.home.config.write_text("{")
-    assert "not valid JSON" in desk.home.error("ctl", "reload")
-    assert post(one, "Hi").json().get("error") is None
-
-
-@pytest.mark.parametrize("stream", [False, True])
-def test_an_api_server_in_front_sends_only_the_last_user_message(
-    desk, mock, tmp_path_factory, stream
-):
-    key, server = desk.home.key("k", "--grant", "session"), desk.host()
-    outer = Home(tmp_path_factory.mktemp("outer"))
-    plain, granted = outer.key("plain"), outer.key("granted", "--grant", "session")
-    front = outer.serve(*server.flags, "--api-key", key)
-    assert "--grant session" in front.chat(plain).text
-    mock.once(Answer(["Wait."], calling(("get_time", {})).calls), Answer(), refusal(500, "Down"))
-    history = [{"role": role, "content": role} for role in ("system", "user", "assistant", "user")]
-    sdk = openai.OpenAI(base_url=f"{front.url}/v1", api_key=granted).chat.completions
-    reply = sdk.create(
-        model="m", messages=[*history, {"role": "user", "content": "Last"}], stream=stream
-    )
-    text = (
-        "".join(c.choices[0].delta.content or "" for c in reply)
-        if stream
-        else reply.choices[0].message.content
-    )
-    assert text == "Wait.\n\n" * stream + "Hello there"
-    with pytest.raises(openai.APIError, match="Down"):
-        list(sdk.create(model="m", messages=history, stream=stream))
-    assert said(server) == ["Last", "user"]
-    outer.close()
-
-
-def test_a_cli_server_in_front_of_another(desk, mock):
-    inner = desk.host()
-    assert post(desk.host(*inner.flags), "Hi").json()["response"] == "Hello there"
-    assert said(inner) == ["Hi"]
-
-
-def test_an_unanswered_prompt_is_never_joined_to_anothers(desk, mock):
-    barred = desk.home.key("barred", "--grant", "session", "--models", "other")
-    key, server = desk.home.key("k", "--grant", "session"), desk.host("--context-size", 100_000)
-    server.post("/request", {"prompt": "Refused"}, barred)
-    mock.once(refusal(500, "Down"))
-    server.post("/request", {"prompt": "Failed"}, key)
-    post(server, "Mine")
-    asked = [each["content"] for each in mock.last.body["messages"] if each["role"] == "user"]
-    assert asked == ["Failed", "Mine"]
 
 
 def test_a_question_lapses_when_all_who_could_answer_have_left(desk, mock):

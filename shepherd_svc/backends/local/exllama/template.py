@@ -1,0 +1,107 @@
+"""Turns a prompt into the text that a model was trained on, by the model's own chat template."""
+
+import json
+import re
+import time
+from pathlib import Path
+from typing import Any, NoReturn
+
+import msgspec
+from jinja2 import TemplateError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from shepherd_svc.chat.errors import bad_request
+from shepherd_svc.chat.prompt import Prompt
+from shepherd_svc.system.errors import SetupError
+from shepherd_svc.system.files import read_json_object
+from shepherd_svc.wire.dialect import Target
+from shepherd_svc.wire.freeform import arguments_object
+from shepherd_svc.wire.openai_chat import write_request
+
+# No text holds this. It marks where a message spells one of the model's control tokens.
+_BREAK = "\udfff"
+_PROBE = {"name": "probe_tool", "description": "", "parameters": {"properties": {}}}
+
+
+class ChatTemplate:
+    def __init__(self, folder: Path, chosen_file: str = "") -> None:
+        config = read_json_object(folder / "tokenizer_config.json")
+        self._tokens = {
+            name: each["content"] if isinstance(each, dict) else each or ""
+            for name, each in config.items()
+            if name.endswith("_token") and not isinstance(each, bool)
+        }
+        added = config.get("added_tokens_decoder", {}).values()
+        controls = {*self._tokens.values(), *(x["content"] for x in added if x.get("special"))}
+        ahead = "|".join(re.escape(each) for each in controls if len(each) > 1)
+        self._control = re.compile(f"(?={ahead or '(?!)'}).")
+        # A model's template is a stranger's code.
+        jinja = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        jinja.filters["tojson"] = _as_json  # Jinja's own sorts keys, and escapes for HTML
+        jinja.globals |= {"raise_exception": _refuse, "strftime_now": time.strftime}
+        try:
+            sources = _sources(folder, chosen_file, config.get("chat_template"))
+            self._templates = {name: jinja.from_string(each) for name, each in sources.items()}
+        except TemplateError as error:
+            raise SetupError(
+                f"The chat template can't be read: {error}. Give another with --chat-template."
+            ) from None
+
+    def takes_tools(self) -> bool:
+        probe = {"type": "function", "function": _PROBE}
+        try:
+            return "probe_tool" in self._render([{"role": "user", "content": "Hi"}], [probe])
+        except (TemplateError, TypeError):
+            return False
+
+    def pieces(self, prompt: Prompt) -> list[str]:
+        """Tokenized one by one, they have no control token but the template's own."""
+        body = msgspec.json.decode(msgspec.json.encode(write_request.write(prompt, Target(""))))
+        for message in body["messages"]:
+            if isinstance(message["content"], list):
+                raise bad_request("This model takes text, and no images or files.", "messages")
+            message["content"] = message["content"] or ""
+            for function in (call["function"] for call in message.get("tool_calls", ())):
+                arguments = msgspec.json.encode(arguments_object(function["arguments"]))
+                function["arguments"] = json.loads(arguments)
+        offers_tools = not (prompt.tool_choice and prompt.tool_choice.mode == "none")
+        tools = self._defused(body.get("tools")) if offers_tools else None
+        wishes = {"enable_thinking": not prompt.thinking.off} if prompt.thinking else {}
+        try:
+            return self._render(self._defused(body["messages"]), tools, **wishes).split(_BREAK)
+        except (TemplateError, TypeError) as error:
+            raise bad_request(f"The model's chat template refuses this: {error}") from None
+
+    def _render(self, messages: object, tools: object, **wishes: bool) -> str:
+        template = self._templates.get("tool_use" if tools else "") or self._templates["default"]
+        given = {"messages": messages, "tools": tools, "add_generation_prompt": True}
+        return template.render(self._tokens | given | wishes)
+
+    def _defused(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self._defused(name): self._defused(each) for name, each in value.items()}
+        if isinstance(value, list):
+            return list(map(self._defused, value))
+        return self._control.sub(rf"\g<0>{_BREAK}", value) if isinstance(value, str) else value
+
+
+def _sources(folder: Path, chosen_file: str, configured: Any) -> dict[str, str]:
+    if chosen_file or (folder / "chat_template.jinja").exists():
+        file = Path(chosen_file or folder / "chat_template.jinja")
+        return {"default": file.read_text("utf-8-sig", errors="replace")}
+    if isinstance(configured, list):
+        named = {each["name"]: each["template"] for each in configured}
+        return {"default": configured[0]["template"]} | named
+    if not configured:
+        raise SetupError(f"{folder} has no chat template. Give one with --chat-template FILE.")
+    return {"default": configured}
+
+
+def _as_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise TemplateError(message)

@@ -1,0 +1,119 @@
+"""The worker's server, on the private socket that the supervisor gives it."""
+
+import asyncio
+import os
+import sys
+import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from pathlib import Path
+from typing import NoReturn
+
+from aiohttp import web
+from msgspec import json, structs
+
+from shepherd_svc.backends.local.exllama.batch import Batch
+from shepherd_svc.backends.local.exllama.gpu import Gpu
+from shepherd_svc.backends.local.exllama.recipe import Options
+from shepherd_svc.backends.local.exllama.tags import TagReader
+from shepherd_svc.backends.local.exllama.template import ChatTemplate
+from shepherd_svc.chat.errors import ChatError, bad_request
+from shepherd_svc.chat.events import Delta, Finish, Reason, Start, fold
+from shepherd_svc.chat.prompt import Prompt
+from shepherd_svc.system.errors import SetupError
+from shepherd_svc.wire.body import decode_body, value_at
+from shepherd_svc.wire.openai_chat import CHAT
+from shepherd_svc.wire.replies import ReplyWriter, Wishes
+
+_ADVICE = {
+    "CUDA_HOME": "Install the CUDA toolkit, or export CUDA_HOME.",
+    "no NVIDIA driver": "ExLlamaV2 needs an NVIDIA GPU. Without one, use a .gguf model.",
+    "No module named": "Install Shepherd's `exllama` extra.",
+}
+
+
+class Worker:
+    def __init__(self, name: str, template: ChatTemplate, batch: Batch, window: int) -> None:
+        self._name = name
+        self._template = template
+        self._batch = batch
+        self._pages = {
+            "/health": {"status": "ok"},
+            "/props": {"chat_template_caps": {"supports_tools": template.takes_tools()}},
+            "/v1/models": {"data": [{"id": name, "max_model_len": window}]},
+        }
+
+    async def answer(self, request: web.BaseRequest) -> web.StreamResponse:
+        if request.method == "GET":
+            return web.json_response(self._pages.get(request.path))
+        try:
+            body = decode_body(await request.content.read())
+            in_stream = bool(value_at(body, "stream_options.include_usage"))
+            writer = CHAT.writer(Wishes(set(), in_stream, int(time.time())))
+            async with aclosing(self._reply(CHAT.read_request(body))) as events:
+                if value_at(body, "stream"):
+                    return await self._stream(request, writer, events)
+                *deltas, finish = [each async for each in events]
+        except ChatError as error:
+            return web.json_response(CHAT.error_body(error), status=error.status)
+        assert isinstance(finish, Finish)
+        said = [each for each in deltas if not isinstance(each, Finish)]
+        whole = writer.whole(fold(Start("", self._name), said, finish))
+        return web.Response(body=whole, content_type="application/json")
+
+    async def _stream(
+        self, request: web.BaseRequest, writer: ReplyWriter, events: AsyncGenerator[Delta | Finish]
+    ) -> web.StreamResponse:
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        async for event in events:
+            opening = b""
+            if not response.prepared:  # not before, so that an overflow is a plain refusal
+                await response.prepare(request)
+                opening = writer.start(Start("", self._name))
+            written = writer.finish(event) if isinstance(event, Finish) else writer.delta(event)
+            await response.write(opening + written)
+        return response
+
+    async def _reply(self, prompt: Prompt) -> AsyncGenerator[Delta | Finish]:
+        mode = prompt.tool_choice.mode if prompt.tool_choice else "auto"
+        if prompt.output or mode == "required":
+            what = "response_format" if prompt.output else "tool_choice"
+            raise bad_request(f"This engine can't hold a reply to `{what}`. Leave it out.", what)
+        pieces = await asyncio.to_thread(self._template.pieces, prompt)
+        tags = TagReader(pieces[-1], [tool.name for tool in prompt.tools if mode != "none"])
+        async with aclosing(self._batch.generate(pieces, prompt.sampling)) as steps:
+            async for step in steps:
+                for delta in tags.read(step) if isinstance(step, str) else tags.end():
+                    yield delta
+                if isinstance(step, Finish):
+                    called = tags.calls and step.reason is Reason.STOP
+                    yield structs.replace(step, reason=Reason.TOOL_CALLS) if called else step
+
+
+async def _serve(options: Options, socket: str) -> None:
+    folder = Path(options.folder)
+    template, gpu = ChatTemplate(folder, options.template_file), Gpu(options)
+    batch = Batch(gpu, asyncio.get_running_loop())
+    worker = Worker(folder.name, template, batch, gpu.window)
+    runner = web.ServerRunner(web.Server(worker.answer, handler_cancellation=True))
+    await runner.setup()
+    await web.UnixSite(runner, socket).start()
+    await asyncio.to_thread(batch.serve)
+
+
+def _give_up(error: BaseException) -> NoReturn:
+    """The supervisor shows this line. Only the start of it is shown, so advice goes first."""
+    said = " ".join(str(error).split())
+    advice = next((f"{advice} " for sign, advice in _ADVICE.items() if sign in said), "")
+    kind = "" if isinstance(error, SetupError) else f"{type(error).__name__}: "
+    print(f"Error: {advice}{kind}{said}", file=sys.stderr, flush=True)
+    os._exit(1)  # without waiting for the generator's threads
+
+
+if __name__ == "__main__":
+    try:
+        asyncio.new_event_loop().run_until_complete(
+            _serve(json.decode(sys.argv[1], type=Options), sys.argv[-1])
+        )
+    except Exception as error:
+        _give_up(error)

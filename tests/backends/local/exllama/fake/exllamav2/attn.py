@@ -1,0 +1,3 @@
+from pathlib import Path
+
+has_flash_attn_with_paged = not (Path.home() / "no-flash-attn").exists()

@@ -1,0 +1,90 @@
+"""It says what follows `say:` in the prompt, a letter a step, and notes its jobs in ~/jobs."""
+
+import json
+import time
+from pathlib import Path
+
+
+def _note(**facts):
+    with (Path.home() / "jobs").open("a") as file:
+        print(json.dumps(facts), file=file)
+
+
+class ExLlamaV2Sampler:
+    class Settings:
+        def __init__(
+            self,
+            *,
+            temperature,
+            top_k,
+            top_p,
+            token_repetition_penalty,
+            token_frequency_penalty,
+            token_presence_penalty,
+        ):
+            self.knobs = {name: each for name, each in locals().items() if name != "self"}
+
+
+class ExLlamaV2DynamicJob:
+    def __init__(
+        self,
+        input_ids,
+        max_new_tokens,
+        *,
+        gen_settings,
+        seed,
+        stop_conditions,
+        decode_special_tokens,
+        identifier,
+    ):
+        self.ids, self.most, self.owner, self.said = input_ids[0], max_new_tokens, identifier, 0
+        text = bytes(token if token < 256 else 0 for token in self.ids).decode()
+        self.words = text.rpartition("say:")[2].partition("\0")[0] if "say:" in text else "Hello."
+        self.words = "on and " * 10**4 if self.words == "for ever" else self.words
+        self.stop = next((x for x in stop_conditions if type(x) is str and x in self.words), None)
+        self.words = self.words.partition(self.stop)[0] if self.stop else self.words
+        controls = [token for token in self.ids if token > 255]
+        _note(prompt=text, controls=controls, seed=seed, **gen_settings.knobs)
+
+
+class ExLlamaV2DynamicGenerator:
+    def __init__(self, model, cache, tokenizer, *, max_batch_size, paged):
+        assert cache.max_seq_len % 256 == 0
+        assert paged or max_batch_size == 1
+        self._room, self._batch, self._jobs, self._last = cache.max_seq_len, max_batch_size, [], []
+
+    def warmup(self):
+        pass
+
+    def enqueue(self, job):
+        assert len(job.ids) + job.most < self._room, "Job requires more pages"
+        pages = range(0, len(job.ids), 256)
+        job.cached = max(end for end in pages if job.ids[:end] == self._last[:end])
+        self._jobs.append(job)
+        self._last = job.ids
+
+    def cancel(self, job):
+        self._jobs.remove(job)
+        _note(cancelled=True)
+
+    def iterate(self):
+        time.sleep(0.002)
+        return [self._step(job) for job in self._jobs[: self._batch]]
+
+    def _step(self, job):
+        if job.words == "a fault":
+            raise RuntimeError("CUDA error: an illegal memory access")
+        result = {"stage": "streaming", "identifier": job.owner, "eos": False}
+        if job.said < min(len(job.words), job.most):
+            job.said += 1
+            return result | {"text": job.words[job.said - 1]}
+        self._jobs.remove(job)
+        reason = "stop_string" if job.stop else "stop_token"
+        return result | {
+            "eos": True,
+            "eos_reason": "max_new_tokens" if job.said < len(job.words) else reason,
+            "eos_triggering_string": job.stop,
+            "prompt_tokens": len(job.ids),
+            "new_tokens": job.said,
+            "cached_tokens": job.cached,
+        }
