@@ -75,7 +75,7 @@ class Assistant:
             shell_network=True,
             approver=approver,
         )
-        return self._toolbox(caller, settings, rights, turn)
+        return self.toolbox(caller, settings, rights, turn)
 
     def keys_toolbox(self, caller: Caller) -> Toolbox:
         # By id, so that a new key with an old one's name starts with nothing.
@@ -86,19 +86,20 @@ class Assistant:
             self.places, self.settings, workspace, home, is_owner=False, shell_network=network
         )
         tools = self.tools + self.mcp.tools(for_owner=caller.key.has("admin"))
-        return self._toolbox(caller, self.settings, rights, TurnState("API")).adding(tools)
+        return self.toolbox(caller, self.settings, rights, TurnState("API")).adding(tools)
 
-    def _toolbox(
+    def toolbox(
         self, caller: Caller, settings: AssistantSettings, rights: Rights, turn: TurnState
     ) -> Toolbox:
         audit = partial(self.gateway.meter.ran_tool, caller.key.name, caller.request_id)
         owners = owners_for(OWNER if rights.is_owner else caller.key, settings.user_id)
         cap = settings.max_db_size
-        memory = Memory(self._memory, owners, cap, self._mask) if self._memory else None
+        file = self._memory if settings.memory else None
+        memory = Memory(file, owners, cap, self.mask) if file else None
         slots = self._slots[caller.key.id]
-        return Toolbox(rights, settings, self._mask, audit, slots, memory, turn)
+        return Toolbox(rights, settings, self.mask, audit, slots, memory, turn)
 
-    def _mask(self, data: bytes) -> bytes:
+    def mask(self, data: bytes) -> bytes:
         """For a key that the user has also left in the workspace, as in a .env file."""
         for redactor in self._redactors:
             data = redactor.answer(data)

@@ -1,6 +1,6 @@
 """Gets one reply out of a model, with the conversation made to fit its window."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from msgspec import structs
@@ -10,6 +10,7 @@ from shepherd_svc.agent.eviction import Kept, made_to_fit, shortened, size
 from shepherd_svc.agent.gauge import reserved
 from shepherd_svc.agent.history import History
 from shepherd_svc.agent.model import Model, OnWords
+from shepherd_svc.backends.backend import BYTES_PER_TOKEN
 from shepherd_svc.backends.tokens import estimate_tokens, message_tokens
 from shepherd_svc.chat.errors import ChatError, Fault
 from shepherd_svc.chat.events import Reply
@@ -31,6 +32,10 @@ _EVICTED = Message("user", [Text(f"[{_GONE}]")])
 _EVICTED_TO_MEMORY = Message("user", [Text(f"[{_GONE} Find them with search_memory.]")])
 _SHORTENED = "The prompt, or an attachment, is too long for the model, which is shown its two ends."
 
+# What must outlast an eviction, from Shepherd's own records, in at most so many characters.
+Briefing = Callable[[int], Awaitable[str]]
+_LONGEST_BRIEFING = 6000
+
 
 class Context:
     def __init__(
@@ -40,7 +45,9 @@ class Context:
         toolbox: Toolbox,
         history: History,
         notify: Callable[[str], None],
+        briefing: Briefing | None,
     ) -> None:
+        self._briefing = briefing
         self._model = model
         self._opening = structs.replace(opening, tools=toolbox.declared())
         # llama.cpp can move what stays in its cache, but not past words that are new. So it has
@@ -97,6 +104,7 @@ class Context:
         for retries_left in range(_MOST_RETRIES, -1, -1):
             self._tell_of_shortening()
             lead = [*self._opening.messages, *await self._note_of_eviction()]
+            lead += await self._briefed()
             messages = lead + [each.shown for each in history.kept]
             sampling = structs.replace(self._opening.sampling, max_tokens=self._reply_limit())
             prompt = structs.replace(self._opening, messages=messages, sampling=sampling)
@@ -125,6 +133,18 @@ class Context:
             with suppress(SetupError, OSError):
                 history.can_find_evicted = await memory.read(lambda s: s.has_woken(history.name))
         return [_EVICTED_TO_MEMORY if history.can_find_evicted else _EVICTED]
+
+    async def _briefed(self) -> list[Message]:
+        """It is made anew only by an eviction, so that the provider's cache holds in between."""
+        history = self._history
+        if self._briefing and history.has_evicted and history.briefing is None:
+            history.briefing = await self._briefing(self._briefing_room())
+        shown = history.has_evicted and history.briefing
+        return [Message("user", [Text(shown)])] if shown else []
+
+    def _briefing_room(self) -> int:
+        """In characters: about a tenth of the window."""
+        return min((self._known_window() or 10**9) // 3, _LONGEST_BRIEFING)
 
     def _tell_of_shortening(self) -> None:
         prompt = next((each for each in reversed(self._history.kept) if each.is_prompt), None)
@@ -163,7 +183,8 @@ class Context:
             leaving = [each for each in history.kept if each.number not in staying]
             await self._archive(leaving)
             history.kept = fitted
-            history.has_evicted |= bool(leaving)
+            if leaving:
+                history.has_evicted, history.briefing = True, None
 
     async def _learn_window(self) -> None:
         history = self._history
@@ -225,6 +246,7 @@ class Context:
         if (window := self._known_window()) is None:
             return None
         room = self._history.gauge.room(window, self._max_tokens())
+        room -= self._briefing_room() // BYTES_PER_TOKEN if self._briefing else 0
         return room - message_tokens(_EVICTED_TO_MEMORY)
 
     async def _archive(self, leaving: list[Kept]) -> None:

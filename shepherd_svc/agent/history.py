@@ -24,6 +24,7 @@ class History:
         self.has_evicted = False
         # Whether any that were evicted are in memory. None until memory has been asked.
         self.can_find_evicted: bool | None = None
+        self.briefing: str | None = None
         self.gauge = Gauge()
         # From an overflow that gave no numbers. It is not stored, since it may be far off.
         self.guessed_window: int | None = None

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from msgspec import Struct, field, json, structs
 
 from shepherd_svc.agent.consult import CONSULTED, consultant, tool_name
-from shepherd_svc.agent.context import Context
+from shepherd_svc.agent.context import Briefing, Context
 from shepherd_svc.agent.events import (
     Emit,
     LimitError,
@@ -40,6 +40,7 @@ class Turn(Struct):
     check: Callable[[Spent], Awaitable[None]] | None = None
     # Whether what was said of a reply that is cut short is stored.
     keeps_fragments: Callable[[], bool] = lambda: True
+    briefing: Briefing | None = None
     rounds: int = 0
     spent: Spent = field(default_factory=Spent)
     pace: Pace = field(default_factory=Pace)
@@ -79,7 +80,8 @@ class Agent(Struct, frozen=True):
 
     async def _answer(self, history: History, question: str) -> Reply:
         toolbox, most = self.all_tools(), self.toolbox.settings.max_tool_rounds
-        context = Context(self.model, self.opening, toolbox, history, self._notify)
+        briefing = None if self.via else self.turn.briefing
+        context = Context(self.model, self.opening, toolbox, history, self._notify, briefing)
         if question:
             await self._recall(question, history, context.result_tokens())
         while self.turn.rounds < most:

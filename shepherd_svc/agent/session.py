@@ -10,6 +10,7 @@ from msgspec import Struct, structs
 
 from shepherd_svc.agent.asks import UNATTENDED, Ask, Job
 from shepherd_svc.agent.assistant import Assistant
+from shepherd_svc.agent.context import Briefing
 from shepherd_svc.agent.events import Emit, LimitError, Notice, Outcome, Spent, Status, TurnEnded
 from shepherd_svc.agent.eviction import size
 from shepherd_svc.agent.log import SessionLog
@@ -54,6 +55,7 @@ class Setup(Struct, frozen=True):
     # By name, why a provider can't be used.
     left_out: dict[str, str]
     has_local_tools: bool
+    briefing: Briefing | None = None
 
     def all_tools(self) -> list[Tool]:
         return [*self.tools, *self.assistant.mcp.tools(for_owner=True)]
@@ -115,6 +117,7 @@ class Session:
         origin.bound_key = (
             "" if ask.caller.key.has("admin") or ask.caller is UNATTENDED else ask.caller.key.id
         )
+        origin.is_rationed = bool(ask.caller.key.models or ask.caller.key.limits.given())
         approver = None if job else self._approver
         toolbox = assistant.owners_toolbox(ask.caller, settings, setup.workspace, approver, origin)
         toolbox = structs.replace(toolbox, only=job.tools if job else ()).adding(setup.all_tools())
@@ -130,6 +133,7 @@ class Session:
             opening.thinking = Thinking("none" if effort == "off" else effort)
         model = Model(assistant.gateway, ask.caller, self.model, settings.streaming)
         turn = Turn(self._emit, job.check if job else None, lambda: not self.is_abandoning)
+        turn.briefing = setup.briefing
         return Agent(model, toolbox, opening, turn)
 
     async def ask(self, ask: Ask) -> TurnEnded:

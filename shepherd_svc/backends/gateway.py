@@ -38,6 +38,7 @@ class Gateway:
     def __init__(self, router: Router, shared: Shared, meter: Meter) -> None:
         self.router = router
         self.meter = meter
+        self.shared = shared
         self.settings = shared.settings
         self.open_calls = 0
         self._owners = shared.owners

@@ -144,13 +144,17 @@ def run(context: click.Context, name: str) -> None:
     with _book() as book:
         schedule, number = book.find(name), book.ask_for_run(name)
     if live():
-        print("Its run is queued." if _set().is_attended() else "It runs when a scheduler starts.")
+        print(
+            "Its run is queued."
+            if _set().schedulers.is_shown()
+            else "It runs when a scheduler starts."
+        )
         return
     try:
         made = _wait_for(schedule, number)
     except BaseException:
         with _book() as book:
-            if not book.withdraw_run(number) and _set().is_attended():
+            if not book.withdraw_run(number) and _set().schedulers.is_shown():
                 click.echo("The run goes on. See `shepherd sched history`.", err=True)
         raise
     if made.outcome != "answered":
@@ -185,7 +189,7 @@ def history(name: str | None, last: int, as_json: bool) -> None:
 
 def _wait_for(schedule: "Schedule", run: int) -> "Run":
     while True:
-        if not _set().is_attended():
+        if not _set().schedulers.is_shown():
             from shepherd_svc.cli.scheduling import run_in_foreground
 
             run_in_foreground(home(), _set(), schedule.id)
@@ -212,7 +216,7 @@ def _show_next(schedule: "Schedule") -> None:
     from shepherd_svc.sched.views import next_times
 
     print("Next runs:", *next_times(schedule, 3), sep="\n  ")
-    if not _set().is_attended():
+    if not _set().schedulers.is_shown():
         print("Nothing is running schedules now. Start `shepherd --cliserver`, or a prompt.")
 
 

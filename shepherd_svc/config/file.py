@@ -38,7 +38,7 @@ SINGLE_PROVIDER = {
     "ssl_verify": "ssl_verify",
 }
 MCP_SECTIONS = {"mcp": "mcp_servers", "smcp": "smcp_servers"}
-_SECTIONS = ("providers", "aliases", *MCP_SECTIONS.values())
+_SECTIONS = ("providers", "aliases", "lanes", *MCP_SECTIONS.values())
 _NO_SLIPS = {
     *(*_SECTIONS, *KEPT_KEYS, *SINGLE_PROVIDER, "timeout"),
     *(*fields_of(Settings), *fields_of(AssistantSettings), *fields_of(SharedSettings)),

@@ -66,7 +66,7 @@ class Scheduler:
         files = (self._schedules.database, self._schedules.config)
         seen: list[tuple[int, ...]] | None = None
         look_at, trouble = 0.0, ""
-        with self._schedules.attended():
+        with self._schedules.schedulers.shown():
             try:
                 while True:
                     marks = list(map(fingerprint, files))

@@ -1,9 +1,7 @@
 """Where one set of schedules is kept, and whether any process is running it."""
 
 import asyncio
-import fcntl
 import hashlib
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,7 +11,7 @@ from msgspec import Struct, structs
 
 from shepherd_svc.sched.cpp import copy_changes
 from shepherd_svc.sched.schedules import Book, schedules_at
-from shepherd_svc.system.files import private_dir
+from shepherd_svc.system.claims import Presence
 
 T = TypeVar("T")
 
@@ -43,27 +41,7 @@ class ScheduleSet(Struct, frozen=True):
 
         return await asyncio.to_thread(work)
 
-    @contextmanager
-    def attended(self) -> Iterator[None]:
-        """Shows for as long as it lasts that a scheduler is at work."""
-        with self._sign() as sign:
-            fcntl.flock(sign, fcntl.LOCK_SH)
-            yield
-
-    def is_attended(self) -> bool:
-        with self._sign() as sign:
-            try:
-                fcntl.flock(sign, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                return True
-        return False
-
-    @contextmanager
-    def _sign(self) -> Iterator[int]:
+    @property
+    def schedulers(self) -> Presence:
         name = hashlib.sha256(self.name.encode()).hexdigest()[:16]
-        folder = private_dir(self.database.with_suffix(".running"))
-        descriptor = os.open(folder / f"set-{name}", os.O_RDONLY | os.O_CREAT, 0o600)
-        try:
-            yield descriptor
-        finally:
-            os.close(descriptor)
+        return Presence(self.database.with_suffix(".running") / f"set-{name}")

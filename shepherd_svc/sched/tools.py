@@ -14,7 +14,6 @@ from shepherd_svc.sched.times import read_timing
 from shepherd_svc.tools.errors import RefusedError
 from shepherd_svc.tools.tool import Effect, Output, Tool, Use, about, tool
 
-_FROM_THE_WEB = ("http_", "web")
 _RUNS_SHOWN = 5
 
 
@@ -55,13 +54,13 @@ def schedule_tools(schedules: ScheduleSet) -> list[Tool]:
             prompt,
             made_by=f"a model, in {use.turn.origin}",
         )
-        state: State = "enabled" if _is_trusted(use) else "pending"
+        state: State = "enabled" if use.turn.is_trusted else "pending"
         added = await schedules.for_key(use.turn.bound_key).run(
             lambda book: book.add(name, terms, state), with_cpp=True
         )
         if state == "pending":
             return f"It waits for a person to run: shepherd sched approve {added.name}"
-        idle = "" if schedules.is_attended() else " It runs only while Shepherd does."
+        idle = "" if schedules.schedulers.is_shown() else " It runs only while Shepherd does."
         return f"Added. Next: {', '.join(views.next_times(added, 3))}.{idle}"
 
     def changer(action: str, change: Callable[[Book, str], object]) -> Tool:
@@ -70,7 +69,7 @@ def schedule_tools(schedules: ScheduleSet) -> list[Tool]:
             def work(book: Book) -> None:
                 found = book.find(name_or_id)
                 waits = found.terms.reaches_out if action == "remove" else found.state == "pending"
-                if waits or not (_is_trusted(use) or action == "disable"):
+                if waits or not (use.turn.is_trusted or action == "disable"):
                     raise RefusedError(
                         f"A person has to do that: shepherd sched {action} {name_or_id}"
                     )
@@ -93,13 +92,6 @@ def schedule_tools(schedules: ScheduleSet) -> list[Tool]:
         add_schedule,
         *(changer(*each) for each in changes.items()),
     ]
-
-
-def _is_trusted(use: Use) -> bool:
-    """A person started this turn, and no web page has had a say in it."""
-    return use.turn.by_person and not any(
-        each.startswith(_FROM_THE_WEB) for each in use.turn.sources
-    )
 
 
 def _text(record: object) -> str:

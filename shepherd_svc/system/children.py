@@ -170,3 +170,13 @@ def unwind_on_signals() -> None:
     """So that a command which is told to stop removes its temporary files and its child."""
     for each in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(each, lambda number, _: sys.exit(128 + number))
+
+
+def kill_marked(variable: str) -> None:
+    """For what a killed Shepherd has left: the sessions in which any process has NAME=VALUE."""
+    for environment in Path("/proc").glob("[0-9]*/environ"):
+        with suppress(OSError):
+            if variable.encode() in environment.read_bytes().split(b"\0"):
+                session = os.getsid(int(environment.parent.name))
+                if session != os.getsid(0):
+                    kill_session(session)

@@ -2,11 +2,13 @@
 
 import fcntl
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from msgspec import Struct
 
-from shepherd_svc.system.files import private_dir
+from shepherd_svc.system.files import locked, private_dir
 
 
 class Claim(Struct):
@@ -33,3 +35,33 @@ class Claim(Struct):
             self.path.unlink(missing_ok=True)
             os.close(self.descriptor)
             self.descriptor = -1
+
+
+class Presence(Struct, frozen=True):
+    """Shows whether any process is doing a job, which several may do at once."""
+
+    path: Path
+
+    @contextmanager
+    def shown(self) -> Iterator[None]:
+        with self._sign() as sign:
+            fcntl.flock(sign, fcntl.LOCK_SH)
+            yield
+
+    def is_shown(self) -> bool:
+        # One asker at a time, or one would take the other's lock for a worker's.
+        with locked(self.path), self._sign() as sign:
+            try:
+                fcntl.flock(sign, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+        return False
+
+    @contextmanager
+    def _sign(self) -> Iterator[int]:
+        private_dir(self.path.parent)
+        descriptor = os.open(self.path, os.O_RDONLY | os.O_CREAT, 0o600)
+        try:
+            yield descriptor
+        finally:
+            os.close(descriptor)

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from threading import Event
+from threading import Event, Timer
 
 from msgspec import Struct
 
@@ -46,6 +46,41 @@ def run(command: Command, take: Callable[[bytes], None], stop: Event) -> int | N
             for _ in range(4):  # a pipe holds no more
                 take(os.read(output, _BLOCK))
         return code
+
+
+class Captured(Struct, frozen=True):
+    # None if it ran out of time.
+    code: int | None
+    output: bytes
+    errors: str
+
+
+def capture(command: Command, most: int = -1) -> Captured:
+    """For a program that we trust. It keeps our terminal, on which ssh may ask for a passphrase."""
+    # Files, and not pipes, which a helper that it leaves behind would hold open.
+    with ExitStack() as stack, tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as log:
+        process = subprocess.Popen(
+            command.words,
+            cwd=command.folder,
+            env=command.environment,
+            stdin=_input(command, stack),
+            stdout=output,
+            stderr=log,
+        )
+        deadline = time.monotonic() + command.seconds
+        timer = Timer(command.seconds, process.terminate)
+        timer.start()
+        try:
+            code = process.wait()
+        finally:
+            is_late = time.monotonic() >= deadline
+            timer.cancel()
+            process.terminate()
+            process.wait()
+        output.seek(0)
+        log.seek(max(log.tell() - _BLOCK, 0))
+        errors = log.read().decode(errors="replace")
+        return Captured(None if is_late else code, output.read(most), errors)
 
 
 def _input(command: Command, stack: ExitStack) -> int:

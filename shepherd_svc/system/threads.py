@@ -12,9 +12,9 @@ T = TypeVar("T")
 _THREADS = ThreadPoolExecutor(256, "work")
 
 
-async def in_thread(job: Callable[[Event], T]) -> T:
+async def in_thread(job: Callable[[Event], T], stop: Event | None = None) -> T:
     """A cancellation sets the job's event, and goes on once the job has heeded it."""
-    stop = Event()
+    stop = stop or Event()
     running = asyncio.get_running_loop().run_in_executor(_THREADS, job, stop)
     try:
         return await asyncio.shield(running)

@@ -3,7 +3,7 @@
 import asyncio
 import shlex
 import socket
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from enum import Enum, auto
 from functools import cached_property
@@ -53,6 +53,15 @@ class Answer(Enum):
 Approver = Callable[[Need, str], Awaitable[Answer]]
 
 
+class Extras(Struct, frozen=True):
+    """What a lane's commands have beyond a shell's."""
+
+    readable: Sequence[Path] = ()
+    variables: Mapping[str, str] = {}
+    # As a Jail's.
+    ports: Sequence[int] | None = None
+
+
 class Rights:
     """One caller's: the owner's at a terminal, or an API key's."""
 
@@ -66,7 +75,9 @@ class Rights:
         is_owner: bool,
         shell_network: bool,
         approver: Approver | None = None,
+        extras: Extras | None = None,
     ) -> None:
+        self.extras = extras or Extras()
         self.places = places
         self.workspace = workspace
         # The shell's HOME, with its temporary files.
@@ -86,9 +97,8 @@ class Rights:
 
     @cached_property
     def always_readable(self) -> list[Path]:
-        return self.places.system + (
-            self.places.toolchains(self.workspace) if self.is_owner else []
-        )
+        toolchains = self.places.toolchains(self.workspace) if self.is_owner else []
+        return [*self.places.system, *toolchains, *self.extras.readable]
 
 
 class Access:

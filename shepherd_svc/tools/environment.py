@@ -38,7 +38,7 @@ def variables(rights: Rights, proxied: bool) -> dict[str, str]:
     if proxied:
         found |= dict.fromkeys(_PROXY_VARIABLES, f"http://{PROXY_HOST}:{PROXY_PORT}")
         found["NODE_USE_ENV_PROXY"] = "1"
-    return found
+    return found | dict(rights.extras.variables)
 
 
 def git_excludes(rights: Rights) -> list[Path]:

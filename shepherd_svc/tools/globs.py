@@ -18,7 +18,7 @@ class Glob(Struct, frozen=True):
 
     @classmethod
     def of(cls, pattern: str) -> "Glob":
-        choices = _expanded(pattern)
+        choices = without_braces(pattern)
         split = (
             tuple(name for name in each.split("/") if name not in ("", ".")) for each in choices
         )
@@ -49,7 +49,7 @@ def _with_stars_skipped(rests: set[tuple[str, ...]]) -> frozenset[tuple[str, ...
     return frozenset(rests)
 
 
-def _expanded(pattern: str) -> list[str]:
+def without_braces(pattern: str) -> list[str]:
     done: list[str] = []
     waiting = [pattern]
     while waiting:

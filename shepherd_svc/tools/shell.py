@@ -1,23 +1,15 @@
 """The shell tool: one command, in the sandbox, with a home and variables of its own."""
 
-import os
 import re
-import shutil
 import signal
-from threading import Event
 from typing import Annotated
 
-from shepherd_svc.system import command as commands
-from shepherd_svc.system.sandbox.jail import Jail, UnconfinedError
-from shepherd_svc.system.threads import in_thread
 from shepherd_svc.tools.access import Rights
-from shepherd_svc.tools.environment import git_excludes, variables
+from shepherd_svc.tools.confined import SHELL, run_confined
 from shepherd_svc.tools.errors import ToolError
 from shepherd_svc.tools.output import Ends
-from shepherd_svc.tools.proxy import Proxy
 from shepherd_svc.tools.tool import Effect, Output, Use, about, tool
 
-_SHELL = shutil.which("bash", path=os.defpath) or "/bin/sh"
 _DENIED = re.compile(
     r"Permission denied|not permitted|resolve host|n't connect|EACCES|not a git repo"
 )
@@ -45,42 +37,24 @@ async def shell(
         for path in paths:
             await access.path(path, writing=writing, must_exist=True)
     seconds = min(timeout, use.settings.tool_timeout)
-    output, proxy = Ends(use.settings.max_tool_output), Proxy(access)
-
-    def work(stop: Event, confined: bool = True) -> int | None:
-        on_connection = proxy.take if rights.shell_network else None
-        jail = (
-            Jail(access.trees("read") + git_excludes(rights), access.trees("write"), on_connection)
-            if confined
-            else None
-        )
-        environment = variables(rights, proxied=confined and rights.shell_network)
-        job = commands.Command(
-            [_SHELL, "-c", command], rights.workspace, environment, seconds, jail
-        )
-        return commands.run(job, output.add, stop)
-
-    try:
-        code = await in_thread(work)
-    except UnconfinedError as reason:
-        await access.no_sandbox(str(reason))
-        code = await in_thread(lambda stop: work(stop, confined=False))
-    finally:
-        await proxy.close()
-    text = output.text() + "".join(f"\n[Network: {problem}]" for problem in proxy.problems)
+    output = Ends(use.settings.max_tool_output)
+    ended = await run_confined(access, [SHELL, "-c", command], seconds, output.add)
+    code, text = ended.code, output.text() + ended.refusals
     hint = f"\n{_sandbox_hint(rights)}" if _DENIED.search(text[-1024:]) else ""
     if code == 0:
         return text + hint
-    raise ToolError(f"{_ending(code, seconds)}\n{text}{hint}".strip())
+    raise ToolError(f"{ending(code, seconds)}\n{text}{hint}".strip())
 
 
-def _ending(code: int | None, seconds: float) -> str:
+def ending(code: int | None, seconds: float) -> str:
     if code is None:
         return f"Timed out after {seconds:g} s, and was ended."
     return f"Exit code {code}." if code > 0 else f"Ended by a signal: {signal.strsignal(-code)}."
 
 
 def _sandbox_hint(rights: Rights) -> str:
+    if rights.extras.ports is not None:
+        return "[If the sandbox is the cause: only this worktree and $TMPDIR can be written.]"
     if rights.is_owner:
         return (
             "[If the sandbox is the cause: name outside paths, such as a repository's root, in "

@@ -50,6 +50,15 @@ class TurnState(Struct):
     sources: dict[str, None] = {}
     # How many bytes of one result the model is shown. A tool that can page keeps within it.
     room: int = USUAL_RESULT_TOKENS * BYTES_PER_TOKEN
+    # That key has a budget, or may use only some models.
+    is_rationed: bool = False
+
+    @property
+    def is_trusted(self) -> bool:
+        """A person started this turn, and no web page has had a say in it."""
+        return self.by_person and not any(
+            each.startswith(("http_", "web")) for each in self.sources
+        )
 
 
 class Use(Struct, frozen=True):

@@ -82,7 +82,7 @@ def schedules(home: Home, _: Config) -> Iterator[Finding]:
             text = f"Schedule {name} has failed {each.failures} times in a row."
             yield Finding("warn", text, f"shepherd sched history {name}")
     if enabled := sum(each.state == "enabled" for each in found):
-        if usual.is_attended():
+        if usual.schedulers.is_shown():
             yield Finding("ok", f"A scheduler is at work on {enabled} schedules.")
         else:
             yield Finding("warn", "Nothing is running the schedules.", "shepherd service install")

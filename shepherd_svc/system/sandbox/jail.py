@@ -16,6 +16,7 @@ from msgspec import Struct
 
 from shepherd_svc.system.sandbox import kernel, landlock
 from shepherd_svc.system.sandbox.bpf import compiled
+from shepherd_svc.system.sandbox.loopback import Loopback
 from shepherd_svc.system.sandbox.rules import NEW_LISTENER, rules_for
 from shepherd_svc.system.sandbox.warden import Warden
 
@@ -38,6 +39,8 @@ class Jail(Struct, frozen=True):
     writable: Sequence[Path]
     # Is given each connection to the proxy, on the command's thread. With none, no network.
     on_connection: Callable[[socket.socket], None] | None = None
+    # Unless it is None, the command may serve on loopback, and also reach these ports there.
+    ports: Sequence[int] | None = None
 
     @contextmanager
     def prepared(self) -> Iterator["Cell"]:
@@ -55,6 +58,7 @@ class Cell:
         self._ruleset = landlock.Ruleset(abi)
         self._outside, self._inside = socket.socketpair()
         self._listener: int | None = None
+        self._loopback = None if jail.ports is None else Loopback(jail.ports)
         for path in jail.readable:
             self._ruleset.allow(path, landlock.READ)
         for path in (*jail.writable, *DEVICES):
@@ -70,12 +74,15 @@ class Cell:
     def watch(self, session: int) -> tuple[int, Callable[[], None]]:
         self._listener = socket.recv_fds(self._outside, 1, 1)[1][0]
         os.set_inheritable(self._listener, False)
-        warden = Warden(self._listener, session, self._jail.writable, self._jail.on_connection)
+        jail = self._jail
+        warden = Warden(self._listener, session, jail.writable, jail.on_connection, self._loopback)
         return self._listener, warden.answer_one
 
     def close(self) -> None:
         if self._listener is not None:
             os.close(self._listener)
+        if self._loopback:
+            self._loopback.close()
         self._ruleset.close()
         self._outside.close()
         self._inside.close()

@@ -37,16 +37,17 @@ def rules_for(abi: int) -> Iterator[Rule]:
 
 
 def _network() -> Iterator[Rule]:
-    """Only TCP sockets can be made, and only the warden can connect them."""
+    """Only TCP sockets can be made, and only the warden can give them an address."""
     stream = Argument(1, socket.SOCK_STREAM, _SOCKET_TYPE)
-    for family in (socket.AF_INET, socket.AF_INET6):
-        for protocol in (0, socket.IPPROTO_TCP):
-            yield Rule("socket", ALLOW, (Argument(0, family), stream, Argument(2, protocol)))
+    for protocol in (0, socket.IPPROTO_TCP):
+        yield Rule("socket", ALLOW, (Argument(0, socket.AF_INET), stream, Argument(2, protocol)))
+    # As on a machine without IPv6, which programs know how to work on.
+    yield Rule("socket", FAIL | errno.EAFNOSUPPORT, (Argument(0, socket.AF_INET6),))
     # One of a pair of datagram sockets could still send to any address.
     for kind in (stream, Argument(1, socket.SOCK_SEQPACKET, _SOCKET_TYPE)):
         yield Rule("socketpair", ALLOW, (Argument(0, socket.AF_UNIX), kind))
-    yield Rule("socket socketpair bind listen", _DENY)
-    yield Rule("connect", ASK_WARDEN)
+    yield Rule("socket socketpair", _DENY)
+    yield Rule("bind listen connect", ASK_WARDEN)
     # TCP Fast Open connects without `connect`.
     yield Rule("sendmsg", _UNSUPPORTED, (_flag(2, _MSG_FASTOPEN),))
     yield Rule("sendto sendmmsg", _UNSUPPORTED, (_flag(3, _MSG_FASTOPEN),))

@@ -19,12 +19,12 @@ from msgspec import Struct
 
 from shepherd_svc.system.children import session_members
 from shepherd_svc.system.sandbox import kernel
+from shepherd_svc.system.sandbox.loopback import HOST, Loopback
 
 # Nothing listens there. A connection to it is handed to `on_connection`.
-PROXY_HOST, PROXY_PORT = "127.0.0.1", 3
-_PROXY_ADDRESS = struct.pack("=H", socket.AF_INET) + struct.pack(
-    "!H4s", PROXY_PORT, socket.inet_aton(PROXY_HOST)
-)
+PROXY_HOST, PROXY_PORT = HOST, 3
+# The start of a `sockaddr_in`: its family, and its port and address in network order.
+_ADDRESS = struct.Struct("=H2s4s")
 
 _RECEIVE, _SEND, _IS_PENDING, _ADD_DESCRIPTOR = 0xC0502100, 0xC0182101, 0x40082102, 0x40182103
 _NOTICE, _VERDICT = struct.Struct("QIIiIQ6Q"), struct.Struct("QqiI")
@@ -51,8 +51,10 @@ class Warden:
         session: int,
         writable: Sequence[Path],
         on_connection: Callable[[socket.socket], None] | None,
+        loopback: Loopback | None,
     ) -> None:
         self.listener = listener
+        self._loopback = loopback
         self._session = session
         self._writable = writable
         self._on_connection = on_connection
@@ -75,6 +77,11 @@ class Warden:
         match request.name:
             case "connect":
                 self._connect(request)
+            case "bind":
+                self._replace(request, self._own_loopback().bind(self._port(request)))
+            case "listen":
+                listener = Path(f"/proc/{request.thread}/fd/{request.integer(0)}").stat()
+                self._own_loopback().listen(listener.st_ino, request.integer(1))
             case "chmod":
                 self._change_mode(request, _AT_CURRENT_FOLDER, *request.arguments[:2])
             case "fchmod":
@@ -102,20 +109,38 @@ class Warden:
             raise OSError(errno.EPERM, "")
 
     def _connect(self, request: _Request) -> None:
-        address = self._memory(request, request.arguments[1], len(_PROXY_ADDRESS))
-        if address != _PROXY_ADDRESS or self._on_connection is None:
-            raise OSError(errno.EACCES, "")
-        replaced = request.integer(0)
-        facts = Path(f"/proc/{request.thread}/fdinfo/{replaced}").read_text()
-        flags = int(re.findall(r"flags:\s*(\d+)", facts)[0], 8)
+        port = self._port(request)
+        if port != PROXY_PORT or self._on_connection is None:
+            return self._replace(request, self._own_loopback().connect(port))
         theirs, ours = _tcp_pair()
-        with theirs, ExitStack() as unless_handed_over:
+        with ExitStack() as unless_handed_over:
             unless_handed_over.enter_context(ours)
-            theirs.setblocking(not flags & os.O_NONBLOCK)
-            placing = (request.id, _REPLACE, theirs.fileno(), replaced, flags & os.O_CLOEXEC)
-            fcntl.ioctl(self.listener, _ADD_DESCRIPTOR, struct.pack("QIIII", *placing))
+            self._replace(request, theirs)
             unless_handed_over.pop_all()
-        self._on_connection(ours)
+        return self._on_connection(ours)
+
+    def _port(self, request: _Request) -> int:
+        """Of an address on this machine."""
+        address = self._memory(request, request.arguments[1], _ADDRESS.size)
+        family, port, host = _ADDRESS.unpack(address.ljust(_ADDRESS.size, b"\xff"))
+        if family != socket.AF_INET or socket.inet_ntoa(host) not in (HOST, "0.0.0.0"):
+            raise OSError(errno.EACCES, "")
+        return int.from_bytes(port)
+
+    def _own_loopback(self) -> Loopback:
+        if self._loopback is None:
+            raise OSError(errno.EACCES, "")
+        return self._loopback
+
+    def _replace(self, request: _Request, made: socket.socket) -> None:
+        """Puts our socket in the place of the one that the call names, and closes our copy."""
+        with made:
+            replaced = request.integer(0)
+            facts = Path(f"/proc/{request.thread}/fdinfo/{replaced}").read_text()
+            flags = int(re.findall(r"flags:\s*(\d+)", facts)[0], 8)
+            made.setblocking(not flags & os.O_NONBLOCK)
+            placing = (request.id, _REPLACE, made.fileno(), replaced, flags & os.O_CLOEXEC)
+            fcntl.ioctl(self.listener, _ADD_DESCRIPTOR, struct.pack("QIIII", *placing))
 
     def _change_mode(self, request: _Request, folder: int, name_at: int, mode: int) -> None:
         with self._writable_file(request, folder, name_at, follow=True) as file:

@@ -1,0 +1,55 @@
+"""Runs one program with a caller's rights: in the sandbox, and behind the guard's proxy."""
+
+import os
+import shutil
+from collections.abc import Callable, Sequence
+from threading import Event
+
+from msgspec import Struct
+
+from shepherd_svc.system import command as commands
+from shepherd_svc.system.sandbox.jail import Jail, UnconfinedError
+from shepherd_svc.system.threads import in_thread
+from shepherd_svc.tools.access import Access
+from shepherd_svc.tools.environment import git_excludes, variables
+from shepherd_svc.tools.proxy import Proxy
+
+SHELL = shutil.which("bash", path=os.defpath) or "/bin/sh"
+
+
+class Ended(Struct, frozen=True):
+    # None if it ran out of time or was stopped.
+    code: int | None
+    # What the guard refused, as lines to add to its output.
+    refusals: str
+
+
+async def run_confined(
+    access: Access,
+    words: Sequence[str],
+    seconds: float,
+    take: Callable[[bytes], None],
+    given: bytes | None = None,
+    stop: Event | None = None,
+) -> Ended:
+    """`take` is called on another thread."""
+    rights, proxy = access.rights, Proxy(access)
+
+    def work(stop: Event, confined: bool = True) -> int | None:
+        jail = None
+        if confined:
+            readable = access.trees("read") + git_excludes(rights)
+            on_connection = proxy.take if rights.shell_network else None
+            jail = Jail(readable, access.trees("write"), on_connection, rights.extras.ports)
+        environment = variables(rights, proxied=confined and rights.shell_network)
+        job = commands.Command(words, rights.workspace, environment, seconds, jail, given)
+        return commands.run(job, take, stop)
+
+    try:
+        code = await in_thread(work, stop)
+    except UnconfinedError as reason:
+        await access.no_sandbox(str(reason))
+        code = await in_thread(lambda stop: work(stop, confined=False), stop)
+    finally:
+        await proxy.close()
+    return Ended(code, "".join(f"\n[Network: {problem}]" for problem in proxy.problems))
