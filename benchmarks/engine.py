@@ -4,14 +4,18 @@ import asyncio
 import json
 import os
 import statistics
+import tempfile
 import time
+from pathlib import Path
 
 import aiohttp
 import psutil
 
 from benchmarks import gateways
 from benchmarks.tables import table
+from tests.real.evicting import EVICTING_FLAGS, EVICTING_PROMPTS, shares_read_again
 from tests.real.parts import ENGINE_PATH, MODEL
+from tests.support.shepherd import Home
 
 _TOKENS, _ROUNDS = 64, 9
 _ASKED = {"model": "m", "messages": [{"role": "user", "content": "Tell a story."}], "stream": True}
@@ -66,4 +70,12 @@ async def engine(bench):
         [name, *(f"{statistics.median(column):.1f}" for column in zip(*found, strict=True))]
         for name, found in results.items()
     ]
-    return table(["llama-server", "first token ms", "tokens a second"], rows)
+    table(["llama-server", "first token ms", "tokens a second"], rows)
+    return print(f"Read again after an eviction: at most {_read_again():.1%} of what is kept.\n")
+
+
+def _read_again():
+    with tempfile.TemporaryDirectory() as folder:
+        path = f"{ENGINE_PATH}:{os.defpath}"
+        done = Home(Path(folder)).run(*EVICTING_FLAGS, stdin=EVICTING_PROMPTS, PATH=path)
+    return max(shares_read_again(done.stderr))

@@ -2,6 +2,7 @@
 
 It needs the `exllama` extra and transformers. It makes a small Llama with random weights, compares
 greedy replies with those of transformers, and times the worker beside the bare generator.
+Each prompt is asked afresh and from the cache, with flash-attn if it is there, and without.
 """
 
 import asyncio
@@ -43,7 +44,7 @@ def make_model(folder):
     torch.manual_seed(0)
     sizes = {"hidden_size": 512, "intermediate_size": 1024, "num_attention_heads": 8}
     config = transformers.LlamaConfig(
-        vocab_size=len(letters), num_hidden_layers=4, initializer_range=0.1, **sizes
+        vocab_size=len(letters), num_hidden_layers=4, initializer_range=0.1, rope_theta=5e5, **sizes
     )
     model = transformers.LlamaForCausalLM(config).half()
     model.lm_head.weight.data[:3] = 0  # so that it never stops by itself
@@ -75,6 +76,7 @@ async def by_worker(plan):
                 return "".join(each.get("content", "") for each in deltas)
 
             replies = await asyncio.gather(*(ask(each, _COMPARED) for each in _PROMPTS))
+            replies += [await ask(each, _COMPARED) for each in _PROMPTS]  # from its cache
             began = time.monotonic()
             await ask("time", _TIMED)
             return replies, _TIMED / (time.monotonic() - began)
@@ -97,7 +99,10 @@ def main():
         wanted = [by_transformers(model, tokenizer, each) for each in _PROMPTS]
         plan = recipe(Provider(name="check", type="exllamav2", model=str(Path(folder))))
         replies, speed = asyncio.run(by_worker(plan))
-        bare = bare_speed(plan)
+        os.environ["EXLLAMA_NO_FLASH_ATTN"] = "1"
+        replies += asyncio.run(by_worker(plan))[0]
+        del os.environ["EXLLAMA_NO_FLASH_ATTN"]
+        wanted, bare = wanted * 4, bare_speed(plan)
     for ours, theirs in zip(replies, wanted, strict=True):
         print(f"{'same' if ours == theirs else 'DIFFERENT'}: {ours!r} and {theirs!r}")
     print(f"Tokens a second: worker {speed:.0f}, bare {bare:.0f} ({speed / bare:.1%})")

@@ -90,7 +90,7 @@ async def terminal_setups(
     wiring = Wiring(home, choices.for_terminal, Keyring(()), for_sessions=True)
     stack.push_async_callback(wiring.close)
     # The turn's own error says the same, and says it better.
-    for chatty in ("backends.gateway", "backends.link", "smcp"):
+    for chatty in ("backends.gateway", "backends.link", "backends.local", "smcp"):
         logging.getLogger(f"shepherd_svc.{chatty}").setLevel(logging.CRITICAL)
     await wiring.start()
     stack.callback(asyncio.create_task(wiring.follow_vaults()).cancel)

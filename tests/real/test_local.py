@@ -7,6 +7,7 @@ import re
 import psutil
 import pytest
 
+from tests.real.evicting import EVICTING_FLAGS, EVICTING_PROMPTS, shares_read_again
 from tests.real.parts import ENGINE_PATH, MODEL
 from tests.support.shepherd import until
 
@@ -32,18 +33,9 @@ def test_a_killed_engine_fails_its_turn_and_a_switch_stops_it(desk):
 
 
 def test_what_stays_after_an_eviction_is_not_read_again(desk):
-    lines = [f"Note {n}: " + " ".join(str(n * 37 + k) for k in range(14)) for n in range(24)]
-    flags = ("-m", MODEL, *FLAGS, "--max-tokens", 8, "--stats", "--nomemory")
-    printed = desk.run(*flags, stdin="\n".join(lines)).stderr
-    found = re.findall(r"\[([\d,]+) tokens in(?: \(([\d,]+) cached)?", printed)
-    sizes, cached = zip(
-        *([int(n.replace(",", "") or 0) for n in each] for each in found), strict=True
-    )
-    evictions = [n for n in range(1, len(sizes)) if sizes[n] < sizes[n - 1]]
-    new = max(sizes[n] - sizes[n - 1] for n in range(1, len(sizes)))
-    print([(sizes[n], cached[n], new) for n in evictions])
-    assert len(evictions) >= 2
-    assert all(sizes[n] - cached[n] - new <= (sizes[n] - new) / 10 for n in evictions)
+    printed = desk.run(*EVICTING_FLAGS, stdin=EVICTING_PROMPTS).stderr
+    assert len(shares_read_again(printed)) >= 2
+    assert max(shares_read_again(printed)) <= 0.1
     assert re.search(r"first token [\d.]+ s, prompt [\d,]+/s, reply [\d,]+/s", printed)
 
 

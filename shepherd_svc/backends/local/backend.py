@@ -103,7 +103,7 @@ class LocalBackend:
                 await api.answer(call, runner.recipe.model, sink, progress)
             except ChatError as error:
                 if error.fault is Fault.OUTAGE and (cause := await runner.cause_of_end()):
-                    error.message = cause
+                    error.message, error.final = cause, True  # this call may be what ended it
                 raise
         finally:
             self._open_calls -= 1

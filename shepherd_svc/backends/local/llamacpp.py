@@ -95,6 +95,8 @@ def _model_file(provider: Provider, name: str) -> Path:
                     if file.read(4) != b"GGUF":
                         raise SetupError(f"{path} is not a GGUF model. Download it again.")
                 return path
+    if hub.model_folder(name, provider.model_path):
+        raise SetupError(f"{name} is a folder. Name a .gguf file, or add --backend exllamav2.")
     raise SetupError(
         f"There is no model file {name}, here or in {hub.models_dir()}. "
         "Give its whole path or hf:OWNER/REPO, or name a provider's API with --backend."

@@ -64,7 +64,9 @@ class Batch:
         if room < 1:
             words = f"maximum context length is {window} tokens, and your request has {len(tokens)}"
             return self._tell(listener, ChatError(Fault.OVERFLOW, f"This model's {words} tokens."))
-        most = min(sampling.max_tokens or max(window // _USUAL_SHARE, _LEAST_REPLY), room)
+        most = min(
+            max(sampling.max_tokens or 0, 0) or max(window // _USUAL_SHARE, _LEAST_REPLY), room
+        )
         try:
             self._jobs[listener] = self._gpu.start(listener, tokens, most, sampling)
         except (AssertionError, ValueError, TypeError) as error:  # it checks with assertions

@@ -15,6 +15,8 @@ from shepherd_svc.system.files import locked, private_dir
 
 _PAGE = 256
 _USUAL_WINDOW, _USUAL_BATCH = 32_768, 16
+_FLASH_ATTN_NEEDS = (8, 0)
+_LARGEST_TOP_K = 10_000
 _CACHES = {"f16": "ExLlamaV2Cache", "q8_0": "ExLlamaV2Cache_Q8", "q4_0": "ExLlamaV2Cache_Q4"}
 
 
@@ -31,7 +33,10 @@ class Gpu:
         self._torch, exllama, self._parts, attention = _imported(Path(options.build_folder))
         config = exllama.ExLlamaV2Config(options.folder)
         config.arch_compat_overrides()
-        wanted = options.context_size or min(config.max_seq_len, _USUAL_WINDOW)
+        config.no_sdpa = True  # with which 0.3.2 lets a prompt's tokens see later ones
+        config.rotary_embedding_base = options.rope_theta or config.rotary_embedding_base
+        config.no_flash_attn |= self._torch.cuda.get_device_capability() < _FLASH_ATTN_NEEDS
+        wanted = min(options.context_size or _USUAL_WINDOW, config.max_seq_len)
         self.window: int = wanted
         config.max_seq_len = whole_pages = -(-wanted // _PAGE) * _PAGE
         model = exllama.ExLlamaV2(config)
@@ -46,6 +51,7 @@ class Gpu:
             cache,
             self._tokenizer,
             max_batch_size=(options.batch_size or _USUAL_BATCH) if paged else 1,
+            max_chunk_size=None if paged else _PAGE,  # plain attention is hungry for memory
             paged=paged,
         )
         self.generator.warmup()
@@ -59,12 +65,13 @@ class Gpu:
 
     def start(self, owner: object, tokens: list[int], most: int, sampling: Sampling) -> object:
         """Its own defaults are not neutral, so every knob is given."""
-        temperature = 1.0 if sampling.temperature is None else sampling.temperature
+        is_greedy = 0 in (sampling.temperature, sampling.top_p)
         settings = self._parts.ExLlamaV2Sampler.Settings(
-            temperature=temperature or 1.0,
-            top_k=(sampling.top_k or 0) if temperature else 1,
-            top_p=1.0 if sampling.top_p is None else sampling.top_p,
+            temperature=abs(sampling.temperature or 1.0),
+            top_k=1 if is_greedy else min(max(sampling.top_k or 0, 0), _LARGEST_TOP_K),
+            top_p=sampling.top_p or 1.0,
             token_repetition_penalty=1.0,
+            token_repetition_range=0,
             token_frequency_penalty=sampling.frequency_penalty or 0.0,
             token_presence_penalty=sampling.presence_penalty or 0.0,
         )
@@ -84,8 +91,18 @@ class Gpu:
         self.generator.cancel(job)
 
     def step(self) -> Sequence[Step]:
-        results = (each for each in self.generator.iterate() if each["stage"] == "streaming")
-        return [Step(each["identifier"], each.get("text", ""), _finish(each)) for each in results]
+        results = [each for each in self.generator.iterate() if each["stage"] == "streaming"]
+        for job in (each["job"] for each in results):
+            job.gen_settings.token_repetition_range = job.new_tokens  # penalties spare the prompt
+        return [Step(each["identifier"], _text(each), _finish(each)) for each in results]
+
+
+def _text(result: dict[str, Any]) -> str:
+    """At a stop token, what might have begun a stop string is still held, with that token."""
+    text: str = result.get("text", "")
+    if ending := result.get("eos_triggering_token_str"):
+        text += result.get("held", {}).get("text", "").removesuffix(ending)
+    return text
 
 
 def _finish(result: dict[str, Any]) -> Finish | None:

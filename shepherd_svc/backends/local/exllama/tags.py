@@ -15,6 +15,8 @@ _THINK, _THOUGHT = "<think>", "</think>"
 _CALL_MARKS = {"<tool_call>": "</tool_call>", "[TOOL_CALLS]": "", "<|python_tag|>": ""}
 # Llama 3 also answers with the bare object.
 _BARE_CALL = "{"
+# The newer of Mistral's two forms.
+_NAMED_CALL = re.compile(r"\s*([\w-]+)(?:\[CALL_ID\]\w+)?\[ARGS\](\{.*\})\s*", re.DOTALL)
 
 
 class TagReader:
@@ -54,7 +56,7 @@ class TagReader:
         words, mark = self._take_until([_THOUGHT])
         yield from [ReasoningDelta(words)] if words else ()
         if mark:
-            self._state, self._follows_a_tag = "text", True
+            self._state, self._follows_a_tag = "opening", True
 
     def _in_text(self) -> Iterator[Delta]:
         words, mark = self._take_until(_CALL_MARKS if self._tools else ())
@@ -68,7 +70,10 @@ class TagReader:
         ending = _CALL_MARKS.get(self._mark)
         words, mark = self._take_until([ending] if ending else ())
         self._call.append(words)
-        if mark:
+        if mark and _is_in_a_string("".join(self._call)):
+            self._call.append(mark)
+            yield from self._in_call()
+        elif mark:
             self._state = "text"
             yield from self._finish_call("", mark)
 
@@ -82,8 +87,7 @@ class TagReader:
         if not calls:
             yield TextDelta(self._mark + written + ending)
         for name, arguments in calls:
-            # Mistral's template takes only ids of nine letters and digits.
-            yield CallStart(self.calls, new_id("")[:9], name)
+            yield CallStart(self.calls, new_id("call_"), name)
             yield CallDelta(self.calls, arguments)
             self.calls += 1
 
@@ -99,7 +103,14 @@ class TagReader:
         return held[:safe], ""
 
 
+def _is_in_a_string(written: str) -> bool:
+    return bool(re.sub(r"\\.", "", written).count('"') % 2)
+
+
 def _calls_in(written: str) -> list[tuple[str, str]]:
+    named = [_NAMED_CALL.fullmatch(each) for each in written.split("[TOOL_CALLS]")]
+    if all(named):
+        return [(each[1], each[2]) for each in named if each]
     with suppress(ValueError, KeyError, TypeError, RecursionError):
         found = json.loads(written, strict=False)
         return [_call(each) for each in (found if isinstance(found, list) else [found])]

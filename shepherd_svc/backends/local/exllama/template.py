@@ -1,5 +1,6 @@
 """Turns a prompt into the text that a model was trained on, by the model's own chat template."""
 
+import hashlib
 import json
 import re
 import time
@@ -20,6 +21,8 @@ from shepherd_svc.wire.openai_chat import write_request
 
 # No text holds this. It marks where a message spells one of the model's control tokens.
 _BREAK = "\udfff"
+_FOR_TRAINING = re.compile(r"\{%(-?)\s*(?:end)?generation\s*(-?)%\}")
+_HELLO = {"role": "user", "content": "Hi"}
 _PROBE = {"name": "probe_tool", "description": "", "parameters": {"properties": {}}}
 
 
@@ -29,9 +32,10 @@ class ChatTemplate:
         self._tokens = {
             name: each["content"] if isinstance(each, dict) else each or ""
             for name, each in config.items()
-            if name.endswith("_token") and not isinstance(each, bool)
+            if name.endswith("_token") and not isinstance(each, bool | list)
         }
-        added = config.get("added_tokens_decoder", {}).values()
+        added = [*config.get("added_tokens_decoder", {}).values()]
+        added += read_json_object(folder / "tokenizer.json").get("added_tokens", ())
         controls = {*self._tokens.values(), *(x["content"] for x in added if x.get("special"))}
         ahead = "|".join(re.escape(each) for each in controls if len(each) > 1)
         self._control = re.compile(f"(?={ahead or '(?!)'}).")
@@ -43,36 +47,39 @@ class ChatTemplate:
         jinja.globals |= {"raise_exception": _refuse, "strftime_now": time.strftime}
         try:
             sources = _sources(folder, chosen_file, config.get("chat_template"))
-            self._templates = {name: jinja.from_string(each) for name, each in sources.items()}
+            self._templates = {
+                name: jinja.from_string(_FOR_TRAINING.sub(r"{#\1 \2#}", each))
+                for name, each in sources.items()
+            }
         except TemplateError as error:
             raise SetupError(
                 f"The chat template can't be read: {error}. Give another with --chat-template."
             ) from None
+        self._takes_system = self._shows("probe", [{"role": "system", "content": "probe"}, _HELLO])
 
     def takes_tools(self) -> bool:
-        probe = {"type": "function", "function": _PROBE}
-        try:
-            return "probe_tool" in self._render([{"role": "user", "content": "Hi"}], [probe])
-        except (TemplateError, TypeError):
-            return False
+        return self._shows("probe_tool", [_HELLO], [{"type": "function", "function": _PROBE}])
 
     def pieces(self, prompt: Prompt) -> list[str]:
         """Tokenized one by one, they have no control token but the template's own."""
         body = msgspec.json.decode(msgspec.json.encode(write_request.write(prompt, Target(""))))
-        for message in body["messages"]:
-            if isinstance(message["content"], list):
-                raise bad_request("This model takes text, and no images or files.", "messages")
-            message["content"] = message["content"] or ""
-            for function in (call["function"] for call in message.get("tool_calls", ())):
-                arguments = msgspec.json.encode(arguments_object(function["arguments"]))
-                function["arguments"] = json.loads(arguments)
+        messages = list(map(_as_templates_want, body["messages"]))
+        if not self._takes_system and len(messages) > 1 and messages[0]["role"] == "system":
+            system = messages.pop(0)["content"]
+            messages[0]["content"] = f"{system}\n\n{messages[0]['content']}"
         offers_tools = not (prompt.tool_choice and prompt.tool_choice.mode == "none")
         tools = self._defused(body.get("tools")) if offers_tools else None
         wishes = {"enable_thinking": not prompt.thinking.off} if prompt.thinking else {}
         try:
-            return self._render(self._defused(body["messages"]), tools, **wishes).split(_BREAK)
+            return self._render(self._defused(messages), tools, **wishes).split(_BREAK)
         except (TemplateError, TypeError) as error:
             raise bad_request(f"The model's chat template refuses this: {error}") from None
+
+    def _shows(self, word: str, messages: object, tools: object = None) -> bool:
+        try:
+            return word in self._render(messages, tools)
+        except (TemplateError, TypeError):
+            return False
 
     def _render(self, messages: object, tools: object, **wishes: bool) -> str:
         template = self._templates.get("tool_use" if tools else "") or self._templates["default"]
@@ -85,6 +92,22 @@ class ChatTemplate:
         if isinstance(value, list):
             return list(map(self._defused, value))
         return self._control.sub(rf"\g<0>{_BREAK}", value) if isinstance(value, str) else value
+
+
+def _as_templates_want(message: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(message["content"], list):
+        raise bad_request("This model takes text, and no images or files.", "messages")
+    for call in message.get("tool_calls", ()):
+        arguments = msgspec.json.encode(arguments_object(call["function"]["arguments"]))
+        call["id"], call["function"]["arguments"] = _short(call["id"]), json.loads(arguments)
+    if "tool_call_id" in message:
+        message["tool_call_id"] = _short(message["tool_call_id"])
+    return message | {"content": message["content"] or ""}
+
+
+def _short(call_id: str) -> str:
+    """Mistral's template takes only ids of nine letters and digits."""
+    return hashlib.sha256(call_id.encode()).hexdigest()[:9]
 
 
 def _sources(folder: Path, chosen_file: str, configured: Any) -> dict[str, str]:

@@ -10,6 +10,7 @@ from shepherd_svc.chat.events import Finish, Reason, Start, fold
 from shepherd_svc.chat.messages import Reasoning, ToolCall
 
 CALL = '{"name": "f", "arguments": {"a": 1}}'
+QUOTED_END = '"</tool_call>"'
 F = ("f", {"a": 1})
 
 
@@ -35,6 +36,9 @@ def parts(pieces, prompt="", tools=("f",)):
         (f"<tool_call>{CALL}", [F]),
         (f"[TOOL_CALLS] [{CALL}, {CALL}]", [F, F]),
         ('{"name": "f", "parameters": {"a": 1}}', [F]),
+        ('[TOOL_CALLS]f[ARGS]{"a": 1}[TOOL_CALLS]f[ARGS]{"a": 1}', [F, F]),
+        (f"<think>x</think>\n{CALL}", ["think:x", F]),
+        (f"<tool_call>{CALL.replace('1', QUOTED_END)}</tool_call>", [("f", {"a": "</tool_call>"})]),
         ('{"name": "Ada"}', ['{"name": "Ada"}']),
         ('<tool_call>{"name": "f", "argu', ['<tool_call>{"name": "f", "argu']),
     ],

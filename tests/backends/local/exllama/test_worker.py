@@ -18,8 +18,9 @@ def model(home):
     folder = home.path / "models/tiny"
     folder.mkdir(parents=True)
     (folder / "config.json").write_text('{"window": 100000}')
-    added = {n: {"content": f"<|im_{n}|>", "special": True} for n in ("start", "end")}
-    config = {"chat_template": TEMPLATE, "added_tokens_decoder": added, "add_bos_token": False}
+    added = [{"content": f"<|im_{n}|>", "special": True} for n in ("start", "end")]
+    (folder / "tokenizer.json").write_text(json.dumps({"added_tokens": added}))
+    config = {"chat_template": TEMPLATE, "add_bos_token": False}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     return folder
 
@@ -42,6 +43,25 @@ def test_sampling_stops_limits_and_prefix_reuse(home, model):
         reply = server.chat(**saying("x" * 600), max_tokens=3).json()
         assert reply["choices"][0]["finish_reason"] == "length"
         assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == cached
+
+
+def test_odd_knobs_and_a_model_that_transformers_5_saved(home, model):
+    config = {"window": 999, "rope_parameters": {"rope_theta": 5e5, "rope_type": "default"}}
+    (model / "config.json").write_text(json.dumps(config))
+    server = home.serve(*FLAGS)
+    reply = server.chat(**saying("all of it\n"), max_tokens=-1, top_k=2**32).json()
+    assert reply["choices"][0]["message"]["content"] == "all of it\n"
+    server.chat(top_p=0)
+    assert (jobs(home)[0], jobs(home)[-1]["top_k"]) == ({"rope": 5e5}, 1)
+
+
+def test_a_template_with_no_system_role_gets_it_in_the_first_turn(desk, model):
+    (model / "chat_template.jinja").write_text(
+        "{% for m in messages %}{{ raise_exception('No') if m.role == 'system' }}"
+        "{% generation %}{{ m.content }}{% endgeneration %}{% endfor %}"
+    )
+    assert desk.ok(*FLAGS, "--system-prompt", "Be brief.", "-e", "say:Hi") == "Hi\n"
+    assert jobs(desk.home)[-1]["prompt"] == "Be brief.\n\nsay:Hi"
 
 
 def test_reasoning_and_calls_reach_a_client_of_another_dialect(home, model):

@@ -1,3 +1,6 @@
+from types import SimpleNamespace
+
+
 class Tensor(list):
     def tolist(self):
         return list(self)
@@ -5,3 +8,6 @@ class Tensor(list):
 
 def tensor(rows):
     return Tensor(map(Tensor, rows))
+
+
+cuda = SimpleNamespace(get_device_capability=lambda: (9, 0))

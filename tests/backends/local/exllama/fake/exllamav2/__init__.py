@@ -13,7 +13,8 @@ class ExLlamaV2Config:
     def __init__(self, model_dir):
         self.model_dir = Path(model_dir)
         self.max_seq_len = json.loads((self.model_dir / "config.json").read_text())["window"]
-        self.no_flash_attn = False
+        self.no_flash_attn = self.no_sdpa = False
+        self.rotary_embedding_base = 10_000
         self.generation_config = {"eos_token_id": [1002]}
 
     def arch_compat_overrides(self):

@@ -19,9 +19,11 @@ class ExLlamaV2Sampler:
             top_k,
             top_p,
             token_repetition_penalty,
+            token_repetition_range,
             token_frequency_penalty,
             token_presence_penalty,
         ):
+            assert 0 <= top_k < 2**31
             self.knobs = {name: each for name, each in locals().items() if name != "self"}
 
 
@@ -37,20 +39,27 @@ class ExLlamaV2DynamicJob:
         decode_special_tokens,
         identifier,
     ):
-        self.ids, self.most, self.owner, self.said = input_ids[0], max_new_tokens, identifier, 0
+        self.ids, self.most, self.owner, self.new_tokens = (
+            input_ids[0],
+            max_new_tokens,
+            identifier,
+            0,
+        )
         text = bytes(token if token < 256 else 0 for token in self.ids).decode()
         self.words = text.rpartition("say:")[2].partition("\0")[0] if "say:" in text else "Hello."
         self.words = "on and " * 10**4 if self.words == "for ever" else self.words
         self.stop = next((x for x in stop_conditions if type(x) is str and x in self.words), None)
         self.words = self.words.partition(self.stop)[0] if self.stop else self.words
+        self.gen_settings = gen_settings
         controls = [token for token in self.ids if token > 255]
         _note(prompt=text, controls=controls, seed=seed, **gen_settings.knobs)
 
 
 class ExLlamaV2DynamicGenerator:
-    def __init__(self, model, cache, tokenizer, *, max_batch_size, paged):
+    def __init__(self, model, cache, tokenizer, *, max_batch_size, max_chunk_size, paged):
         assert cache.max_seq_len % 256 == 0
-        assert paged or max_batch_size == 1
+        assert paged or (max_batch_size == 1 and model.config.no_sdpa)
+        _note(rope=model.config.rotary_embedding_base)
         self._room, self._batch, self._jobs, self._last = cache.max_seq_len, max_batch_size, [], []
 
     def warmup(self):
@@ -69,22 +78,25 @@ class ExLlamaV2DynamicGenerator:
 
     def iterate(self):
         time.sleep(0.002)
-        return [self._step(job) for job in self._jobs[: self._batch]]
+        return [{"stage": "prefill"}] + [self._step(job) for job in self._jobs[: self._batch]]
 
     def _step(self, job):
         if job.words == "a fault":
             raise RuntimeError("CUDA error: an illegal memory access")
-        result = {"stage": "streaming", "identifier": job.owner, "eos": False}
-        if job.said < min(len(job.words), job.most):
-            job.said += 1
-            return result | {"text": job.words[job.said - 1]}
+        result = {"stage": "streaming", "job": job, "identifier": job.owner, "eos": False}
+        if job.words[job.new_tokens :] == "\n":  # as if it could begin a stop string
+            job.words = job.words[:-1]
+            result |= {"held": {"text": "\n</s>"}, "eos_triggering_token_str": "</s>"}
+        if job.new_tokens < min(len(job.words), job.most):
+            job.new_tokens += 1
+            return result | {"text": job.words[job.new_tokens - 1]}
         self._jobs.remove(job)
         reason = "stop_string" if job.stop else "stop_token"
         return result | {
             "eos": True,
-            "eos_reason": "max_new_tokens" if job.said < len(job.words) else reason,
+            "eos_reason": "max_new_tokens" if job.new_tokens < len(job.words) else reason,
             "eos_triggering_string": job.stop,
             "prompt_tokens": len(job.ids),
-            "new_tokens": job.said,
+            "new_tokens": job.new_tokens,
             "cached_tokens": job.cached,
         }
