@@ -16,6 +16,7 @@ from benchmarks import gateways
 from benchmarks.assistant import assistant
 from benchmarks.engine import engine
 from benchmarks.gateways import running
+from benchmarks.lanes import lanes
 from benchmarks.load import WrongReplyError, connect, heads, measure
 from benchmarks.mcp import mcp
 from benchmarks.memory import million, recall
@@ -173,7 +174,7 @@ async def commands(_):
 
 
 _OF_THE_GATEWAY = (relay, translation, pairs, sizes, crowd, commands, single, engine)
-_OF_THE_ASSISTANT = (assistant, recall, million, sessions, mcp)
+_OF_THE_ASSISTANT = (assistant, recall, million, sessions, mcp, lanes)
 SUITES = {each.__name__: each for each in (*_OF_THE_GATEWAY, *_OF_THE_ASSISTANT)}
 
 

@@ -6,6 +6,7 @@ from msgspec import inspect
 
 from shepherd_svc.cli.common import as_text
 from shepherd_svc.cli.main import shepherd
+from shepherd_svc.config.lanes import LaneSettings
 from shepherd_svc.config.limits import Pricing, RateLimits
 from shepherd_svc.config.mcp import McpServer
 from shepherd_svc.config.providers import Provider
@@ -20,6 +21,7 @@ means.
 _SECTIONS = {
     "Settings": (Settings, AssistantSettings),
     "A provider's fields": (Provider, RateLimits, Pricing),
+    "The settings of lanes": (LaneSettings,),
     "An MCP server's fields": (McpServer,),
 }
 _KINDS = {
@@ -49,8 +51,9 @@ def _commands(name, command, parent):
     options = [each for each in command.params if isinstance(each, click.Option)]
     if records := list(filter(None, (each.get_help_record(context) for each in options))):
         yield _table(["Flag", "Meaning"], [[f"`{flag}`", text] for flag, text in records])
-    for sub_name, each in sorted(command.commands.items()) if is_group else ():
-        if not each.hidden:
+    names = command.every_name() if parent is None else sorted(command.commands) if is_group else ()
+    for sub_name in names:
+        if not (each := command.get_command(context, sub_name)).hidden:
             yield from _commands(sub_name, each, context)
 
 

@@ -9,6 +9,7 @@ from tests.support.azure import Azure
 from tests.support.replies import DIALECTS
 from tests.support.shepherd import NO_IDENTITY, Home, provider
 from tests.support.upstream import Mock
+from tests.support.yard import Yard
 
 settings.register_profile(
     "seeded",
@@ -88,6 +89,11 @@ def chat(lasting_chat, mock):
     lasting_chat.command("/clear")
     subprocess.run(["find", lasting_chat.folder, "-mindepth", "1", "-delete"], check=True)
     return lasting_chat
+
+
+@pytest.fixture
+def yard(desk):
+    return Yard(desk)
 
 
 @pytest.fixture

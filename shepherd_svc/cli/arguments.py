@@ -19,7 +19,9 @@ _LISTED_WHEN_BARE = (
     "secret",
     "session",
     "tools",
+    *("repo", "lane", "run", "tag", "decision", "next"),
 )
+_OTHER_SPELLINGS = {"ls": "list"}
 
 
 def rewritten(arguments: list[str], root: click.Group) -> list[str]:
@@ -32,7 +34,7 @@ def rewritten(arguments: list[str], root: click.Group) -> list[str]:
             config += given
     if words[:1] == ["help"]:
         return [*words[1:2], "--help"]
-    group = root.commands.get(words[0]) if words else None
+    group = root.get_command(click.Context(root), words[0]) if words else None
     if not isinstance(group, click.Group):
         return config + words
     actions = [name for name, command in group.commands.items() if not command.hidden]
@@ -94,6 +96,8 @@ def _action_first(group: str, actions: list[str], words: list[str]) -> list[str]
     if not words or words == ["--json"]:
         return ["list" if group in _LISTED_WHEN_BARE else "show", *words]
     name, *rest = words
+    if name not in actions and _OTHER_SPELLINGS.get(name) in actions:
+        return [_OTHER_SPELLINGS[name], *rest]
     if name in actions or name.startswith("-") or group in _WITHOUT_NAMES:
         return words
     if group == "config":
@@ -102,8 +106,8 @@ def _action_first(group: str, actions: list[str], words: list[str]) -> list[str]
         return ["set" if rest and rest != ["--json"] else "get", *words]
     if rest and rest[0] in actions:
         return [rest[0], name, *rest[1:]]
-    if not rest or rest[0].startswith("-"):
+    if "show" in actions and (not rest or rest[0].startswith("-")):
         return ["about", name] if group == "provider" and not rest else ["show", name, *rest]
-    if rest[0] == "edit":
+    if rest[:1] == ["edit"]:
         raise SetupError(f"`edit` is replaced by `shepherd {group} {name} set`.")
-    raise unknown("action", name if nearest(name, actions) else rest[0], actions)
+    raise unknown("action", name if nearest(name, actions) or not rest else rest[0], actions)

@@ -25,11 +25,13 @@ from shepherd_svc.frontends.cli_server.sessions import Sessions
 from shepherd_svc.sched.scheduler import Scheduler
 from shepherd_svc.system.errors import SetupError
 from shepherd_svc.system.terminal import printable
+from shepherd_svc.system.ticks import next_tick
 from shepherd_svc.tools.access import Approver
 
 log = logging.getLogger(__name__)
 
 _USUAL_NAME = "server"
+_LANES_TICKS = 3
 
 
 class Hosting:
@@ -44,7 +46,7 @@ class Hosting:
             raise SetupError(f"Provider '{first}': {reason}")
         self._port = port
         self._scheduler: Scheduler | None = None
-        self._scheduling: asyncio.Task[None] | None = None
+        self.chores: list[asyncio.Task[None]] = []
 
     async def start(self, stack: AsyncExitStack) -> SessionRoutes:
         choices = self._choices
@@ -52,6 +54,7 @@ class Hosting:
             await self.setups.use_tools_of(self.setups.first_provider, stack)
         self.sessions = self._open_sessions()
         stack.push_async_callback(self._close)
+        self.setups.tell_of_lanes = self.sessions.main.notify
         await self.sessions.start()
         if self.setups.schedules:
             main = self.sessions.main
@@ -59,7 +62,8 @@ class Hosting:
                 self._home, self.setups, main.room.session, main.submit_job, main.notify
             )
             self._scheduler = Scheduler(self.setups.schedules, stage)
-            self._scheduling = asyncio.create_task(self._scheduler.follow())
+            self.chores.append(asyncio.create_task(self._scheduler.follow()))
+        self.chores.append(asyncio.create_task(self._follow_lanes()))
         return SessionRoutes(self.sessions)
 
     async def stop(self, patience: float, hurry: asyncio.Event) -> None:
@@ -76,9 +80,13 @@ class Hosting:
         model = f" ({status.model})" if status.model else ""
         return printable(f"session '{session.log.name}' on {status.provider}{model}, in {where},")
 
-    @property
-    def chores(self) -> list[asyncio.Task[None]]:
-        return [self._scheduling] if self._scheduling else []
+    async def _follow_lanes(self) -> None:
+        while not self._home.lanes_database.exists():
+            await next_tick(_LANES_TICKS)
+        try:
+            await self.setups.foreman.follow()
+        finally:
+            await self.setups.foreman.close()
 
     async def _close(self) -> None:
         for chore in self.chores:

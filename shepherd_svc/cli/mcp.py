@@ -131,6 +131,18 @@ def import_file(file: Path) -> None:
     print(*map(printable, mcp.import_file(home(), user_path(file))), sep="\n")
 
 
+@group.command()
+def serve() -> None:
+    """Offer the tools of lanes to another agent, on standard input and output."""
+    import asyncio
+
+    from shepherd_svc.cli.lanes.mcp import serve_desk
+
+    if live():
+        raise SetupError("This is for another agent's settings: shepherd mcp serve")
+    asyncio.run(serve_desk(home()))
+
+
 for each in (list_servers, show, try_out, remove):
     group.add_command(each)
     secure_group.add_command(each)

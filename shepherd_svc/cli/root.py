@@ -16,6 +16,7 @@ from shepherd_svc.cli.common import (
     with_options,
 )
 from shepherd_svc.cli.cpp_flags import ALREADY_SO
+from shepherd_svc.cli.lazy import WithLanes
 from shepherd_svc.system.errors import SetupError
 
 _ADDRESS = (
@@ -74,6 +75,7 @@ _TOOLS = (
 
 # A flag that gives a setting or a provider's field has its name, and is read as that is.
 @click.group(
+    cls=WithLanes,
     invoke_without_command=True,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )

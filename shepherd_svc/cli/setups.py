@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from shepherd_svc.agent.session import Setup
 from shepherd_svc.auth.keyring import Keyring
@@ -21,6 +22,9 @@ from shepherd_svc.tools.memory import MEMORY_TOOLS
 from shepherd_svc.tools.remote import remote_tools
 from shepherd_svc.tools.tool import Tool
 
+if TYPE_CHECKING:
+    from shepherd_svc.lanes.foreman import Foreman
+
 
 class Setups:
     def __init__(
@@ -34,15 +38,41 @@ class Setups:
         self._home = home
         self._choices = choices
         self._wiring = wiring
-        self._notify = notify
+        self._notify = self.tell_of_lanes = notify
         self._workspace = self._folder = Path.cwd()
         self._upstream_tools: list[Tool] | None = None
         self._current: Setup | None = None
+        self._foreman: Foreman | None = None
 
     def current(self) -> Setup:
-        if self._current is None or self._current.assistant.gateway is not self._wiring.gateway:
-            self._current = self._setup()
-        return self._current
+        current = self._current
+        has_new_lanes = not (current and current.briefing) and self._offers_lanes
+        if not current or has_new_lanes or current.assistant.gateway is not self._wiring.gateway:
+            current = self._current = self._setup()
+        return current
+
+    @property
+    def foreman(self) -> "Foreman":
+        from shepherd_svc.cli.lanes.staging import foreman_on
+
+        self._foreman = self._foreman or foreman_on(
+            self._home, self._wiring, lambda news: self.tell_of_lanes(news)
+        )
+        return self._foreman
+
+    async def finish_lanes(self, error_type: object, *_: object) -> None:
+        """At a terminal's end. Unless that is abrupt, the runs that it has started may finish."""
+        if foreman := self._foreman:
+            try:
+                if foreman.is_busy and not error_type:
+                    self._notify("Waiting for the runs that were started here. Ctrl-C ends them.")
+                    await foreman.finish()
+            finally:
+                await foreman.close()
+
+    @property
+    def _offers_lanes(self) -> bool:
+        return self._upstream_tools is None and self._home.lanes_database.exists()
 
     async def refresh(self) -> None:
         """For before a turn or a command."""
@@ -73,10 +103,16 @@ class Setups:
                 obstacle = assistant.places.obstacle_in(self._folder)
                 self._notify(f"Tools work in {workspace}, to keep them from {obstacle}.")
         tools = [*tools, *(schedule_tools(self.schedules) if self.schedules else ())]
-        is_local = self._upstream_tools is None
-        return Setup(
-            assistant, tools, workspace, self._choices.sampling(), self._wiring.left_out, is_local
-        )
+        briefing = None
+        if self._offers_lanes:
+            from shepherd_svc.lanes.desk import Desk
+            from shepherd_svc.lanes.roles import Actor
+
+            desk = Desk(self._home.lanes(Actor.DESK), self.foreman.attend)
+            tools, briefing = [*tools, *desk.tools()], desk.briefing
+        is_local, left_out = self._upstream_tools is None, self._wiring.left_out
+        sampling = self._choices.sampling()
+        return Setup(assistant, tools, workspace, sampling, left_out, is_local, briefing)
 
 
 async def terminal_setups(
@@ -95,6 +131,7 @@ async def terminal_setups(
     await wiring.start()
     stack.callback(asyncio.create_task(wiring.follow_vaults()).cancel)
     setups = Setups(home, choices, wiring, notify)
+    stack.push_async_exit(setups.finish_lanes)
     if choices.has("server_tools"):
         earlier = wiring.gateway.router.providers.get((resumed or "").partition("/")[0])
         await setups.use_tools_of(earlier.provider if earlier else setups.first_provider, stack)

@@ -23,6 +23,8 @@ from shepherd_svc.system.files import private_dir
 from shepherd_svc.system.paths import user_path
 
 if TYPE_CHECKING:
+    from shepherd_svc.lanes.roles import Actor
+    from shepherd_svc.lanes.site import Site
     from shepherd_svc.sched.sets import ScheduleSet
 
 
@@ -37,6 +39,7 @@ class Home:
         )
         self.ledger = self.data / "ledger.db"
         self.sessions = self.data / "sessions.db"
+        self.lanes_database = self.data / "lanes.db"
         self.key_database = KeyDatabase(self.data / "keys.db")
 
     def key_file(self, apikey_store: str) -> KeyFile | VaultKeys:
@@ -79,6 +82,11 @@ class Home:
         return ScheduleSet(
             self.data / "schedules.db", self.config.path, (name or "default").strip()
         )
+
+    def lanes(self, actor: "Actor") -> "Site":
+        from shepherd_svc.lanes.site import Site
+
+        return Site(self.lanes_database, self.config, self.secrets, self.secret_files, actor)
 
     def memory_file(self, setting: str) -> Path:
         path = setting.strip().removeprefix("sqlite://")

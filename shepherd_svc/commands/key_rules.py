@@ -10,10 +10,9 @@ from typing import Any, get_args
 from msgspec import Struct, structs
 
 from shepherd_svc.auth.keys import ClientKey, Grant
-from shepherd_svc.commands.usage import moment
 from shepherd_svc.config.limits import Limits
 from shepherd_svc.system.errors import SetupError, unknown
-from shepherd_svc.system.spans import seconds_in
+from shepherd_svc.system.spans import moment, seconds_in
 
 _NUMBER = re.compile(r"((?:[1-9]\d{0,2}(?:[,_]\d{3}){1,4}|\d{1,15})(?:\.\d+)?|\.\d+)([km]?)")
 _MULTIPLES = {"": 1, "k": 10**3, "m": 10**6}

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from shepherd_svc.commands.home import Home
-from shepherd_svc.commands.usage import moment
 from shepherd_svc.config.file import get
 from shepherd_svc.config.secrets import REFERENCE, checked
 from shepherd_svc.system.errors import SetupError, unknown
+from shepherd_svc.system.spans import moment
 
 _NAME = re.compile(r"\w[\w.-]{0,63}", re.ASCII)
 

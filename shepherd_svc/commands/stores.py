@@ -12,6 +12,7 @@ from msgspec import Struct
 from shepherd_svc.agent import log
 from shepherd_svc.auth import key_store, owners
 from shepherd_svc.commands.home import Home
+from shepherd_svc.lanes import book
 from shepherd_svc.memory import entries
 from shepherd_svc.metering import ledger
 from shepherd_svc.sched import schedules
@@ -20,6 +21,7 @@ from shepherd_svc.system.errors import SetupError
 
 FORMATS = {
     "keys.db": key_store.MIGRATIONS,
+    "lanes.db": book.MIGRATIONS,
     "ledger.db": ledger.MIGRATIONS,
     "memory.db": entries.MIGRATIONS,
     "objects.db": owners.MIGRATIONS,

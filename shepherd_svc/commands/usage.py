@@ -13,6 +13,7 @@ from shepherd_svc.metering.ledger import FIGURES, ledger_at, read_audit, read_to
 from shepherd_svc.metering.prices import NANO
 from shepherd_svc.metering.records import CHAINED, AuditEvent
 from shepherd_svc.system.errors import SetupError, unknown
+from shepherd_svc.system.spans import moment
 
 GROUPS = ("key", "model", "provider", "day", "month")
 _FOR_EVER = day_of(date(9000, 1, 1))
@@ -68,12 +69,6 @@ def note_key_change(home: Home, event: str, key: str, detail: str) -> None:
         user = "?"
     with ledger_at(home.ledger) as db:
         write_audit(db, [AuditEvent(time.time(), event, key, user, detail)])
-
-
-def moment(seconds: float | None) -> str | None:
-    if seconds is None:
-        return None
-    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 def _described(row: dict[str, Any]) -> dict[str, Any]:

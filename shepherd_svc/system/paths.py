@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 SYSTEM_UNITS = Path("/etc/systemd/system")
+SHELL = "/bin/bash" if Path("/bin/bash").exists() else "/bin/sh"
 
 
 def config_dir() -> Path:

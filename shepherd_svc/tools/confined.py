@@ -1,7 +1,5 @@
 """Runs one program with a caller's rights: in the sandbox, and behind the guard's proxy."""
 
-import os
-import shutil
 from collections.abc import Callable, Sequence
 from threading import Event
 
@@ -13,8 +11,6 @@ from shepherd_svc.system.threads import in_thread
 from shepherd_svc.tools.access import Access
 from shepherd_svc.tools.environment import git_excludes, variables
 from shepherd_svc.tools.proxy import Proxy
-
-SHELL = shutil.which("bash", path=os.defpath) or "/bin/sh"
 
 
 class Ended(Struct, frozen=True):

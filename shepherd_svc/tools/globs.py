@@ -22,7 +22,11 @@ class Glob(Struct, frozen=True):
         split = (
             tuple(name for name in each.split("/") if name not in ("", ".")) for each in choices
         )
-        return cls(_with_stars_skipped(set(split)))
+        return cls.of_names(set(split))
+
+    @classmethod
+    def of_names(cls, patterns: set[tuple[str, ...]]) -> "Glob":
+        return cls(_with_stars_skipped(patterns))
 
     def after(self, name: str) -> "Glob":
         rests = {

@@ -38,7 +38,10 @@ _TOOLCHAINS_IN_HOME = """
     .asdf .cargo/bin .cargo/registry .local/share/mise .local/share/pipx .local/share/uv/python
     .local/share/uv/tools .nvm .pyenv .rbenv .rustup .sdkman
 """
-_BESIDE_PROGRAMS = ("lib", "lib64", "libexec", "include", "pyvenv.cfg")
+_BESIDE_PROGRAMS = (
+    *("lib", "lib64", "libexec", "include", "pyvenv.cfg"),
+    *("ssl/openssl.cnf", "ssl/cacert.pem"),  # conda's
+)
 # Each folder in these is one product. All of it is needed if its programs are on PATH.
 _PRODUCTS = (Path("/opt"), Path("/usr/local"))
 

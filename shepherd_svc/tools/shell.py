@@ -4,8 +4,9 @@ import re
 import signal
 from typing import Annotated
 
+from shepherd_svc.system.paths import SHELL
 from shepherd_svc.tools.access import Rights
-from shepherd_svc.tools.confined import SHELL, run_confined
+from shepherd_svc.tools.confined import run_confined
 from shepherd_svc.tools.errors import ToolError
 from shepherd_svc.tools.output import Ends
 from shepherd_svc.tools.tool import Effect, Output, Use, about, tool

@@ -11,6 +11,7 @@ FOLDER = Path(__file__).with_name("formats")
 # The command that reads each store, and what it must find.
 READINGS = {
     "keys.db": ("apikey list", "ada"),
+    "lanes.db": ("run list", "Add a login page"),
     "ledger.db": ("usage --since 2020-01-01 --by model", "main-1"),
     "memory.db": ("memory search kumquat", "The word is kumquat"),
     "objects.db": ("doctor", "objects.db is whole"),

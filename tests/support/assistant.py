@@ -112,7 +112,7 @@ class Chat:
         last = self.until("system", "error")[-1]
         return last.get("content", last.get("message"))
 
-    def call(self, name, **arguments):
+    def call(self, name, /, **arguments):
         self.mock.once(calling((name, arguments)), Answer())
         assert self.say("Go")[-1]["outcome"] == "answered"
         return results(self.mock.last)[-1]

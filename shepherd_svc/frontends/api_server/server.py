@@ -44,11 +44,11 @@ class Offer(Struct, frozen=True):
     """What a server serves, beside its own pages."""
 
     api: bool
-    sessions: "SessionRoutes | None"
+    sessions: "SessionRoutes | None" = None
     # Does `reload` or `shutdown`, or raises a SetupError.
-    control: Callable[[str], Awaitable[None]]
+    control: Callable[[str], Awaitable[None]] | None = None
     # What /status adds for a key.
-    status: Callable[[ClientKey], dict[str, Any]]
+    status: Callable[[ClientKey], dict[str, Any]] = lambda _: {}
 
 
 class ApiServer:
@@ -195,7 +195,7 @@ class ApiServer:
                 status = pages.status(gateway, key, self._started, self._answered) | self._kind
                 status |= self._offer.status(key)
                 reply.send_json(status | (sessions.status(key) if sessions else {}))
-            case "control":
+            case "control" if self._offer.control:
                 await connection.body(exchange.request)
                 reply.send_json(await pages.control(self._offer.control, endpoint.named, key))
             case "session" if sessions:

@@ -1,0 +1,53 @@
+"""What the commands of lanes share."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+from click import argument, option
+
+from shepherd_svc.cli.common import home
+from shepherd_svc.lanes import repos
+from shepherd_svc.lanes.records import Lane, Repo
+from shepherd_svc.lanes.roles import Actor
+from shepherd_svc.lanes.runs.recovery import recover
+from shepherd_svc.lanes.site import Site
+from shepherd_svc.system.terminal import printable_lines
+
+lane_argument = argument("lane_name", metavar="[LANE]", required=False)
+repo_option = option("--repo", "repo_name", metavar="REPO", help="By default, the one you are in.")
+NUMBER = click.IntRange(1, 10**15)
+TERMS: tuple[Callable[..., Any], ...] = (
+    option("--agent", metavar="NAME", help="shepherd, claude, codex, gemini, opencode, ..."),
+    option("-m", "--model", metavar="NAME", help="A provider, an alias or PROVIDER/MODEL."),
+    option("--subscription/--no-subscription", default=None, help="Use the agent's own login."),
+    option("--budget", "usd", type=click.FloatRange(1e-9, 1e9), metavar="USD", help="For a run."),
+    option("--tokens", type=NUMBER, metavar="N", help="Likewise, in tokens."),
+)
+
+
+def site() -> Site:
+    """With whatever a crash has left cleared up."""
+    found = home().lanes(Actor.at_the_command_line())
+    if found.database.exists():
+        recover(found)
+    return found
+
+
+def the_lane(name: str | None) -> tuple[Site, Lane]:
+    return (found := site()), repos.find_lane(found, name, Path.cwd())
+
+
+def the_repo(name: str | None) -> tuple[Site, Repo]:
+    return (found := site()), repos.find_repo(found, name, Path.cwd())
+
+
+def say(text: str, record: object = None, as_json: bool = False) -> None:
+    print(json.dumps(record, indent=2) if as_json else printable_lines(text), flush=True)
+
+
+def brief(text: str, most: int = 60) -> str:
+    text = " ".join(text.split())
+    return text if len(text) <= most else f"{text[: most - 3]}..."

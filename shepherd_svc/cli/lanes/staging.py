@@ -1,0 +1,64 @@
+"""Wires lanes to a gateway: a foreman, and the door through which each run reaches its model."""
+
+import asyncio
+import socket
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+
+from shepherd_svc.agent.assistant import Assistant
+from shepherd_svc.auth.keyring import Keyring
+from shepherd_svc.auth.keys import ClientKey
+from shepherd_svc.backends.gateway import Gateway
+from shepherd_svc.cli.choices import Choices
+from shepherd_svc.cli.wiring import Wiring
+from shepherd_svc.commands.home import Home
+from shepherd_svc.frontends.api_server.guard import Guard
+from shepherd_svc.frontends.api_server.server import ApiServer, Offer
+from shepherd_svc.lanes.foreman import Foreman
+from shepherd_svc.lanes.roles import Actor
+from shepherd_svc.lanes.runs.runner import Stage
+
+
+def foreman_on(home: Home, wiring: Wiring, notify: Callable[[str], None]) -> Foreman:
+    async def assistant() -> Assistant:
+        await wiring.reload_if_edited()
+        return wiring.assistant(with_mcp=False)
+
+    return Foreman(home.lanes(Actor.PIPELINE), Stage(assistant, _door), notify)
+
+
+def own_foreman(home: Home, stack: AsyncExitStack) -> Foreman:
+    """For a command. Its gateway is made when a run first needs one."""
+    made: list[Wiring] = []
+    making, closing = asyncio.Lock(), AsyncExitStack()
+
+    async def assistant() -> Assistant:
+        async with making:
+            if not made:
+                wiring = Wiring(
+                    home, Choices(home, {}).for_terminal, Keyring(()), for_sessions=True
+                )
+                closing.push_async_callback(wiring.close)
+                await wiring.start()
+                made.append(wiring)
+        await made[0].reload_if_edited()
+        return made[0].assistant(with_mcp=False)
+
+    foreman = Foreman(home.lanes(Actor.PIPELINE), Stage(assistant, _door), lambda _: None)
+    stack.push_async_callback(closing.aclose)
+    stack.push_async_callback(foreman.close)
+    return foreman
+
+
+@asynccontextmanager
+async def _door(gateway: Gateway, key: ClientKey) -> AsyncIterator[int]:
+    keyring, hurry = Keyring([key]), asyncio.Event()
+    await keyring.refresh()
+    server = ApiServer(gateway, None, Guard(keyring, loopback=True, keyless=False), Offer(api=True))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        await server.start(listener, None)
+        try:
+            yield listener.getsockname()[1]
+        finally:
+            hurry.set()
+            await server.drain(hurry)

@@ -1,0 +1,36 @@
+"""Offers a toolbox to another agent, as an MCP server on standard input and output."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+import mcp_types as types
+from mcp.server.lowlevel import Server
+from mcp.server.stdio import stdio_server
+from msgspec import json
+
+from shepherd_svc import __version__
+from shepherd_svc.chat.messages import Text, ToolCall, ToolResult
+from shepherd_svc.chat.prompt import Tool
+
+
+async def serve(tools: Sequence[Tool], run: Callable[[ToolCall], Awaitable[ToolResult]]) -> None:
+    listed = [
+        types.Tool(name=x.name, description=x.description, input_schema=json.decode(x.parameters))
+        for x in tools
+    ]
+
+    async def list_tools(*_: Any) -> types.ListToolsResult:
+        return types.ListToolsResult(tools=listed)
+
+    async def call_tool(_: Any, asked: types.CallToolRequestParams) -> types.CallToolResult:
+        result = await run(ToolCall("", asked.name, json.encode(asked.arguments or {}).decode()))
+        text = "\n".join(part.text for part in result.parts() if type(part) is Text)
+        return types.CallToolResult(
+            content=[types.TextContent(text=text)], is_error=result.is_error
+        )
+
+    server: Server[Any] = Server(
+        "shepherd", version=__version__, on_list_tools=list_tools, on_call_tool=call_tool
+    )
+    async with stdio_server() as (heard, said):
+        await server.run(heard, said, server.create_initialization_options())

@@ -1,0 +1,1 @@
+"""The coding agents: our own, and other programs as rows of data."""

@@ -1,0 +1,78 @@
+"""Next up: work that is planned and has no lane yet. The person's order is its priority."""
+
+from typing import get_args
+
+from shepherd_svc.lanes.book import Book
+from shepherd_svc.lanes.records import Item, ItemState, Lane
+from shepherd_svc.lanes.site import Site
+from shepherd_svc.system.errors import SetupError
+
+VERBS: dict[str, ItemState] = {"approve": "approved", "defer": "deferred", "drop": "dropped"}
+PLACES = ("top", "up", "down", "bottom")
+_ORDER = ("started", *get_args(ItemState), "done")
+_LONGEST_TITLE, _LONGEST_NOTES = 200, 20_000
+
+
+def add(site: Site, title: str, notes: str = "") -> Item:
+    site.actor.require("plan", "next add TITLE")
+    title = " ".join(title.split())
+    if not 0 < len(title) <= _LONGEST_TITLE or len(notes) > _LONGEST_NOTES:
+        raise SetupError(
+            f"An item has a title of up to {_LONGEST_TITLE} characters, and notes of up to "
+            f"{_LONGEST_NOTES:,}."
+        )
+    with site.editing() as book:
+        item = book.add(Item(title=title, notes=notes, added_by=site.actor.value))
+        item.rank = item.id
+        book.save(item)
+    return item
+
+
+def decide(site: Site, item: Item, verb: str) -> None:
+    site.actor.require("decide", f"next {verb} {item.id}")
+    with site.changing(item):
+        item.state = VERBS[verb]
+
+
+def move(site: Site, item: Item, place: str) -> None:
+    """Among those in the same state."""
+    site.actor.require("decide", f"next move {item.id} {place}")
+    with site.editing() as book:
+        rows = in_order(book)
+        state = next(state for each, state in rows if each.id == item.id)
+        peers = [each for each, its_state in rows if its_state == state]
+        ranks, now = [each.rank for each in peers], [each.id for each in peers].index(item.id)
+        wanted = {"top": 0, "up": max(now - 1, 0), "down": now + 1, "bottom": len(peers)}[place]
+        peers.insert(wanted, peers.pop(now))
+        for each, rank in zip(peers, ranks, strict=True):
+            if each.rank != rank:
+                each.rank = rank
+                book.save(each)
+
+
+def link(site: Site, item: Item, lane: Lane) -> None:
+    site.actor.require("work", f"next link {item.id} {lane.name}")
+    check_can_start(site, item)
+    with site.changing(item):
+        item.lane = lane.id
+
+
+def check_can_start(site: Site, item: Item) -> None:
+    """Starting what the person has put off would undo their decision."""
+    if item.state in ("deferred", "dropped"):
+        site.actor.require("decide", f"next approve {item.id}")
+
+
+def in_order(book: Book) -> list[tuple[Item, str]]:
+    """Each with its state. A lane that closes unmerged gives its item the stored state back."""
+    items = book.all(Item)
+    lanes = {each.id: each for each in book.all(Lane, id=tuple(x.lane for x in items if x.lane))}
+
+    def state_of(item: Item) -> str:
+        lane = lanes.get(item.lane or 0)
+        if lane and lane.merged:
+            return "done"
+        return "started" if lane and not lane.closed else item.state
+
+    rows = [(each, state_of(each)) for each in items]
+    return sorted(rows, key=lambda row: (_ORDER.index(row[1]), row[0].rank))

@@ -1,0 +1,118 @@
+"""The repo's own commands, each in the sandbox: its setup, its gate and its hooks."""
+
+import os
+from pathlib import Path
+from threading import Event
+
+from shepherd_svc.lanes.git.worktree import Snapshot, Worktree
+from shepherd_svc.lanes.hook import EARLIER, is_ours
+from shepherd_svc.lanes.leases import listed
+from shepherd_svc.lanes.records import Gate, Lane
+from shepherd_svc.lanes.sandbox import Result, Sandbox
+from shepherd_svc.lanes.site import Site
+from shepherd_svc.system.errors import SetupError
+from shepherd_svc.system.exact import resolved
+from shepherd_svc.system.paths import user_path
+
+_LINES_SHOWN = 20
+_LONGEST_MESSAGE = 64 * 1024
+
+
+class HookError(SetupError):
+    """One of the repo's hooks said no."""
+
+
+def set_up(site: Site, lane: Lane, stop: Event | None = None) -> None:
+    sandbox = Sandbox(site, lane)
+    if not (result := sandbox.script(sandbox.profile.setup, stop)).passed:
+        raise SetupError(
+            f"The setup command failed. {tail(result.output)}\n"
+            f"Mend it with `shepherd repo set {lane.repo} setup COMMAND`."
+        )
+
+
+def gate(site: Site, lane: Lane, stop: Event | None) -> Result:
+    site.actor.require("work", f"lane gate {lane.name}")
+    with site.holding(lane) as held:
+        return run_gate(site, held, stop)
+
+
+def run_gate(site: Site, lane: Lane, stop: Event | None = None) -> Result:
+    """For a lane that is held. The verdict is for one commit, so the tree must be clean."""
+    sandbox = Sandbox(site, lane)
+    if not sandbox.profile.gate:
+        raise SetupError(
+            f"{lane.repo} has no gate. Set one: shepherd repo set {lane.repo} gate CMD"
+        )
+    head = clean_head(sandbox.worktree)
+    result = sandbox.script(sandbox.profile.gate, stop)
+    if sandbox.worktree.head() != head:
+        raise SetupError("A commit was made while the gate ran. Run it again.")
+    gate_log(site, lane).write_text(result.output)
+    with site.changing(lane) as book:
+        lane.gate = Gate(head, result.passed)
+        book.note(lane.id, "gate", f"The gate {'passed' if result.passed else 'failed'}")
+    return result
+
+
+def gate_log(site: Site, lane: Lane) -> Path:
+    return site.folder_of(lane.id) / "gate.log"
+
+
+def clean_head(worktree: Worktree) -> str:
+    head = worktree.head()
+    if changed := worktree.uncommitted():
+        raise SetupError(
+            f"'{worktree.lane.name}' has uncommitted work: {listed(changed)}. Commit it first."
+        )
+    return head
+
+
+def before_commit(sandbox: Sandbox, snapshot: Snapshot, message: str, stop: Event | None) -> str:
+    """Returns the message as the hooks leave it. They stage into an index of their own."""
+    if not any(_hook(sandbox, name) for name in ("pre-commit", "commit-msg")):
+        return message
+    variables = {
+        "GIT_INDEX_FILE": str(sandbox.put("commit/index", snapshot.index.read_bytes())),
+        "GIT_OBJECT_DIRECTORY": str(sandbox.put("commit/objects/info/packs", b"").parents[1]),
+        "GIT_ALTERNATE_OBJECT_DIRECTORIES": str(Path(sandbox.repo.git_dir, "objects")),
+    }
+    _run_hook(sandbox, "pre-commit", [], variables, None, stop)
+    file = sandbox.put("commit/message", message.encode(errors="replace"))
+    _run_hook(sandbox, "commit-msg", [str(file)], variables, None, stop)
+    return sandbox.get("commit/message", _LONGEST_MESSAGE).decode(errors="replace") or message
+
+
+def before_push(sandbox: Sandbox, remote: str, line: str, stop: Event | None) -> None:
+    _run_hook(sandbox, "pre-push", [remote, remote], {}, line.encode(), stop)
+
+
+def tail(output: str) -> str:
+    first, *rest = output.splitlines() or [""]
+    return "\n".join([first, *(line[:300] for line in rest[-_LINES_SHOWN:])])
+
+
+def _hook(sandbox: Sandbox, name: str) -> Path | None:
+    chosen = sandbox.worktree.config.get("core.hookspath")
+    usual = Path(sandbox.repo.git_dir, "hooks")
+    file = (sandbox.worktree.folder / user_path(chosen) if chosen else usual) / name
+    file = file.with_name(EARLIER) if not chosen and is_ours(file) else file
+    return file if os.access(file, os.X_OK) else None
+
+
+def _run_hook(
+    sandbox: Sandbox,
+    name: str,
+    words: list[str],
+    variables: dict[str, str],
+    given: bytes | None,
+    stop: Event | None,
+) -> None:
+    if hook := _hook(sandbox, name):
+        # A link in the worktree opens nothing: an agent could have made it.
+        own = [] if hook.is_relative_to(sandbox.worktree.folder) else [hook.parent, hook]
+        rights = sandbox.rights(variables, readable=map(resolved, own))
+        # Through a shell, which like git runs a script that has no first line.
+        result = sandbox.run(["/bin/sh", "-c", '"$0" "$@"', str(hook), *words], rights, stop, given)
+        if not result.passed:
+            raise HookError(f"The repo's {name} hook refused. {tail(result.output)}")

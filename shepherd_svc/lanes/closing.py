@@ -1,0 +1,92 @@
+"""Closes a lane. Work that is not in the base stays on its branch."""
+
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from shepherd_svc.lanes.git.command import GitError
+from shepherd_svc.lanes.git.repository import Repository
+from shepherd_svc.lanes.git.worktree import Worktree
+from shepherd_svc.lanes.leases import listed
+from shepherd_svc.lanes.opening import remove_worktree
+from shepherd_svc.lanes.records import LIVE, Decision, Lane, Run
+from shepherd_svc.lanes.site import Site
+from shepherd_svc.system.errors import SetupError
+from shepherd_svc.system.files import remove_tree
+
+
+def close_lane(site: Site, lane: Lane, *, force: bool = False) -> str:
+    """Returns what became of its work."""
+    site.actor.require("work", f"lane close {lane.name}")
+    with site.reading() as book:
+        if run := book.latest(Run, lane=lane.id, state=LIVE):
+            raise SetupError(f"A run is at work in it. Wait, or: shepherd run stop {run.id}")
+    with site.holding(lane) as held:
+        return close_held(site, held, force=force)
+
+
+def close_held(site: Site, lane: Lane, *, force: bool) -> str:
+    git = Repository(site.repo(lane.repo))
+    if Path(lane.worktree).is_dir():
+        _keep_uncommitted(lane, force)
+    elif not force and not lane.merged:
+        raise SetupError(f"{lane.worktree} is gone. If you did not just move it, add --force.")
+    head = git.commit_of(f"refs/heads/{lane.name}")
+    proof = head and _proof_of_merge(site, git, lane, head)
+    if head and not proof and not force:
+        raise SetupError(
+            f"'{lane.name}' has commits that are not in {lane.base}. Merge them first, or add "
+            "--force, which keeps its branch."
+        )
+    with site.alone_in(git.repo):
+        remove_worktree(git, lane)
+        # Git refuses if the person has checked it out since.
+        is_gone = not head or (proof and git.answer("branch", "-D", "--", lane.name) is not None)
+    remove_tree(site.folder_of(lane.id) / "home")
+    fate = "Its branch is deleted." if is_gone else f"Its work stays on the branch {lane.name}."
+    with site.changing(lane) as book:
+        if proof and not lane.merged and head != lane.start:
+            lane.merged = proof
+            book.note(lane.id, "merged", f"Found in {lane.base}")
+        lane.state, lane.closed = "closed", time.time()
+        for decision in book.all(Decision, lane=lane.id, state="open"):
+            decision.state = "withdrawn"
+            book.save(decision)
+        book.note(lane.id, "closed", fate)
+    return fate
+
+
+def _keep_uncommitted(lane: Lane, force: bool) -> None:
+    worktree = Worktree(lane)
+    worktree.head()
+    if nested := worktree.nested_repositories():
+        raise SetupError(
+            f"{lane.worktree} has a git repository inside it, which no commit can keep: "
+            f"{listed(nested)}. Move it, or empty it."
+        )
+    if changed := worktree.uncommitted():
+        if not force:
+            raise SetupError(
+                f"'{lane.name}' has uncommitted work: {listed(changed)}. Commit it, or add "
+                "--force, which commits it and keeps the branch."
+            )
+        with worktree.snapshot() as snapshot:
+            worktree.commit(snapshot, "Keep what was uncommitted when the lane closed\n")
+
+
+def _proof_of_merge(site: Site, git: Repository, lane: Lane, head: str) -> str | None:
+    """A commit of the base that has all of the lane's work."""
+    if lane.merged and head == lane.pushed:
+        return lane.merged
+    if git.contains(git.base_ref(lane.base), head):
+        return head
+    with site.alone_in(git.repo), suppress(GitError):  # what was last fetched will do
+        git.fetch(lane.base)
+    for base in filter(None, map(git.commit_of, (git.base_ref(lane.base), f"heads/{lane.base}"))):
+        if git.contains(base, head):
+            return head
+        # After a squash or a rebase, merging it again would change nothing.
+        merged = git.answer("merge-tree", "--write-tree", base, head)
+        if merged == git.text("rev-parse", f"{base}^{{tree}}") and git.changed(lane.start, head):
+            return base
+    return None

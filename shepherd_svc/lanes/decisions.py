@@ -1,0 +1,64 @@
+"""Questions that wait for the person."""
+
+import re
+from collections.abc import Sequence
+
+from shepherd_svc.lanes.book import Book
+from shepherd_svc.lanes.leases import change_scope, listed
+from shepherd_svc.lanes.records import Decision, Lane, Run
+from shepherd_svc.lanes.scopes import is_literal
+from shepherd_svc.lanes.site import Site
+from shepherd_svc.system.errors import SetupError
+
+_WIDEN, _UNDO = "Widen the scope", "Undo those changes"
+# One click must not let an agent change what runs elsewhere, or what holds secrets.
+_GUARDED = re.compile(
+    r"(^|/)(\.(git|env|husky|circleci|woodpecker|drone|buildkite|pre-commit|travis)|Jenkinsfile"
+    r"|azure-pipelines|lefthook|id_(rsa|ed25519|ecdsa))|\.(pem|key|p12|pfx)$|\\|^[!~ ]| $",
+    re.IGNORECASE,
+)
+_MOST_WIDENED, _LONGEST_ANSWER = 20, 20_000
+
+
+def offer_widening(book: Book, run: Run, paths: Sequence[str]) -> None:
+    """The last such offer in its lane is out of date by now."""
+    for earlier in book.all(Decision, lane=run.lane, state="open"):
+        if earlier.widening:
+            earlier.state = "withdrawn"
+            book.save(earlier)
+    plain = all(is_literal(x) and x.isprintable() and not _GUARDED.search(x) for x in paths)
+    if plain and 0 < len(paths) <= _MOST_WIDENED:
+        question = f"Run {run.id} changed what is outside its scope: {', '.join(paths)}"
+        decision = Decision(lane=run.lane, run=run.id, question=question, widening=list(paths))
+        decision.options = [_WIDEN, _UNDO]
+        book.add(decision)
+        book.note(run.lane, "asked", f"May its scope take in {listed(paths)}?")
+
+
+def answer(site: Site, decision: Decision, given: str) -> None:
+    """`given` is any text, or an option's number."""
+    site.actor.require("decide", f"decision answer {decision.id} ANSWER")
+    given = _spelt_out(decision, given.strip())
+    if not 0 < len(given) <= _LONGEST_ANSWER:
+        raise SetupError(f"An answer has 1 to {_LONGEST_ANSWER:,} characters.")
+    _check_open(decision)
+    if decision.widening and given == _WIDEN:
+        change_scope(site, site.get(Lane, decision.lane), decision.widening, ())
+    with site.changing(decision) as book:
+        _check_open(decision)
+        decision.state, decision.answer = "answered", given
+        book.note(decision.lane, "answered", given)
+
+
+def _spelt_out(decision: Decision, given: str) -> str:
+    by_number = {str(number): each for number, each in enumerate(decision.options, start=1)}
+    short = (
+        {"yes": _WIDEN, "widen": _WIDEN, "no": _UNDO, "undo": _UNDO} if decision.widening else {}
+    )
+    spelt = {each.lower(): each for each in decision.options}
+    return (short | by_number | spelt).get(given.lower(), given)
+
+
+def _check_open(decision: Decision) -> None:
+    if decision.state != "open":
+        raise SetupError(f"Decision {decision.id} is no longer open. See `shepherd decision list`.")

@@ -1,0 +1,1 @@
+"""Git, as Shepherd runs it: trusting nothing that an agent can write."""

@@ -1,0 +1,71 @@
+"""Puts the pre-push hook into a repo, beside any that it has."""
+
+import shlex
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from shepherd_svc.lanes.git.repository import Repository
+from shepherd_svc.lanes.records import Repo
+from shepherd_svc.lanes.site import Site
+from shepherd_svc.system.errors import SetupError
+from shepherd_svc.system.files import write_private
+from shepherd_svc.system.paths import single_file
+
+EARLIER = "pre-push.before-shepherd"
+_MARK = "# Shepherd's check of lanes and release tags. `shepherd repo remove` takes it away."
+_SCRIPT = """#!/bin/sh
+{mark}
+pushed=$(cat)
+[ -n "$pushed" ] || exit 0
+printf '%s\\n' "$pushed" | {check} || exit 1
+earlier="$(dirname "$0")/{earlier}"
+[ ! -x "$earlier" ] || printf '%s\\n' "$pushed" | "$earlier" "$@"
+"""
+
+
+def install(site: Site, repo: Repo) -> str | None:
+    """Returns what the person has to do, if it can't be done for them."""
+    check, hook = _check_line(site), _file(repo)
+    if folder := Repository(repo).config.get("core.hookspath"):
+        return (
+            f"{repo.name} keeps its hooks in {folder}, which Shepherd leaves alone. To have your "
+            f"own pushes checked, add this line to pre-push there:\n  {check} || exit 1"
+        )
+    if (hook.exists() or hook.is_symlink()) and not is_ours(hook):
+        if hook.with_name(EARLIER).exists():
+            raise SetupError(f"{hook} and {EARLIER} both exist. Join them as {EARLIER}.")
+        hook.rename(hook.with_name(EARLIER))
+    write_private(hook, _SCRIPT.format(mark=_MARK, check=check, earlier=EARLIER).encode())
+    hook.chmod(0o755)
+    return None
+
+
+def uninstall(repo: Repo) -> None:
+    if is_ours(hook := _file(repo)):
+        hook.unlink()
+        with suppress(FileNotFoundError):
+            hook.with_name(EARLIER).rename(hook)
+
+
+def is_installed(repo: Repo) -> bool:
+    return is_ours(_file(repo)) and "core.hookspath" not in Repository(repo).config
+
+
+def is_ours(hook: Path) -> bool:
+    with suppress(OSError), hook.open("rb") as file:
+        return _MARK.encode() in file.read(200)
+    return False
+
+
+def _file(repo: Repo) -> Path:
+    return Path(repo.git_dir, "hooks", "pre-push")
+
+
+def _check_line(site: Site) -> str:
+    """With whole paths, since an editor's git has another PATH. -P keeps a worktree's code out."""
+    program = single_file() or Path(sys.argv[0]).absolute()
+    words = [sys.executable, "-P", "-m", "shepherd_svc"] if program.suffix == ".py" else [program]
+    folders = f"XDG_DATA_HOME={shlex.quote(str(site.database.parents[1]))}"
+    config = ["--config", site.config.path] if site.config.path.exists() else []
+    return f'{folders} {shlex.join(map(str, [*words, *config]))} hook pre-push "$@"'

@@ -1,0 +1,137 @@
+"""Opens a lane: its lease first, then its branch and worktree. All of it, or none."""
+
+import re
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+
+from shepherd_svc.lanes import backlog
+from shepherd_svc.lanes.book import Book
+from shepherd_svc.lanes.git.command import Git
+from shepherd_svc.lanes.git.repository import Repository
+from shepherd_svc.lanes.git.worktree import Worktree
+from shepherd_svc.lanes.leases import check_free
+from shepherd_svc.lanes.records import Event, Item, Lane, Repo
+from shepherd_svc.lanes.scopes import checked
+from shepherd_svc.lanes.site import Site
+from shepherd_svc.system.errors import SetupError
+from shepherd_svc.system.exact import resolved
+from shepherd_svc.system.files import remove_tree
+
+_NAME = re.compile(r"(?!refs/|HEAD$)(?!.*\.(\.|$|lock(/|$)))\w[\w.+-]*(/\w[\w.+-]*)*")
+_LONGEST_NAME = 100
+
+
+def open_lane(site: Site, repo: Repo, name: str, scope: Sequence[str], item: Item | None) -> Lane:
+    if not scope:
+        raise SetupError("A lane needs the paths that it may change, as in --scope 'src/auth/**'.")
+    with opening(site, planned(site, repo, name, scope), item) as lane:
+        if site.profile(repo).setup:
+            from shepherd_svc.lanes.checks import set_up
+
+            set_up(site, lane)
+        with site.changing(lane) as book:
+            lane.state = "open"
+            book.note(lane.id, "opened", f"Opened by the {site.actor.value}")
+    return lane
+
+
+def planned(site: Site, repo: Repo, name: str, scope: Sequence[str]) -> Lane:
+    site.actor.require("work", "lane open NAME --scope GLOB")
+    if len(name := name.strip()) > _LONGEST_NAME or not _NAME.fullmatch(name):
+        raise SetupError(
+            f"A lane's name is its branch's too: up to {_LONGEST_NAME} letters, digits and ./+-, "
+            "as in feat/login."
+        )
+    folder = Path(repo.path)
+    worktree = resolved(folder.with_name(f"{folder.name}-worktrees")) / name.replace("/", "-")
+    return Lane(
+        repo=repo.name,
+        name=name,
+        base=repo.base,
+        scope=checked(scope),
+        worktree=str(worktree),
+        opened_by=site.actor.value,
+    )
+
+
+@contextmanager
+def opening(site: Site, lane: Lane, item: Item | None) -> Iterator[Lane]:
+    """Whoever uses it gives the lane its first state. If that fails, the lane is taken back."""
+    if item:
+        backlog.check_can_start(site, item)
+    with ExitStack() as held:
+        with site.editing() as book:
+            _check_name(book, lane)
+            check_free(book, lane)
+            claim = site.claim(book.add(lane).id)  # before anyone can see it, and take it for dead
+        assert claim
+        held.enter_context(closing(claim))
+        try:
+            _make(site, lane)
+            yield lane
+        except BaseException:
+            take_back(site, lane)
+            raise
+    if item:
+        backlog.link(site, item, lane)
+
+
+def take_back(site: Site, lane: Lane) -> None:
+    """For a lane in which no work has been done."""
+    if lane.start:
+        git = Repository(site.repo(lane.repo))
+        with site.alone_in(git.repo):
+            remove_worktree(git, lane)
+            git.answer("update-ref", "-d", f"refs/heads/{lane.name}", lane.start)
+    remove_tree(site.folder_of(lane.id))
+    with site.editing() as book:
+        for record in (lane, *book.all(Event, lane=lane.id)):
+            book.remove(record)
+
+
+def remove_worktree(git: Repository, lane: Lane) -> None:
+    """Only what was recorded for this lane."""
+    folder = Path(lane.worktree)
+    admin = Path(lane.git_dir) if lane.git_dir else _admin_folder(git, folder)
+    if admin and admin.parent == Path(git.repo.git_dir, "worktrees"):
+        remove_tree(folder)
+        shutil.rmtree(admin, ignore_errors=True)
+    if folder.parent.is_dir() and not any(folder.parent.iterdir()):
+        folder.parent.rmdir()
+
+
+def _check_name(book: Book, lane: Lane) -> None:
+    for other in book.open_lanes(repo=lane.repo):
+        if other.worktree.lower() == lane.worktree.lower():
+            raise SetupError(f"Lane '{other.name}' is open already. Choose another name.")
+
+
+def _make(site: Site, lane: Lane) -> None:
+    git = Repository(site.repo(lane.repo))
+    with site.alone_in(git.repo):
+        start = git.fetch(lane.base, lane.name)
+        _check_unused(git, lane)
+        with site.changing(lane):
+            lane.start = start
+        git("worktree", "add", "-q", "--no-checkout", "-b", lane.name, lane.worktree, start)
+    git_dir = Git(lane.worktree).text("rev-parse", "--absolute-git-dir")
+    with site.changing(lane):
+        lane.git_dir = git_dir
+    Worktree(lane)("read-tree", "--reset", "-u", "HEAD")
+
+
+def _check_unused(git: Repository, lane: Lane) -> None:
+    refs = (f"refs/heads/{lane.name}", git.base_ref(lane.name))
+    if taken := git.text("for-each-ref", "--count=1", "--format=%(refname:strip=2)", *refs):
+        raise SetupError(f"The branch '{taken}' is in use in {lane.repo}. Choose another name.")
+    if Path(lane.worktree).exists() or Path(lane.worktree).is_symlink():
+        raise SetupError(f"{lane.worktree} is in the way. Move it, or choose another name.")
+
+
+def _admin_folder(git: Repository, worktree: Path) -> Path | None:
+    """For a lane that was cut off before it had noted that."""
+    links = Path(git.repo.git_dir).glob("worktrees/*/gitdir")
+    wanted = bytes(worktree / ".git")
+    return next((each.parent for each in links if each.read_bytes().strip() == wanted), None)

@@ -1,0 +1,156 @@
+"""What is kept of repos, lanes and the work in them. Git has the rest."""
+
+import time
+from typing import Any, ClassVar, Literal
+
+from msgspec import Struct, field
+
+RunState = Literal["queued", "running", "succeeded", "failed", "stopped", "interrupted"]
+ItemState = Literal["approved", "planned", "deferred", "dropped"]
+LIVE: tuple[RunState, ...] = ("queued", "running")
+
+
+class Record(Struct, kw_only=True):
+    table: ClassVar[str]
+    id: int = 0
+    created: float = field(default_factory=time.time)
+
+
+class Repo(Record, kw_only=True):
+    table: ClassVar[str] = "repos"
+    name: str
+    path: str
+    # The .git folder, which its worktrees share.
+    git_dir: str
+    base: str
+    # The fields of a Profile that differ from the settings.
+    profile: dict[str, Any] = {}
+
+
+class Gate(Struct, frozen=True):
+    commit: str
+    passed: bool
+
+
+class Lane(Record, kw_only=True):
+    """Its name is its branch's too."""
+
+    table: ClassVar[str] = "lanes"
+    repo: str
+    name: str
+    base: str
+    scope: list[str]
+    worktree: str
+    opened_by: str
+    state: str = "opening"
+    closed: float | None = None
+    # Where its branch was cut. Until this is set, nothing has been made.
+    start: str = ""
+    # The worktree's own folder inside .git. The worktree's .git file is never asked.
+    git_dir: str = ""
+    gate: Gate | None = None
+    pushed: str = ""
+    # The commit by which its work came into the base.
+    merged: str = ""
+
+
+class Ending(Struct, frozen=True):
+    """Why a run ended badly. `kind` is a key of diagnosis.RULES."""
+
+    kind: str
+    detail: str = ""
+
+
+class Cost(Struct, frozen=True):
+    input: int = 0
+    output: int = 0
+    # In billionths of a dollar. None once any of it has no known price.
+    nano_usd: int | None = 0
+
+    @property
+    def tokens(self) -> int:
+        return self.input + self.output
+
+    def __add__(self, more: "Cost") -> "Cost":
+        money = None
+        if self.nano_usd is not None and more.nano_usd is not None:
+            money = self.nano_usd + more.nano_usd
+        return Cost(self.input + more.input, self.output + more.output, money)
+
+
+class Run(Record, kw_only=True):
+    table: ClassVar[str] = "runs"
+    lane: int
+    prompt: str
+    agent: str
+    model: str
+    subscription: bool
+    usd_limit: float
+    token_limit: int
+    asked_by: str
+    # The commit's, unless the agent gives one.
+    message: str
+    # If it goes on from another run, the prompt that began them.
+    task: str = ""
+    state: RunState = "queued"
+    # The agent's own name for its conversation, by which a later run goes on with it.
+    session: str = ""
+    stop_asked: bool = False
+    began: float | None = None
+    ended: float | None = None
+    start: str = ""
+    commit: str = ""
+    cost: Cost = Cost()
+    # The size of its last request.
+    context: int = 0
+    # What it said last.
+    summary: str = ""
+    ending: Ending | None = None
+
+
+class Spending(Record, kw_only=True):
+    """Of all runs through the gateway, in one UTC day."""
+
+    table: ClassVar[str] = "spending"
+    day: int
+    nano_usd: int = 0
+    tokens: int = 0
+
+
+class Decision(Record, kw_only=True):
+    table: ClassVar[str] = "decisions"
+    lane: int
+    run: int
+    question: str
+    options: list[str] = []
+    # The paths that the first option adds to the lane's scope.
+    widening: list[str] = []
+    # It is "answered" until the lane's agent has been "told".
+    state: Literal["open", "answered", "told", "withdrawn"] = "open"
+    answer: str = ""
+
+
+class Item(Record, kw_only=True):
+    table: ClassVar[str] = "items"
+    title: str
+    added_by: str
+    notes: str = ""
+    state: ItemState = "planned"
+    rank: float = 0
+    lane: int | None = None
+
+
+class Tag(Record, kw_only=True):
+    table: ClassVar[str] = "tags"
+    repo: str
+    name: str
+    reserved_by: str
+    lane: int | None = None
+    state: Literal["reserved", "pushed", "released"] = "reserved"
+
+
+class Event(Record, kw_only=True):
+    table: ClassVar[str] = "events"
+    lane: int
+    kind: str
+    text: str

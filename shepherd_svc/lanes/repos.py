@@ -1,0 +1,147 @@
+"""Which repos Shepherd manages, and which repo and lane a name or a folder stands for."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from shepherd_svc.config.lanes import Profile
+from shepherd_svc.config.values import fields_of, plain_key, read_value, storable
+from shepherd_svc.lanes.book import MIGRATIONS
+from shepherd_svc.lanes.git.command import Git
+from shepherd_svc.lanes.git.repository import remote_of
+from shepherd_svc.lanes.records import Lane, Repo
+from shepherd_svc.lanes.site import Site
+from shepherd_svc.store.sqlite import connect
+from shepherd_svc.system.errors import SetupError, unknown
+from shepherd_svc.system.exact import resolved
+from shepherd_svc.system.paths import user_path
+
+_DEEPEST = 3
+
+
+def found_in(folder: Path, depth: int = _DEEPEST) -> Iterator[Path]:
+    """A linked worktree has a .git file, and is passed over."""
+    with suppress(PermissionError):
+        if (folder / ".git").is_dir():
+            yield folder
+        elif depth and not (folder / ".git").exists():
+            for each in sorted(folder.iterdir()):
+                if each.is_dir() and not each.name.startswith(".") and each.name != "node_modules":
+                    yield from found_in(each, depth - 1)
+
+
+def add(site: Site, folder: Path) -> Repo:
+    """One that is managed already stays as it is."""
+    site.actor.require("approve", "init DIR")
+    folder = resolved(folder)
+    if not str(folder).isprintable():
+        raise SetupError(f"The path {folder!a} is not printable UTF-8 text. Rename it.")
+    git = Git(folder)
+    git_dir = git.text("rev-parse", "--path-format=absolute", "--git-common-dir")
+    base = _base_of(git)
+    connect(site.database, MIGRATIONS, wal=False).close()
+    with site.editing() as book:
+        if known := book.latest(Repo, path=str(folder)):
+            return known
+        taken = {each.name.lower() for each in book.all(Repo)}
+        names = (folder.name, f"{folder.parent.name}-{folder.name}", f"{folder.name}-{len(taken)}")
+        name = next(each for each in names if each.lower() not in taken)
+        return book.add(Repo(name=name, path=str(folder), git_dir=git_dir, base=base))
+
+
+def remove(site: Site, repo: Repo) -> None:
+    site.actor.require("approve", f"repo remove {repo.name}")
+    with site.editing() as book:
+        if lanes := book.open_lanes(repo=repo.name):
+            names = ", ".join(each.name for each in lanes)
+            raise SetupError(f"{repo.name} has open lanes. Close them first: {names}")
+        book.remove(repo)
+
+
+def change_profile(site: Site, repo: Repo, key: str, text: str | None) -> str:
+    """None goes back to the settings' value. Returns the field's name."""
+    site.actor.require("approve", f"repo set {repo.name} {key} VALUE")
+    key, value = plain_key(key), None
+    if key == "base":
+        value = (text or _base_of(Git(repo.path))).strip()
+        if Git(repo.path).answer("check-ref-format", f"refs/heads/{value}") is None:
+            raise SetupError(f"'{value}' is no name for a branch.")
+    elif key not in fields_of(Profile):
+        raise unknown("field", key, ["base", *fields_of(Profile)])
+    given: dict[str, Any] = {}
+    if value is None and text is not None:
+        given[key] = storable(read_value(Profile, key, text))
+    if key == "agent" and text:
+        from shepherd_svc.lanes.agents.adapters import agent_named
+
+        given[key] = agent_named(text, site.settings())
+    with site.changing(repo):
+        repo.base = value or repo.base
+        repo.profile = {name: each for name, each in repo.profile.items() if name != key} | given
+    return key
+
+
+def find_repo(site: Site, name: str | None, folder: Path | None = None) -> Repo:
+    """By its name or path, or else the one that `folder` is in, or else the only one."""
+    with site.reading() as book:
+        repos, lanes = book.all(Repo), book.open_lanes()
+    if name and not ("/" in name or name in (".", "..")):
+        return site.repo(name)
+    if place := resolved(user_path(name)) if name else folder:
+        homes = {each.path: each.name for each in repos} | {x.worktree: x.repo for x in lanes}
+        if known := next((homes[p] for p in map(str, (place, *place.parents)) if p in homes), None):
+            return site.repo(known)
+    if name:
+        raise SetupError(f"Shepherd does not manage {name}. Add it: shepherd init {name}")
+    if len(repos) == 1 and not (folder and any(_is_a_checkout(folder, repos[0]))):
+        return repos[0]
+    names = ", ".join(each.name for each in repos) or "none yet"
+    raise SetupError(
+        f"This folder is in no managed repo. Name one with --repo ({names}), or add this one with "
+        "`shepherd init .`"
+    )
+
+
+def find_lane(site: Site, name: str | None, folder: Path | None = None) -> Lane:
+    """By [REPO:]NAME, its number or the start of its name; or else the one that `folder` is in."""
+    with site.reading() as book:
+        lanes = book.open_lanes()
+        if not name:
+            if here := [each for each in lanes if folder and folder.is_relative_to(each.worktree)]:
+                return here[0]
+            raise SetupError("Name a lane, or run this in its worktree. See `shepherd lane list`.")
+        repo, _, name = name.strip().rpartition(":")
+        lanes = [each for each in lanes if repo.lower() in ("", each.repo.lower())]
+        found = [each for each in lanes if each.name == name]
+        if name.isdecimal() and not found:
+            return book.get(Lane, int(name[:18]))
+        found = found or book.all(Lane, 1, name=name, **({"repo": repo} if repo else {}))
+    found = found or [each for each in lanes if each.name.lower().startswith(name.lower())]
+    if len(found) > 1 and folder:
+        with suppress(SetupError):
+            nearest = find_repo(site, None, folder).name
+            found = [each for each in found if each.repo == nearest] or found
+    if len(found) > 1:
+        raise SetupError(f"Which lane? {', '.join(f'{x.repo}:{x.name}' for x in found[:20])}")
+    if not found:
+        names = [each.name for each in lanes]
+        raise unknown("lane", name, names, otherwise="`shepherd lane list` shows them.")
+    return found[0]
+
+
+def _is_a_checkout(folder: Path, repo: Repo) -> Iterator[bool]:
+    """Whoever stands in another repo does not mean the managed one."""
+    above = (each for each in (folder, *folder.parents) if each != Path.home())
+    return ((x / ".git").exists() and not Path(repo.path).is_relative_to(x) for x in above)
+
+
+def _base_of(git: Git) -> str:
+    """What the remote calls its default, if it will say, and else the branch that is in use."""
+    if remote := remote_of(git):
+        if known := git.answer("symbolic-ref", "-q", f"refs/remotes/{remote}/HEAD"):
+            return known.removeprefix(f"refs/remotes/{remote}/")
+        said = git.answer("ls-remote", "--symref", "--", remote, "HEAD") or ""
+        if said.startswith("ref: refs/heads/"):
+            return said.split()[1].removeprefix("refs/heads/")
+    return git.answer("symbolic-ref", "-q", "--short", "HEAD") or "main"

@@ -1,0 +1,1 @@
+"""One agent at work in one lane: started, metered, watched and judged."""

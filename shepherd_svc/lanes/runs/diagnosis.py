@@ -1,0 +1,57 @@
+"""Why a run ended badly, and what to do about it. By rules, never by a model."""
+
+import shlex
+
+from msgspec import Struct
+
+from shepherd_svc.lanes.records import Lane, Run, RunState
+
+
+class Rule(Struct, frozen=True):
+    state: RunState
+    words: str
+    fixes: tuple[str, ...]
+
+
+class Diagnosis(Struct, frozen=True):
+    kind: str
+    line: str
+    fixes: list[str]
+
+
+_GO_ON, _LOGS, _DIFF = "run continue {run}", "run logs {run}", "lane diff {lane}"
+_ANOTHER = "run continue {run} --agent AGENT"
+RULES = {
+    "start_failed": Rule("failed", "It could not start.", (_GO_ON, _ANOTHER)),
+    "agent_error": Rule("failed", "The agent failed.", (_LOGS, _GO_ON, _ANOTHER)),
+    "quota": Rule(
+        "failed", "Its provider's quota or rate limit was met.", (_GO_ON, f"{_GO_ON} --model MODEL")
+    ),
+    "hung": Rule("failed", "It fell silent.", (_LOGS, _GO_ON, "settings idle_timeout SECONDS")),
+    "timed_out": Rule("failed", "It ran out of time.", (_GO_ON, "settings run_timeout SECONDS")),
+    "no_change": Rule(
+        "failed", "It changed nothing.", (_LOGS, f"{_GO_ON} 'MORE DETAIL'", _ANOTHER)
+    ),
+    "outside_scope": Rule(
+        "failed",
+        "It strayed, so nothing was committed.",
+        (_DIFF, "lane scope {lane} --add GLOB", f"{_GO_ON} 'Undo what is outside the scope'"),
+    ),
+    "hook_refused": Rule("failed", "Nothing was committed.", (f"{_GO_ON} 'Satisfy the hook'",)),
+    "commit_failed": Rule("failed", "Its work could not be committed.", (_DIFF, _GO_ON)),
+    "budget_cap": Rule(
+        "stopped", "A budget stopped it.", (_GO_ON, f"{_GO_ON} --budget USD", "settings", _DIFF)
+    ),
+    "asked": Rule("stopped", "It waits for your answer.", ("decision list",)),
+    "stopped": Rule("stopped", "It was stopped.", (_DIFF, _GO_ON)),
+    "interrupted": Rule("interrupted", "Shepherd ended during it.", (_DIFF, _GO_ON)),
+}
+_LONGEST_LINE = 400
+
+
+def diagnose(run: Run, lane: Lane) -> Diagnosis | None:
+    if not run.ending:
+        return None
+    rule, names = RULES[run.ending.kind], {"run": run.id, "lane": shlex.quote(lane.name)}
+    line = " ".join([rule.words, *run.ending.detail.split()])[:_LONGEST_LINE]
+    return Diagnosis(run.ending.kind, line, [f"shepherd {x.format(**names)}" for x in rule.fixes])

@@ -1,0 +1,94 @@
+"""Decides how a run has ended. Git shows whether work was done; an exit code does not."""
+
+import re
+import time
+from threading import Event
+
+from shepherd_svc.chat.errors import Fault
+from shepherd_svc.lanes import decisions
+from shepherd_svc.lanes.checks import HookError
+from shepherd_svc.lanes.records import Cost, Ending, Run
+from shepherd_svc.lanes.runs.recovery import TRAILER, record_end
+from shepherd_svc.lanes.runs.shift import Shift
+from shepherd_svc.lanes.shipping import StrayError, commit_work
+from shepherd_svc.metering.prices import NANO
+from shepherd_svc.system.errors import SetupError
+
+_QUOTA = re.compile(r"\b(402|429)\b|quota|rate.limit|usage limit|credit balance", re.IGNORECASE)
+_LONGEST_DETAIL, _LONGEST_SUMMARY = 4000, 4000
+
+
+def conclude(shift: Shift, cut_short: Ending | None, stop: Event) -> None:
+    """What is not committed stays in the worktree, for the next run or the person."""
+    site, run, mask = shift.site, shift.run, shift.journal.mask
+    commit, strays = None, []
+    try:
+        shift.sandbox.worktree.mend()
+        shift.mailbox.collect()
+        if not (ending := cut_short or _by_its_own_account(shift)):
+            message = f"{shift.mailbox.commit_message or run.message}\n\n{TRAILER}{run.id}\n"
+            commit = commit_work(site, shift.lane, message, stop) if _has_work(shift) else None
+            ending = None if commit else _for_no_work(shift)
+    except StrayError as error:
+        ending, strays = Ending("outside_scope", str(error)), error.paths
+    except HookError as error:
+        ending = Ending("hook_refused", str(error))
+    except (SetupError, OSError) as error:
+        ending = cut_short or Ending(
+            "interrupted" if stop.is_set() else "commit_failed", str(error)
+        )
+    if ending:
+        ending = Ending(ending.kind, mask(ending.detail)[:_LONGEST_DETAIL])
+    with site.changing(run) as book:
+        run.session = shift.told.session[:200] or run.session
+        run.message = shift.mailbox.commit_message or run.message
+        run.summary = mask(shift.told.summary[:100_000])[:_LONGEST_SUMMARY]
+        if run.subscription:
+            earlier = book.all(Run, lane=run.lane, session=run.session) if run.session else []
+            run.cost = _reported(shift, sum((x.cost for x in earlier if x.id != run.id), Cost()))
+        run.commit, run.ended = commit or "", time.time()
+        record_end(book, run, ending)
+        decisions.offer_widening(book, run, strays)
+
+
+def _by_its_own_account(shift: Shift) -> Ending | None:
+    """Work that was broken off, or that waits for an answer, is not committed as if whole."""
+    toll, code = shift.tollgate, shift.exit_code
+    if toll and toll.spent_out:
+        return Ending("budget_cap", toll.spent_out)
+    has_given_up = shift.told.error or code not in (0, None)
+    if toll and toll.failure and has_given_up:
+        is_quota = toll.failure.fault in (Fault.QUOTA, Fault.RATE_LIMIT)
+        return Ending("quota" if is_quota else "agent_error", toll.failure.message)
+    if error := shift.told.error:
+        return Ending("quota" if _QUOTA.search(error) else "agent_error", error)
+    if code and code < 0:
+        return Ending("agent_error", f"It was killed by signal {-code}.")
+    return Ending("asked") if shift.mailbox.questions else None
+
+
+def _has_work(shift: Shift) -> bool:
+    """What was there before counts only if an unfinished run had left it."""
+    with shift.site.reading() as book:
+        if any(each.ending for each in book.all(Run, 2, lane=shift.lane.id)):
+            return True
+    with shift.sandbox.worktree.snapshot() as snapshot:
+        return snapshot.tree != shift.tree_before
+
+
+def _for_no_work(shift: Shift) -> Ending:
+    if code := shift.exit_code:
+        kind = "start_failed" if code in (126, 127) else "agent_error"
+        return Ending(kind, f"Exit code {code}. {shift.journal.last_line}")
+    return Ending("no_change", f"It said: {shift.told.summary}" if shift.told.summary else "")
+
+
+def _reported(shift: Shift, earlier: Cost) -> Cost:
+    before = {"input": earlier.input, "output": earlier.output}
+    before["usd"] = earlier.nano_usd or 0
+    own = {
+        name: round(figure * NANO if name == "usd" else figure)
+        for name, figure in shift.told.figures.items()
+    }
+    own |= {name: max(own[name] - before[name], 0) for name in shift.cumulative if name in own}
+    return Cost(own.get("input", 0), own.get("output", 0), own.get("usd"))

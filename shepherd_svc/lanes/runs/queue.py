@@ -1,0 +1,105 @@
+"""Asks for runs, and for their end. Whichever process attends to the lane does the work."""
+
+import time
+
+from msgspec import Struct
+
+from shepherd_svc.lanes.agents.adapters import OWN_AGENT, adapter_for, agent_named
+from shepherd_svc.lanes.book import Book
+from shepherd_svc.lanes.records import LIVE, Decision, Ending, Lane, Run
+from shepherd_svc.lanes.site import Site
+from shepherd_svc.system.errors import SetupError
+
+_LONGEST_PROMPT, _LONGEST_SUBJECT = 500_000, 72
+GO_ON = "Go on with the task. What you had done so far is in the worktree."
+
+
+class Terms(Struct, frozen=True, omit_defaults=True):
+    """None leaves it to the repo's profile."""
+
+    agent: str | None = None
+    model: str | None = None
+    subscription: bool | None = None
+    usd: float | None = None
+    tokens: int | None = None
+
+
+def start(site: Site, lane: Lane, prompt: str, terms: Terms) -> Run:
+    run = drafted(site, lane, prompt, terms)
+    with site.editing() as book:
+        return enqueue(book, run)
+
+
+def go_on(site: Site, earlier: Run, prompt: str = "", terms: Terms | None = None) -> Run:
+    """In the same conversation, unless it is with another agent."""
+    terms = terms or Terms()
+    with site.reading() as book:
+        lane = book.get(Lane, earlier.lane)
+        prompt = prompt or ("" if book.all(Decision, lane=lane.id, state="answered") else GO_ON)
+    run = drafted(site, lane, prompt or "Go on.", terms, earlier)
+    with site.editing() as book:
+        return enqueue(book, run)
+
+
+def drafted(site: Site, lane: Lane, prompt: str, terms: Terms, earlier: Run | None = None) -> Run:
+    site.actor.require("work", f"lane run {lane.name} PROMPT")
+    if not 0 < len(prompt.strip()) <= _LONGEST_PROMPT or "\0" in prompt:
+        raise SetupError(f"A prompt is text of 1 to {_LONGEST_PROMPT:,} characters.")
+    profile = site.profile(site.repo(lane.repo))
+    agent = agent_named(terms.agent or (earlier.agent if earlier else profile.agent), profile)
+    usual = earlier if earlier and earlier.agent == agent else profile
+    subscription = usual.subscription if terms.subscription is None else terms.subscription
+    if agent == OWN_AGENT and terms.subscription:
+        raise SetupError("Shepherd's own agent has no subscription. Name another with --agent.")
+    subscription = agent != OWN_AGENT and (subscription or not adapter_for(agent, profile).metered)
+    if subscription and (terms.usd or terms.tokens):
+        raise SetupError(f"On its own login, {agent} bypasses the gateway: no budget can stop it.")
+    run = Run(
+        lane=lane.id,
+        prompt=prompt,
+        agent=agent,
+        model=terms.model or usual.model,
+        subscription=subscription,
+        usd_limit=terms.usd or (earlier and earlier.usd_limit) or profile.run_usd,
+        token_limit=terms.tokens or (earlier and earlier.token_limit) or profile.run_tokens,
+        asked_by=site.actor.value,
+        message=subject_of(prompt),
+    )
+    if earlier:
+        run.task, run.session = earlier.task or earlier.prompt, earlier.session * (usual is earlier)
+        run.message = run.message if earlier.commit and prompt != GO_ON else earlier.message
+    if 0 < profile.run_usd < (terms.usd or 0) or (terms.tokens or 0) > profile.run_tokens:
+        site.actor.require("approve", "settings run_usd AMOUNT")
+    return run
+
+
+def enqueue(book: Book, run: Run) -> Run:
+    """The answers that its lane has not been told go with it."""
+    lane = book.get(Lane, run.lane)
+    if lane.closed or lane.state == "opening":
+        raise SetupError(f"Lane '{lane.name}' is not open. See `shepherd lane list`.")
+    if busy := book.latest(Run, lane=lane.id, state=LIVE):
+        raise SetupError(
+            f"Run {busy.id} is at work in '{lane.name}'. Wait, or: shepherd run stop {busy.id}"
+        )
+    for decision in book.all(Decision, lane=lane.id, state="answered"):
+        run.prompt = f"Asked: {decision.question}\nThe person: {decision.answer}\n\n{run.prompt}"
+        decision.state = "told"
+        book.save(decision)
+    return book.add(run)
+
+
+def stop(site: Site, run: Run) -> None:
+    site.actor.require("work", f"run stop {run.id}")
+    with site.changing(run):
+        if run.state not in LIVE:
+            raise SetupError(f"Run {run.id} has ended already. See `shepherd run show {run.id}`.")
+        run.stop_asked = True
+        if run.state == "queued":
+            run.state, run.ending, run.ended = "stopped", Ending("stopped"), time.time()
+
+
+def subject_of(prompt: str) -> str:
+    first = " ".join(prompt.strip().partition("\n")[0].split())
+    fits = len(first) <= _LONGEST_SUBJECT
+    return first if fits else first[: _LONGEST_SUBJECT - 2].rsplit(" ", 1)[0][:69] + "..."

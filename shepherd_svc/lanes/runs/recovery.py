@@ -1,0 +1,67 @@
+"""Clears up after a process that died in the middle of a lane's work."""
+
+import time
+from contextlib import closing, suppress
+
+from shepherd_svc.lanes.book import Book
+from shepherd_svc.lanes.git.repository import Repository
+from shepherd_svc.lanes.git.worktree import Worktree
+from shepherd_svc.lanes.opening import take_back
+from shepherd_svc.lanes.records import LIVE, Ending, Lane, Run
+from shepherd_svc.lanes.roles import LANE_MARK
+from shepherd_svc.lanes.runs.diagnosis import RULES
+from shepherd_svc.lanes.site import Site
+from shepherd_svc.system.errors import SetupError
+
+# Ends the message of each commit that is made for a run.
+TRAILER = "Shepherd-Run: "
+# Whoever has queued a run takes its lane well within this.
+_UNCLAIMED_SECONDS = 30
+
+
+def recover(site: Site) -> None:
+    """A lane that is said to be at work, and that nobody holds, has lost its process."""
+    with site.reading() as book:
+        runs, halfway = book.all(Run, state=LIVE), book.open_lanes(state="opening")
+    forgotten = time.time() - _UNCLAIMED_SECONDS
+    if not any(each.state == "queued" for each in runs) or site.daemons.is_shown():
+        forgotten = 0
+    suspects = {each.lane for each in runs if each.state == "running" or each.created < forgotten}
+    for number in suspects | {each.id for each in halfway}:
+        if claim := site.claim(number):
+            with closing(claim), suppress(SetupError, OSError):  # the others can still be mended
+                clear_up(site, site.get(Lane, number), queued_before=forgotten)
+
+
+def clear_up(site: Site, lane: Lane, queued_before: float = 0) -> None:
+    """For a lane that has just been claimed."""
+    with site.reading() as book:
+        run = book.latest(Run, lane=lane.id, state=LIVE)
+    is_dead = run and (run.state == "running" or run.created < queued_before)
+    if is_dead or lane.state == "opening":
+        from shepherd_svc.system.children import kill_marked
+
+        kill_marked(f"{LANE_MARK}={site.mark_of(lane)}")
+    if lane.state == "opening":
+        take_back(site, lane)
+    elif run and is_dead:
+        commit = ""
+        with suppress(SetupError, OSError):
+            Worktree(lane).mend()
+            commit = _commit_of(Repository(site.repo(lane.repo)), lane, run)
+        with site.changing(run) as book:
+            run.commit, run.ended = commit, time.time()
+            record_end(book, run, None if commit else Ending("interrupted"))
+
+
+def record_end(book: Book, run: Run, ending: Ending | None) -> None:
+    run.state, run.ending = RULES[ending.kind].state if ending else "succeeded", ending
+    said = RULES[ending.kind].words if ending else f"It made commit {run.commit[:10]}."
+    book.note(run.lane, "run", f"Run {run.id} ({run.agent}) {run.state}. {said}")
+
+
+def _commit_of(git: Repository, lane: Lane, run: Run) -> str:
+    """It may have died between its commit and its note of that."""
+    head = git.head_of(lane.name)
+    message = git.text("rev-list", "-1", "--no-commit-header", "--format=%B", head)
+    return head if head != run.start and f"{TRAILER}{run.id}" in message.splitlines() else ""

@@ -1,0 +1,124 @@
+"""Takes one run from its start to its verdict."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack, closing
+from functools import partial
+
+from msgspec import Struct
+
+from shepherd_svc.agent.assistant import Assistant
+from shepherd_svc.agent.model import name_for
+from shepherd_svc.chat.errors import ChatError
+from shepherd_svc.lanes.agents import outside, own
+from shepherd_svc.lanes.agents.adapters import OWN_AGENT
+from shepherd_svc.lanes.records import Ending, Lane, Run
+from shepherd_svc.lanes.redaction import masker
+from shepherd_svc.lanes.runs.journal import Journal, log_of
+from shepherd_svc.lanes.runs.judging import conclude
+from shepherd_svc.lanes.runs.mailbox import Mailbox
+from shepherd_svc.lanes.runs.recovery import record_end
+from shepherd_svc.lanes.runs.shift import Door, Shift
+from shepherd_svc.lanes.runs.tollgate import Tollgate
+from shepherd_svc.lanes.sandbox import Sandbox
+from shepherd_svc.lanes.site import Site
+from shepherd_svc.system.errors import SetupError
+from shepherd_svc.system.threads import end_task, in_thread
+from shepherd_svc.tools.errors import ToolError
+
+_LOOK_SECONDS = 0.25
+# A server that it has started can keep an agent from ending.
+_LINGER_SECONDS = 30
+
+
+class Stage(Struct, frozen=True):
+    """What runs need of the process that they are in."""
+
+    # On the configuration as it stands. It is not asked for by an agent on its own login.
+    assistant: Callable[[], Awaitable[Assistant]]
+    door: Door
+
+
+async def execute(site: Site, stage: Stage, run: Run) -> None:
+    """For a run that has been marked as running, in a lane that is held."""
+    with ExitStack() as stack:
+        try:
+            shift = await in_thread(lambda _: _shift_for(site, stage, run, stack))
+            if not run.subscription:
+                await _meter(shift, await stage.assistant(), stack)
+        except (SetupError, OSError, ChatError) as error:
+            return await asyncio.to_thread(_fail, site, run, Ending("start_failed", str(error)))
+        work = asyncio.create_task((own.work if run.agent == OWN_AGENT else outside.work)(shift))
+        ending: Ending | None = Ending("interrupted")
+        try:
+            ending = await _watch(shift, work)
+        finally:
+            await end_task(work)
+            if shift.tollgate:
+                await shift.tollgate.settle()
+            await in_thread(partial(conclude, shift, ending))
+    return None
+
+
+def _shift_for(site: Site, stage: Stage, run: Run, stack: ExitStack) -> Shift:
+    lane = site.get(Lane, run.lane)
+    sandbox = Sandbox(site, lane)
+    with sandbox.worktree.snapshot() as before, site.changing(run):
+        run.start = before.head
+    journal = stack.enter_context(closing(Journal(log_of(site, run), sandbox.mask)))
+    mailbox = Mailbox(site, run, sandbox)
+    return Shift(site, lane, run, sandbox, journal, mailbox, stage.door, before.tree)
+
+
+async def _meter(shift: Shift, assistant: Assistant, stack: ExitStack) -> None:
+    gateway, site, run = assistant.gateway, shift.site, shift.run
+    stack.enter_context(gateway.held())
+    router = gateway.router
+    connected = router.providers.get(run.model) if run.model else router.default
+    model = await name_for(connected, router) if connected else run.model
+    shift.assistant = assistant
+    shift.tollgate = await asyncio.to_thread(Tollgate, gateway, model, site, shift.lane, run)
+    usual = await asyncio.to_thread(masker, site)
+    shift.journal.mask = lambda text: usual(assistant.mask(text.encode(errors="replace")).decode())
+    shift.tollgate.spent_out = await shift.tollgate.settle(is_forced=True)
+
+
+async def _watch(shift: Shift, work: asyncio.Task[None]) -> Ending | None:
+    """Returns when the agent has ended, or has to be ended for the reason given."""
+    began, profile, toll = time.monotonic(), shift.sandbox.profile, shift.tollgate
+    while not (toll and toll.spent_out):
+        if (await asyncio.wait([work], timeout=_LOOK_SECONDS))[0]:
+            error = work.exception()
+            if error and not isinstance(error, SetupError | ToolError | OSError):
+                raise error
+            return Ending("start_failed", str(error)) if error else None
+        if toll:
+            await toll.settle()
+        if await asyncio.to_thread(_is_asked_to_stop, shift):
+            return Ending("stopped")
+        now = time.monotonic()
+        called_at = (now if toll.open_calls else toll.active_at) if toll else 0
+        silence = now - max(shift.journal.active_at, called_at)
+        if shift.told.is_final and silence > _LINGER_SECONDS:
+            return None
+        if silence > profile.idle_timeout:
+            return Ending("hung", f"Nothing came for {profile.idle_timeout:g} s (idle_timeout).")
+        if now - began > profile.run_timeout:
+            return Ending("timed_out", f"It had {profile.run_timeout:g} s (run_timeout).")
+    return Ending("budget_cap", toll.spent_out)
+
+
+def _is_asked_to_stop(shift: Shift) -> bool:
+    shift.mailbox.collect()
+    run = shift.site.get(Run, shift.run.id)
+    if shift.told.session[:200] not in ("", run.session):  # so that it can go on after a crash
+        with shift.site.changing(run):
+            run.session = shift.told.session[:200]
+    return run.stop_asked
+
+
+def _fail(site: Site, run: Run, ending: Ending) -> None:
+    with site.changing(run) as book:
+        run.ended = time.time()
+        record_end(book, run, ending)

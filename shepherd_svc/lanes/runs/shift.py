@@ -1,0 +1,55 @@
+"""All that a run in progress has at hand."""
+
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+
+from msgspec import Struct, field
+
+from shepherd_svc.agent.assistant import Assistant
+from shepherd_svc.auth.keys import ClientKey
+from shepherd_svc.backends.gateway import Gateway
+from shepherd_svc.lanes.agents.adapters import OWN_AGENT
+from shepherd_svc.lanes.agents.output import Told
+from shepherd_svc.lanes.records import Lane, Run
+from shepherd_svc.lanes.runs.journal import Journal
+from shepherd_svc.lanes.runs.mailbox import Mailbox
+from shepherd_svc.lanes.runs.tollgate import Tollgate
+from shepherd_svc.lanes.sandbox import Sandbox
+from shepherd_svc.lanes.site import Site
+
+# Serves a gateway to one key on a loopback port, which it yields.
+Door = Callable[[Gateway, ClientKey], AbstractAsyncContextManager[int]]
+
+_RULES = """You work in a git worktree, on the branch {name}. {scope}
+Do not commit or push: when you end, what you have changed is checked and committed for you.
+"""
+_LETTERS = """In your shell, `shepherd message TEXT` sets that commit's message, and \
+`shepherd report TEXT` tells the person something. For what only they can decide, run \
+`shepherd ask QUESTION [OPTION...]` and end your turn.
+"""
+
+
+class Shift(Struct):
+    site: Site
+    lane: Lane
+    run: Run
+    sandbox: Sandbox
+    journal: Journal
+    mailbox: Mailbox
+    door: Door
+    # The worktree's tree when it began.
+    tree_before: str
+    # Both are None for an agent on its own subscription.
+    assistant: Assistant | None = None
+    tollgate: Tollgate | None = None
+    told: Told = field(default_factory=Told)
+    cumulative: tuple[str, ...] = ()
+    exit_code: int | None = None
+
+    def prompt(self, *, is_resumed: bool) -> str:
+        """An agent that starts afresh is told what the lane's earlier runs were asked."""
+        scope = f"Change only these paths: {', '.join(self.lane.scope)}" if self.lane.scope else ""
+        rules = _RULES.format(name=self.lane.name, scope=scope)
+        rules += "" if self.run.agent == OWN_AGENT or is_resumed else _LETTERS
+        earlier = "" if is_resumed or not self.run.task else f"The task: {self.run.task}\n\n"
+        return f"{rules}\n{earlier}{self.run.prompt}"

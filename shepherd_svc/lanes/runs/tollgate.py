@@ -1,0 +1,113 @@
+"""A run's own view of the gateway: one key, one model, and its budgets."""
+
+import asyncio
+import secrets
+import time
+from math import inf
+
+from shepherd_svc.auth.keys import ClientKey, new_token, secret_of
+from shepherd_svc.backends.backend import METERED, Call, Sink
+from shepherd_svc.backends.gateway import Gateway
+from shepherd_svc.chat.errors import ChatError, Fault
+from shepherd_svc.config.lanes import LaneSettings
+from shepherd_svc.config.limits import Limits
+from shepherd_svc.lanes.book import Book
+from shepherd_svc.lanes.records import Cost, Lane, Run, Spending
+from shepherd_svc.lanes.site import Site
+from shepherd_svc.metering.days import DAY
+from shepherd_svc.metering.prices import NANO
+from shepherd_svc.metering.records import Entry
+
+
+class Tollgate(Gateway):
+    """Its key is in no store, and opens nothing once the run has ended."""
+
+    def __init__(self, gateway: Gateway, model: str, site: Site, lane: Lane, run: Run) -> None:
+        super().__init__(gateway.router, gateway.shared, gateway.meter)
+        self.model, self.token = model, new_token()
+        # The budget that is spent, and the last call's failure.
+        self.spent_out = ""
+        self.failure: ChatError | None = None
+        self.active_at = 0.0
+        self._site, self._run, self._budgets = site, run, site.settings()
+        self._unsettled: list[Entry] = []
+        self._settling = asyncio.Lock()
+        route = gateway.router.route(model, ClientKey(id="", name=""))
+        self.upstream_model = route.deployments[0].model
+        # With a limit, the gateway holds room for calls in progress, and wants to know each price.
+        most = min(run.usd_limit or inf, self._budgets.daily_usd or inf)
+        self.key = ClientKey(
+            id=f"(run {run.id}-{secrets.token_hex(4)})",
+            name=f"(lane {lane.name})",
+            secrets=(secret_of(self.token),),
+            models=route.names,
+            limits=Limits(usd_per_day=most, warn_at=1),
+        )
+
+    async def serve(self, call: Call, sink: Sink) -> None:
+        """Whatever model is asked for, the run's own answers."""
+        if call.operation not in METERED:
+            call.model = self.model
+            return await super().serve(call, sink)
+        if spent_out := await self.settle(is_forced=True):
+            self.spent_out = spent_out
+            raise ChatError(Fault.QUOTA, spent_out, status=402)
+        tell = call.on_entry
+
+        def note(entry: Entry) -> None:
+            self._unsettled.append(entry)
+            if tell:
+                tell(entry)
+
+        call.model, call.on_entry = self.model, note
+        try:
+            await super().serve(call, sink)
+            self.failure = None
+        except ChatError as error:
+            self.failure = error
+            raise
+        finally:
+            self.active_at = time.monotonic()
+        return None
+
+    async def settle(self, *, is_forced: bool = False) -> str:
+        """Stores what has been spent. Returns which budget that has used up, if any."""
+        async with self._settling:
+            entries, self._unsettled = self._unsettled, []
+            if not (entries or is_forced):
+                return ""
+            return await asyncio.shield(asyncio.to_thread(self._store, entries))
+
+    def _store(self, entries: list[Entry]) -> str:
+        self._budgets = self._site.settings()
+        added = sum((Cost(each.input, each.output, each.cost) for each in entries), Cost())
+        with self._site.editing() if entries else self._site.reading() as book:
+            run, today = book.get(Run, self._run.id), spent_today(book)
+            if entries:
+                run.cost, run.context = run.cost + added, entries[-1].input or run.context
+                today.nano_usd += sum(each.cost or 0 for each in entries)
+                today.tokens += added.tokens
+                book.save(run)
+                book.save(today) if today.id else book.add(today)
+        return _of_the_run(run) or of_the_day(today, self._budgets)
+
+
+def spent_today(book: Book) -> Spending:
+    day = int(time.time() // DAY)
+    return book.latest(Spending, day=day) or Spending(day=day)
+
+
+def of_the_day(today: Spending, settings: LaneSettings) -> str:
+    if 0 < settings.daily_usd * NANO <= today.nano_usd:
+        return f"Lanes have spent their ${settings.daily_usd:g} for the day (daily_usd)."
+    if 0 < settings.daily_tokens <= today.tokens:
+        return f"Lanes have used their {settings.daily_tokens:,} tokens for the day (daily_tokens)."
+    return ""
+
+
+def _of_the_run(run: Run) -> str:
+    if 0 < run.usd_limit * NANO <= (run.cost.nano_usd or 0):
+        return f"The run has spent its ${run.usd_limit:g} (run_usd)."
+    if run.token_limit <= run.cost.tokens:
+        return f"The run has used its {run.token_limit:,} tokens (run_tokens)."
+    return ""

@@ -1,0 +1,125 @@
+"""Scopes: which paths a set of globs covers, and whether two sets could cover the same one."""
+
+import re
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
+
+from shepherd_svc.system.errors import SetupError
+from shepherd_svc.tools.errors import ToolError
+from shepherd_svc.tools.globs import Glob, without_braces
+
+# A glob, one name at a time.
+Pattern = tuple[str, ...]
+
+_MOST_PATTERNS, _LONGEST_GLOB, _MOST_STARS = 256, 300, 12
+_WILD = re.compile(r"[*?]")
+
+
+class Scope:
+    """Brackets stand for themselves, since web frameworks put them in the names of files."""
+
+    def __init__(self, globs: Iterable[str]) -> None:
+        self.patterns = [pattern for glob in globs for pattern in _patterns(glob)]
+
+    def outside(self, paths: Iterable[str]) -> list[str]:
+        escaped = {tuple(name.replace("[", "[[]") for name in each) for each in self.patterns}
+        root = Glob.of_names(escaped)
+
+        @lru_cache(4096)
+        def within(folder: str) -> Glob:
+            above, _, name = folder.rpartition("/")
+            return within(above).after(name) if folder else root
+
+        split = (path.rpartition("/") for path in paths)
+        return ["".join(each) for each in split if not within(each[0]).after(each[2]).matched]
+
+    def shared_path(self, other: "Scope") -> str | None:
+        """A path that both cover, whether or not there is such a file."""
+        for ours in self.patterns:
+            for theirs in other.patterns:
+                if names := _common(ours, theirs, "**", _common_name, filler=""):
+                    return "/".join(filter(None, names)) or "x"
+        return None
+
+
+def checked(globs: Iterable[str]) -> list[str]:
+    """As they are stored."""
+    tidy = list(dict.fromkeys(map(_tidied, globs)))
+    if len(Scope(tidy).patterns) > _MOST_PATTERNS:
+        raise SetupError(
+            f"A scope has at most {_MOST_PATTERNS} globs. Quote them, or name folders."
+        )
+    return tidy
+
+
+def is_literal(glob: str) -> bool:
+    return not _WILD.search(glob) and "{" not in glob
+
+
+def _tidied(glob: str) -> str:
+    glob, advice = glob.strip(), "Write it from the repo's root, as in 'src/auth/**'."
+    if len(glob) > _LONGEST_GLOB or glob.count("*") > _MOST_STARS:
+        raise SetupError(f"A glob has at most {_LONGEST_GLOB} characters and {_MOST_STARS} stars.")
+    if not glob or glob.startswith(("/", "~/", "!")) or "\\" in glob or not glob.isprintable():
+        raise SetupError(f"'{glob}' can't be a scope. {advice}")
+    for name in (name for pattern in _patterns(glob) for name in pattern):
+        if name.lower() in ("..", ".git"):
+            raise SetupError(f"A scope can't have '{name}' in it. {advice}")
+        if "**" in name and name != "**":
+            raise SetupError(f"In '{glob}', ** must stand alone between slashes, as in '**/*.py'.")
+    names = [name for name in glob.split("/") if name not in ("", ".")]
+    return "/".join(names + ["**"] * (glob.endswith("/") and not is_literal(glob))) or "**"
+
+
+@lru_cache(4096)
+def _patterns(glob: str) -> list[Pattern]:
+    try:
+        choices = without_braces(glob)
+    except ToolError as error:
+        raise SetupError(str(error)) from None
+    # A literal covers that file, or all below it.
+    whole = (each if _WILD.search(each) else f"{each}/**" for each in choices)
+    return [tuple(name for name in each.split("/") if name not in ("", ".")) for each in whole]
+
+
+def _common_name(one: str, other: str) -> str | None:
+    if not (_WILD.search(one) or _WILD.search(other)):
+        return one if one == other else None
+    letters = _common(one.replace("**", "*"), other.replace("**", "*"), "*", _common_letter, "x")
+    return "".join(letters) if letters else None
+
+
+def _common_letter(one: str, other: str) -> str | None:
+    fixed = {one, other} - {"*", "?"}
+    return None if len(fixed) > 1 else next(iter(fixed), "x")
+
+
+def _common(
+    one: Sequence[str],
+    other: Sequence[str],
+    star: str,
+    meet: Callable[[str, str], str | None],
+    filler: str,
+) -> list[str] | None:
+    """The shortest walk to both ends, for names in a path and for letters in a name alike.
+
+    A star matches any run of items, and `meet` gives an item that two others both match.
+    """
+    reached: dict[tuple[int, int], list[str]] = {(0, 0): []}
+    waiting = deque(reached)
+    while waiting:
+        here = i, j = waiting.popleft()
+        ours, theirs = one[i] if i < len(one) else None, other[j] if j < len(other) else None
+        if ours is None and theirs is None:
+            return reached[here]
+        steps: list[tuple[int, int, list[str]]] = []
+        spare = [filler] * (ours == theirs)  # a name is never empty
+        steps += [(i + 1, j, spare)] * (ours == star) + [(i, j + 1, spare)] * (theirs == star)
+        if ours and theirs and not ours == theirs == star and (item := meet(ours, theirs)):
+            steps.append((i + (ours != star), j + (theirs != star), [item]))
+        for next_i, next_j, added in steps:
+            if (next_i, next_j) not in reached:
+                reached[next_i, next_j] = reached[here] + added
+                waiting.append((next_i, next_j))
+    return None

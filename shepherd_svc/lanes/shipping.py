@@ -1,0 +1,95 @@
+"""Shepherd's own commits and pushes."""
+
+from threading import Event
+
+from msgspec import Struct
+
+from shepherd_svc.lanes import checks
+from shepherd_svc.lanes.git.command import problem_in
+from shepherd_svc.lanes.git.repository import Repository
+from shepherd_svc.lanes.git.worktree import Snapshot, Worktree
+from shepherd_svc.lanes.leases import listed, strays
+from shepherd_svc.lanes.pushes import outside_scope
+from shepherd_svc.lanes.records import Lane
+from shepherd_svc.lanes.sandbox import Sandbox
+from shepherd_svc.lanes.site import Site
+from shepherd_svc.system.errors import SetupError
+
+
+class StrayError(SetupError):
+    def __init__(self, lane: Lane, paths: list[str]) -> None:
+        super().__init__(
+            f"These are outside the scope: {listed(paths)}. Undo them, or widen it: "
+            f"shepherd lane scope {lane.name} --add GLOB"
+        )
+        self.paths = paths
+
+
+class Shipped(Struct, frozen=True):
+    commit: str
+    remote: str
+
+
+def commit_work(site: Site, lane: Lane, message: str, stop: Event | None = None) -> str | None:
+    """For a lane that is held. None if there is nothing to commit."""
+    sandbox, git = Sandbox(site, lane), Repository(site.repo(lane.repo))
+
+    def has_changes(snapshot: Snapshot) -> bool:
+        changed = git.changed(snapshot.head, snapshot.tree)
+        if stray := strays(site.get(Lane, lane.id), changed):
+            raise StrayError(lane, stray)
+        return bool(changed)
+
+    with sandbox.worktree.snapshot() as snapshot:
+        if not has_changes(snapshot):
+            return None
+        message = checks.before_commit(sandbox, snapshot, sandbox.mask(message), stop)
+    with sandbox.worktree.snapshot() as snapshot:  # a hook may have rewritten files
+        return sandbox.worktree.commit(snapshot, message) if has_changes(snapshot) else None
+
+
+def ship(site: Site, lane: Lane, message: str | None = None, stop: Event | None = None) -> Shipped:
+    """With a message, what is uncommitted is committed first."""
+    site.actor.require("decide", f"lane ship {lane.name}")
+    git = Repository(site.repo(lane.repo))
+    if not git.remote:
+        raise SetupError(f"{lane.repo} has no remote. Merge it there: git merge {lane.name}")
+    with site.holding(lane) as lane:
+        if message:
+            commit_work(site, lane, f"{message}\n", stop)
+        head = checked_head(git, lane)
+        has_passed = lane.gate and lane.gate.commit == head and lane.gate.passed
+        is_due = site.profile(git.repo).gate and not has_passed
+        if is_due and not (result := checks.run_gate(site, lane, stop)).passed:
+            raise SetupError(f"The gate failed, so nothing is pushed. {checks.tail(result.output)}")
+        push(site, git, lane, head, stop)
+        return Shipped(head, git.remote)
+
+
+def checked_head(git: Repository, lane: Lane) -> str:
+    """The hook's check again, since --no-verify skips a hook."""
+    head = checks.clean_head(Worktree(lane))
+    if not git.commits(head, [git.base_ref(lane.base)]):
+        raise SetupError(f"'{lane.name}' has no commit that {lane.base} lacks. Do some work in it.")
+    if problem := next(outside_scope(git, lane, head), None):
+        raise SetupError(problem)
+    return head
+
+
+def push(site: Site, git: Repository, lane: Lane, head: str, stop: Event | None) -> None:
+    """Safe to repeat. It replaces only what it has pushed itself, as after a rebase."""
+    assert git.remote
+    ref = f"refs/heads/{lane.name}"
+    line = f"{ref} {head} {ref} {lane.pushed or '0' * len(head)}\n"
+    checks.before_push(Sandbox(site, lane), git.remote, line, stop)
+    is_rewritten = lane.pushed and not git.contains(head, lane.pushed)
+    lease = [f"--force-with-lease={ref}:{lane.pushed}"] if is_rewritten else []
+    alone = ("--no-verify", "--no-follow-tags", "--recurse-submodules=no")
+    done = git.attempt("push", "-q", *alone, *lease, "--", git.remote, f"{head}:{ref}")
+    if done.code != 0:
+        advice = "Pull there first." if "[rejected]" in done.errors else "Try `git push` there."
+        raise SetupError(f"The push from {lane.worktree} failed: {problem_in(done)} {advice}")
+    with site.changing(lane) as book:
+        if lane.pushed != head:
+            lane.pushed = head
+            book.note(lane.id, "pushed", f"Pushed {head[:10]}")

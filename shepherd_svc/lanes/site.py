@@ -1,0 +1,126 @@
+"""Where lanes keep their records, and on whose behalf they are being worked on."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+from msgspec import Struct, structs
+
+from shepherd_svc.config.file import ConfigFile
+from shepherd_svc.config.lanes import LaneSettings, Profile, lane_settings
+from shepherd_svc.config.secrets import SecretStore
+from shepherd_svc.config.settings import Config
+from shepherd_svc.config.values import read_value
+from shepherd_svc.lanes.book import MIGRATIONS, Book
+from shepherd_svc.lanes.records import Lane, Record, Repo
+from shepherd_svc.lanes.roles import Actor
+from shepherd_svc.store.sqlite import opened, snapshot, transaction
+from shepherd_svc.system.claims import Claim, Presence
+from shepherd_svc.system.errors import SetupError, unknown
+from shepherd_svc.system.files import locked, private_dir
+
+R = TypeVar("R", bound=Record)
+
+_CLAIM_SECONDS, _CLAIM_POLL_SECONDS = 3, 0.02
+
+
+class Site(Struct, frozen=True):
+    """All of its methods block."""
+
+    database: Path
+    config: ConfigFile
+    secrets: SecretStore
+    secret_files: Callable[[Config], list[Path]]
+    actor: Actor
+
+    def acting_as(self, actor: Actor) -> "Site":
+        return structs.replace(self, actor=actor)
+
+    @property
+    def daemons(self) -> Presence:
+        return Presence(self._locks / "daemons")
+
+    @contextmanager
+    def reading(self) -> Iterator[Book]:
+        with self._opened(writing=False) as book:
+            yield book
+
+    @contextmanager
+    def editing(self) -> Iterator[Book]:
+        """All of it is saved, or none. Nothing slow belongs in it."""
+        with self._opened(writing=True) as book:
+            yield book
+
+    @contextmanager
+    def changing(self, record: R) -> Iterator[Book]:
+        with self.editing() as book, book.changing(record):
+            yield book
+
+    def get(self, record: type[R], number: int) -> R:
+        with self.reading() as book:
+            return book.get(record, number)
+
+    def repo(self, name: str) -> Repo:
+        with self.reading() as book:
+            repos = {each.name: each for each in book.all(Repo)}
+        loosely = (each for each in repos.values() if each.name.lower() == name.strip().lower())
+        if found := repos.get(name) or next(loosely, None):
+            return found
+        raise unknown("repo", name, repos, otherwise="`shepherd repo list` shows them.")
+
+    def settings(self) -> LaneSettings:
+        return lane_settings(self.config, self.config.read())
+
+    def profile(self, repo: Repo) -> LaneSettings:
+        own = {name: read_value(Profile, name, value) for name, value in repo.profile.items()}
+        return structs.replace(self.settings(), **own)
+
+    def folder_of(self, lane: int) -> Path:
+        """For its logs and its scratch home."""
+        return private_dir(self.database.with_suffix("") / str(lane))
+
+    def mark_of(self, lane: Lane) -> str:
+        """By which the processes that run in it are known."""
+        return f"{lane.name} {self.database}:{lane.id}"
+
+    def claim(self, lane: int) -> Claim | None:
+        """Whoever works in a lane holds this. One that is free shows that nobody does."""
+        return Claim.take(self._locks / f"lane-{lane}")
+
+    @contextmanager
+    def holding(self, lane: Lane) -> Iterator[Lane]:
+        """Yields the lane as it stands by then."""
+        deadline = time.monotonic() + _CLAIM_SECONDS
+        while not (claim := self.claim(lane.id)):
+            if time.monotonic() > deadline:
+                raise SetupError(
+                    f"Lane '{lane.name}' is busy. Wait for it, or stop its run: shepherd run list"
+                )
+            time.sleep(_CLAIM_POLL_SECONDS)
+        with closing(claim):
+            if (lane := self.get(Lane, lane.id)).closed:
+                raise SetupError(f"Lane '{lane.name}' is closed. Open another.")
+            yield lane
+
+    @contextmanager
+    def alone_in(self, repo: Repo) -> Iterator[None]:
+        """Git fails, and does not wait, when two commands change the same ref."""
+        with locked(self._locks / f"repo-{repo.id}"):
+            yield
+
+    @property
+    def _locks(self) -> Path:
+        return self.database.with_suffix("") / "locks"
+
+    @contextmanager
+    def _opened(self, *, writing: bool) -> Iterator[Book]:
+        if not self.database.exists():
+            raise SetupError("Shepherd manages no repo yet. Pick some with `shepherd init DIR`.")
+        # Not in WAL mode, so that every change shows in the one file's fingerprint.
+        with (
+            opened(self.database, MIGRATIONS, wal=False) as db,
+            (transaction if writing else snapshot)(db),
+        ):
+            yield Book(db)

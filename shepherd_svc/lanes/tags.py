@@ -1,0 +1,79 @@
+"""Reserves release versions, so that no two lanes take the same one."""
+
+import re
+from collections.abc import Collection
+from contextlib import suppress
+from typing import Literal
+
+from shepherd_svc.lanes.book import Book
+from shepherd_svc.lanes.git.command import GitError
+from shepherd_svc.lanes.git.repository import Repository
+from shepherd_svc.lanes.records import Lane, Repo, Tag
+from shepherd_svc.lanes.site import Site
+from shepherd_svc.system.errors import SetupError
+
+Bump = Literal["major", "minor", "patch"]
+
+_VERSION = re.compile(r"(\d{1,18})\.(\d{1,18})\.(\d{1,18})", re.ASCII)
+_LIVE = ("reserved", "pushed")
+
+
+def version_of(name: str, prefix: str) -> tuple[int, ...] | None:
+    found = name.startswith(prefix) and _VERSION.fullmatch(name, len(prefix))
+    return tuple(map(int, found.groups())) if found else None
+
+
+def reserve(site: Site, repo: Repo, bump: Bump, lane: Lane | None = None) -> Tag:
+    """An unreachable remote refuses it: a guess could be a version that is taken."""
+    site.actor.require("work", f"tag reserve {repo.name} {bump}")
+    if lane and lane.repo != repo.name:
+        raise SetupError(f"Lane '{lane.name}' is in {lane.repo}, and not in {repo.name}.")
+    prefix, published = site.profile(repo).tag_prefix, set(Repository(repo).tags())
+    with site.editing() as book:
+        _note_pushed(book, repo, published)
+        names = [*published, *(each.name for each in book.all(Tag, repo=repo.name, state=_LIVE))]
+        versions = filter(None, (version_of(each, prefix) for each in names))
+        major, minor, patch = max(versions, default=(0, 0, 0))
+        following = {
+            "major": f"{major + 1}.0.0",
+            "minor": f"{major}.{minor + 1}.0",
+            "patch": f"{major}.{minor}.{patch + 1}",
+        }
+        tag = Tag(repo=repo.name, name=prefix + following[bump], reserved_by=site.actor.value)
+        tag.lane = lane.id if lane else None
+        return book.add(tag)
+
+
+def release(site: Site, name: str, repo: Repo | None) -> Tag:
+    site.actor.require("work", f"tag release {name}")
+    where = {"repo": repo.name} if repo else {}
+    with site.editing() as book:
+        found = book.all(Tag, -1, name=name.strip(), state="reserved", **where)
+        if len(found) != 1:
+            many = f"Several repos have {name} reserved. Add --repo."
+            raise SetupError(many if found else f"{name} is not reserved. See `shepherd tag list`.")
+        found[0].state = "released"
+        book.save(found[0])
+    return found[0]
+
+
+def reservations(site: Site, repo: Repo | None) -> list[Tag]:
+    """One counts as pushed only once the remote shows it."""
+    where = {"repo": repo.name} if repo else {}
+    with site.reading() as book:
+        waiting = {each.repo for each in book.all(Tag, -1, state="reserved", **where)}
+        repos = book.all(Repo, name=tuple(waiting))
+    for each in repos:
+        with suppress(GitError):
+            published = set(Repository(each).tags())
+            with site.editing() as book:
+                _note_pushed(book, each, published)
+    with site.reading() as book:
+        return book.all(Tag, -1, state=_LIVE, **where)
+
+
+def _note_pushed(book: Book, repo: Repo, published: Collection[str]) -> None:
+    for tag in book.all(Tag, repo=repo.name, state="reserved"):
+        if tag.name in published:
+            tag.state = "pushed"
+            book.save(tag)

@@ -1,0 +1,177 @@
+"""Records as the commands, the tools and the web page show them."""
+
+import time
+from typing import Any
+
+from msgspec import structs, to_builtins
+
+from shepherd_svc.lanes import backlog
+from shepherd_svc.lanes.git.command import GitError
+from shepherd_svc.lanes.git.repository import Repository
+from shepherd_svc.lanes.records import LIVE, Cost, Decision, Event, Lane, Repo, Run, Tag
+from shepherd_svc.lanes.runs.diagnosis import diagnose
+from shepherd_svc.lanes.runs.journal import read_log
+from shepherd_svc.lanes.site import Site
+from shepherd_svc.system.spans import moment
+
+Row = dict[str, Any]
+
+_EVIDENCE_LINES, _EVIDENCE_BYTES = 40, 4096
+_EVENTS_SHOWN = 20
+
+
+def lanes(site: Site, repo: Repo | None = None, *, closed_too: bool = False) -> list[Row]:
+    with site.reading() as book:
+        where: Row = ({} if closed_too else {"closed": None}) | (
+            {"repo": repo.name} if repo else {}
+        )
+        found = book.all(Lane, **where)
+    return _lane_rows(site, found)
+
+
+def lane(site: Site, one: Lane) -> Row:
+    with site.reading() as book:
+        one, events = book.get(Lane, one.id), book.all(Event, _EVENTS_SHOWN, lane=one.id)
+    history = [{"time": moment(x.created), "kind": x.kind, "text": x.text} for x in events]
+    return _lane_rows(site, [one])[0] | {"events": history}
+
+
+def runs(site: Site, of: Lane | None = None, last: int = 20) -> list[Row]:
+    with site.reading() as book:
+        found = book.all(Run, last, **({"lane": of.id} if of else {}))
+        homes = {each.id: each for each in book.all(Lane, id=tuple({x.lane for x in found}))}
+    return [_run_row(each, homes[each.lane]) for each in found]
+
+
+def run(site: Site, one: Run) -> Row:
+    with site.reading() as book:
+        one, home = book.get(Run, one.id), book.get(Lane, one.lane)
+    return _run_row(one, home)
+
+
+def why(site: Site, one: Run) -> Row:
+    one = site.get(Run, one.id)
+    lines = read_log(site, one, -_EVIDENCE_BYTES)[0].splitlines()[-_EVIDENCE_LINES:]
+    detail = one.ending.detail if one.ending and "\n" in one.ending.detail else ""
+    return run(site, one) | {"evidence": detail or "\n".join(lines)}
+
+
+def decisions(site: Site, *, answered_too: bool = False) -> list[Row]:
+    with site.reading() as book:
+        found = book.all(Decision, -1, **({} if answered_too else {"state": "open"}))
+        names = {x.id: x.name for x in book.all(Lane, id=tuple({each.lane for each in found}))}
+    return [
+        structs.asdict(each) | {"lane": names[each.lane], "created": moment(each.created)}
+        for each in found
+    ]
+
+
+def items(site: Site, *, finished_too: bool = False) -> list[Row]:
+    with site.reading() as book:
+        found = backlog.in_order(book)
+        names = {x.id: x.name for x in book.all(Lane, id=tuple(x.lane for x, _ in found if x.lane))}
+    return [
+        {"id": item.id, "state": state, "title": item.title, "notes": item.notes}
+        | {"lane": names.get(item.lane or 0), "added_by": item.added_by}
+        for item, state in found
+        if finished_too or state not in ("dropped", "done")
+    ]
+
+
+def tag(site: Site, one: Tag) -> Row:
+    holder = site.get(Lane, one.lane).name if one.lane else None
+    shown = {"tag": one.name, "repo": one.repo, "state": one.state, "lane": holder}
+    return shown | {"reserved_by": one.reserved_by, "reserved": moment(one.created)}
+
+
+def dollars(cost: Cost) -> float | None:
+    return None if cost.nano_usd is None else round(cost.nano_usd / 1e9, 6)
+
+
+def _lane_rows(site: Site, found: list[Lane]) -> list[Row]:
+    """Git is asked once for each repo, and never about a worktree."""
+    numbers = tuple(each.id for each in found)
+    with site.reading() as book:
+        repos = book.all(Repo, name=tuple({each.repo for each in found if not each.closed}))
+        asking = {each.lane for each in book.all(Decision, state="open")}
+        all_runs = book.all(Run, lane=numbers)
+    heads = {repo.name: _heads(repo) for repo in repos}
+    by_lane: dict[int, list[Run]] = {number: [] for number in numbers}
+    for each in all_runs:
+        by_lane[each.lane].append(each)
+    return [
+        _lane_row(x, heads.get(x.repo, {}).get(x.name), by_lane[x.id], x.id in asking)
+        for x in found
+    ]
+
+
+def _heads(repo: Repo) -> dict[str, str]:
+    try:
+        return Repository(repo).heads()
+    except GitError:  # the other repos' lanes can still be listed
+        return {}
+
+
+def _lane_row(one: Lane, head: str | None, its_runs: list[Run], is_asking: bool) -> Row:
+    last = its_runs[-1] if its_runs else None
+    gate = "not run"
+    if one.gate:
+        is_stale = one.gate.commit != head and not one.closed
+        gate = "stale" if is_stale else "passed" if one.gate.passed else "failed"
+    diagnosis = diagnose(last, one) if last else None
+    return {
+        "id": one.id,
+        "name": one.name,
+        "repo": one.repo,
+        "state": one.state,
+        "status": _status(one, head, last, is_asking),
+        "scope": one.scope,
+        "worktree": one.worktree,
+        "branch": one.name,
+        "base": one.base,
+        "head": head,
+        "gate": gate,
+        "pushed": one.pushed or None,
+        "merged": one.merged or None,
+        "run": last.id if last else None,
+        "agent": last.agent if last else None,
+        "problem": diagnosis.line if diagnosis else None,
+        "cost_usd": dollars(sum((each.cost for each in its_runs), Cost())),
+        "opened": moment(one.created),
+        "opened_by": one.opened_by,
+        "since": moment(max([one.created, *(x.ended or x.created for x in its_runs[-1:])])),
+    }
+
+
+def _status(one: Lane, head: str | None, last: Run | None, is_asking: bool) -> str:
+    if one.closed:
+        return "merged" if one.merged else "closed"
+    if is_asking:
+        return "needs you"
+    if one.state == "opening" or (last and last.state in LIVE):
+        return "working"
+    has_failed_gate = one.gate and one.gate.commit == head and not one.gate.passed
+    if not head or has_failed_gate or (last and last.ending and last.start in ("", head)):
+        return "idle" if last and last.ending and last.ending.kind == "stopped" else "broken"
+    return "idle" if head == one.start else "to review"
+
+
+def _run_row(one: Run, home: Lane) -> Row:
+    return {
+        "id": one.id,
+        "lane": home.name,
+        "repo": home.repo,
+        "state": one.state,
+        "agent": one.agent,
+        "model": one.model or None,
+        "prompt": one.prompt[:2000],
+        "began": moment(one.began),
+        "seconds": round((one.ended or time.time()) - one.began, 1) if one.began else None,
+        "tokens": one.cost.tokens,
+        "context": one.context,
+        "cost_usd": dollars(one.cost),
+        "cost_is": "reported" if one.subscription else "metered",
+        "commit": one.commit or None,
+        "summary": one.summary,
+        "diagnosis": to_builtins(diagnose(one, home)),
+    }

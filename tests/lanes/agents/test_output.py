@@ -1,0 +1,33 @@
+import json
+from itertools import pairwise
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from shepherd_svc.lanes.agents.adapters import ADAPTERS
+from shepherd_svc.lanes.agents.output import OutputReader
+
+_KEYS = ["type", "message", "content", "text", "usage", "input_tokens", "session_id", "is_error"]
+_LEAVES = st.sampled_from(["result", "assistant", "message", True, None, -1, 7, 1e300, ""])
+values = st.recursive(_LEAVES, lambda x: st.lists(x) | st.dictionaries(st.sampled_from(_KEYS), x))
+lines = st.lists(values.map(json.dumps).map(str.encode) | st.binary(max_size=9)).map(b"\n".join)
+
+
+def read(agent, blocks):
+    reader = OutputReader(ADAPTERS[agent].rules)
+    logged = [line for block in blocks for line in reader.read(block)] + list(reader.end())
+    return logged, reader.told
+
+
+@given(st.sampled_from(list(ADAPTERS)), lines, st.sets(st.integers(0, 300)))
+def test_no_output_breaks_it_and_where_it_is_cut_makes_no_difference(agent, output, cuts):
+    blocks = [output[start:end] for start, end in pairwise([0, *sorted(cuts), None])]
+    assert read(agent, blocks) == read(agent, [output])
+
+
+@pytest.mark.parametrize("agent", ["claude", "cursor"])
+def test_an_error_beside_the_word_success_is_an_error(agent):
+    result = {"type": "result", "subtype": "success", "is_error": True, "result": "Limit reached"}
+    logged, told = read(agent, [b"a warning\n", json.dumps(result).encode()])
+    assert (logged, told.error) == (["a warning", "Error: Limit reached"], "Limit reached")

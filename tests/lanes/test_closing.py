@@ -1,0 +1,53 @@
+import shutil
+
+
+def test_close_never_loses_work(yard):
+    worktree = yard.open()
+    yard.commit(worktree, "src/kept.py")
+    assert "not in trunk" in yard.error("lane", "close", "work")
+    yard.write(worktree, "outside/draft\n.txt")
+    assert "uncommitted work" in yard.error("lane", "close", "work")
+    assert "stays on the branch" in yard.ok("lane", "close", "work", "--force")
+    assert not worktree.exists()
+    assert yard.git("show", "work:outside/draft\n.txt") == yard.git("show", "work:src/kept.py")
+    yard.open("another", "src/**")
+
+
+def test_what_no_commit_could_keep_refuses_even_force(yard):
+    worktree = yard.open()
+    yard.git("init", worktree / "src/inner")
+    assert "repository inside" in yard.error("lane", "close", "work", "--force")
+    shutil.rmtree(worktree / "src/inner")
+    yard.git("switch", "--detach", cwd=worktree)
+    yard.commit(worktree, "src/adrift.py")
+    assert "not on its branch" in yard.error("lane", "close", "work", "--force")
+
+
+def test_a_squash_merge_counts_and_completes_its_item(yard):
+    for title in ("Login", "Nothing"):
+        yard.ok("next", "add", title)
+    worktree = (
+        yard.home.path / yard.json("lane", "open", "a", "--scope", "src", "--item", 1)["worktree"]
+    )
+    yard.open("b", "docs")
+    yard.ok("next", "link", 2, "b")
+    yard.commit(worktree, "src/one.py")
+    yard.commit(worktree, "src/two.py")
+    yard.git("merge", "--squash", "a")
+    yard.git("commit", "-m", "Squashed")
+    yard.git("push")
+    assert [row["state"] for row in yard.json("next", "list")] == ["started", "started"]
+    for name in "ab":
+        assert "branch is deleted" in yard.ok("lane", "close", name)
+    states = {row["title"]: row["state"] for row in yard.json("next", "list", "--all")}
+    assert states == {"Login": "done", "Nothing": "planned"}
+
+
+def test_a_worktree_that_was_deleted_by_hand(yard):
+    worktree = yard.open()
+    head = yard.commit(worktree, "src/kept.py")
+    shutil.rmtree(worktree)
+    assert "is gone" in yard.error("lane", "diff", "work")
+    yard.ok("lane", "close", "work", "--force")
+    assert yard.git("rev-parse", "work") == head
+    assert len(yard.git("worktree", "list").splitlines()) == 1

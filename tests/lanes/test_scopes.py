@@ -1,0 +1,73 @@
+import re
+from itertools import product
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from shepherd_svc.lanes.scopes import Scope, checked
+from shepherd_svc.system.errors import SetupError
+
+_NAMES = ["".join(each) for size in (1, 2, 3) for each in product("ab", repeat=size)]
+PATHS = ["/".join(each) for depth in (1, 2, 3) for each in product(_NAMES, repeat=depth)]
+names = st.text("ab*?", min_size=1, max_size=3).filter(lambda name: "**" not in name)
+globs = st.lists(names | st.just("**"), min_size=1, max_size=3).map("/".join)
+
+
+def by_brute_force(glob):
+    """Written apart from the product, as a regular expression over whole paths."""
+    glob = glob if re.search(r"[*?]", glob) else f"{glob}/**"
+    parts = (
+        "(/[^/]+)*" if name == "**" else "/" + name.replace("*", "[^/]*").replace("?", "[^/]")
+        for name in glob.split("/")
+    )
+    pattern = re.compile("".join(parts))
+    return lambda path: bool(pattern.fullmatch(f"/{path}"))
+
+
+@settings(max_examples=600)
+@given(globs, globs)
+def test_an_overlap_is_found_if_and_only_if_some_path_is_in_both(one, other):
+    in_one, in_other = by_brute_force(one), by_brute_force(other)
+    if example := Scope([one]).shared_path(Scope([other])):
+        assert in_one(example)
+        assert in_other(example)
+    else:
+        assert not any(in_one(path) and in_other(path) for path in PATHS)
+
+
+@settings(max_examples=60)
+@given(globs)
+def test_it_covers_what_brute_force_does(glob):
+    covers = by_brute_force(glob)
+    assert Scope([glob]).outside(PATHS) == [path for path in PATHS if not covers(path)]
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "example"),
+    [
+        ("docs/a*", "docs/*b", "docs/axb"),
+        ("**/*.md", "src/**/*.go", None),
+        ("src", "src/auth/login.py", "src/auth/login.py"),
+        ("src", "src2", None),
+        ("*.{js,ts}", "app.ts", "app.ts"),
+        ("app/[id]/**", "app/i/**", None),
+        ("**", "**", "x"),
+    ],
+)
+def test_examples(one, other, example):
+    assert Scope([one]).shared_path(Scope([other])) == example
+
+
+def test_brackets_are_letters_and_a_glob_is_tidied():
+    assert Scope(["app/[id]/*"]).outside(["app/[id]/page.tsx", "app/i/x"]) == ["app/i/x"]
+    assert checked([" ./src//a/ ", "lib/*/", ".", "src/a"]) == ["src/a", "lib/*/**", "**"]
+
+
+@pytest.mark.parametrize(
+    "glob",
+    ["../x", "a/../b", "{a,..}/b", "/etc", ".git/hooks", "a/.GIT", "", "a\\b", "**.py", "!a"],
+)
+def test_what_is_no_scope(glob):
+    with pytest.raises(SetupError):
+        checked([glob])
