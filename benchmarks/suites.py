@@ -15,6 +15,7 @@ import trustme
 from benchmarks import gateways
 from benchmarks.assistant import assistant
 from benchmarks.engine import engine
+from benchmarks.features import features
 from benchmarks.gateways import running
 from benchmarks.lanes import lanes
 from benchmarks.load import WrongReplyError, connect, heads, measure
@@ -174,7 +175,7 @@ async def commands(_):
 
 
 _OF_THE_GATEWAY = (relay, translation, pairs, sizes, crowd, commands, single, engine)
-_OF_THE_ASSISTANT = (assistant, recall, million, sessions, mcp, lanes)
+_OF_THE_ASSISTANT = (assistant, recall, million, sessions, mcp, lanes, features)
 SUITES = {each.__name__: each for each in (*_OF_THE_GATEWAY, *_OF_THE_ASSISTANT)}
 
 

@@ -8,7 +8,7 @@ import click
 from shepherd_svc.system.errors import SetupError, nearest, unknown
 
 _NOT_NAMES, _CONTAINERS = ("show", "test", "remove", "import"), ("docker", "podman")
-_WITHOUT_NAMES = ("ctl", "engine", "memory", "service")
+_WITHOUT_NAMES = ("app", "ctl", "engine", "memory", "service")
 _LISTED_WHEN_BARE = (
     "alias",
     "apikey",
@@ -19,9 +19,9 @@ _LISTED_WHEN_BARE = (
     "secret",
     "session",
     "tools",
-    *("repo", "lane", "run", "tag", "decision", "next"),
+    *("repo", "lane", "run", "tag", "decision", "next", "feat", "forge"),
 )
-_OTHER_SPELLINGS = {"ls": "list"}
+_OTHER_SPELLINGS = {"ls": "list", "delete": "del"}
 
 
 def rewritten(arguments: list[str], root: click.Group) -> list[str]:

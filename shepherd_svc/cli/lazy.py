@@ -14,6 +14,9 @@ _OF_LANES = {
     "settings": "settings",
     "lane": "lane",
     "run": "run",
+    "feat": "feat",
+    "app": "feat",
+    "forge": "forge",
     "tag": "records",
     "decision": "records",
     "next": "records",
@@ -28,9 +31,9 @@ class WithLanes(click.Group):
         return self.commands.get(cmd_name)
 
     def list_commands(self, ctx: click.Context | None) -> list[str]:
-        """Until it has been run, `init` stands for them all."""
+        """Until there is a repo, the two that add one stand for them all."""
         is_in_use = (data_dir() / "lanes.db").exists()
-        return sorted([*self.commands, *(_OF_LANES if is_in_use else ["init"])])
+        return sorted([*self.commands, *(_OF_LANES if is_in_use else ["init", "feat"])])
 
     def every_name(self) -> list[str]:
         return sorted([*self.commands, *_OF_LANES])

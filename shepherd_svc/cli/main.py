@@ -16,7 +16,7 @@ from shepherd_svc.system.errors import SetupError
 from shepherd_svc.system.paths import acts_for_service
 from shepherd_svc.system.terminal import printable
 
-_LEADS_TO_A_SECRET = re.compile(r"api.key|^(client_)?secret$|^s?mcp$")
+_LEADS_TO_A_SECRET = re.compile(r"api.key|^(client_)?secret$|^s?mcp$|^forge$")
 
 # These see to the service's data themselves, or have no need of it.
 _AS_ROOT = ("service", "backup", "restore", "completion", "--help", "-h", "--version", "-v")

@@ -30,6 +30,11 @@ def move_to_store(home: Home) -> None:
 def _found(document: Document, providers: list[Any]) -> Iterator[tuple[str, Any, Any]]:
     """Each with a name to show, the object that holds it, and its key there."""
     servers = [each for section in MCP_SECTIONS.values() for each in get(document, section) or ()]
+    forges = get(get(document, "lanes") or {}, "forges") or {}
+    for host, forge in forges.items():
+        for key in (each for each in forge if plain_key(each) == "token"):
+            if not REFERENCE.search(str(forge[key])):
+                yield f"{host}'s token", forge, key
     for entry in (document, *providers, *servers):
         owner = "" if entry is document else f"{get(entry, 'name')}'s "
         fields: list[tuple[Any, Any]] = [(entry, key) for key in entry if plain_key(key) in _KEYS]

@@ -85,6 +85,8 @@ class ConfigFile:
         for key in document:
             if plain_key(key) not in _NO_SLIPS:
                 check_for_slip(key, _SECTIONS, document, where)
+        if not isinstance(get(document, "lanes") or {}, dict):
+            raise SetupError(f"{where}: 'lanes' must be an object, in braces.")
         providers = [
             read_struct(Provider, entry, f"{where}, provider {number}", KEPT_FIELDS)
             for number, entry in enumerate(self.provider_entries(document), start=1)

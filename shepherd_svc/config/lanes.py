@@ -1,11 +1,12 @@
 """The `lanes` section of config.json."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
 from shepherd_svc.config.file import ConfigFile, Document, get
 from shepherd_svc.config.limits import Amount
+from shepherd_svc.config.providers import check_url
 from shepherd_svc.config.settings import Positive, Seconds
 from shepherd_svc.config.values import read_struct
 
@@ -29,6 +30,44 @@ class Profile(Struct, frozen=True, kw_only=True):
     # Here and below, 0 is no limit.
     run_usd: Amount = 0
 
+    # What `feat new` does unless its flags say otherwise.
+    fast: bool = True
+    push: bool = False
+    pr: bool = False
+    allow_prd: bool = False
+    allow_plan: bool = False
+    allow_merge: bool = False
+    fix_tries: Annotated[int, Meta(ge=0, le=100)] = 3
+    merge_method: Literal["squash", "merge", "rebase"] = "squash"
+    # How long a pull request may have no checks before it is taken to have no CI.
+    ci_grace: Seconds = 180
+
+
+class ForgeAccess(Struct, frozen=True):
+    type: Literal["github", "gitlab", "gitea"]
+    # A reference: see config/secrets.py.
+    token: str
+    url: str = ""
+
+    def __post_init__(self) -> None:
+        if self.url:
+            check_url(self.url, "A forge")
+
+
+class Ide(Struct, frozen=True):
+    program: str
+    # A folder's path follows it.
+    link: str
+
+
+IDES = {
+    "vscode": Ide("code", "vscode://file"),
+    "cursor": Ide("cursor", "cursor://file"),
+    "windsurf": Ide("windsurf", "windsurf://file"),
+    "zed": Ide("zed", "zed://file"),
+    "idea": Ide("idea", "idea://open?file="),
+}
+
 
 class LaneSettings(Profile, frozen=True, kw_only=True):
     max_runs: Positive = 8
@@ -36,6 +75,10 @@ class LaneSettings(Profile, frozen=True, kw_only=True):
     daily_tokens: Annotated[int, Meta(ge=0)] = 0
     # By name, a shell command that is an agent.
     agents: dict[str, str] = {}
+    # By the host in a remote's address.
+    forges: dict[str, ForgeAccess] = {}
+    ci_poll: Seconds = 15
+    ide: Literal["vscode", "cursor", "windsurf", "zed", "idea"] = "vscode"
 
 
 def lane_settings(file: ConfigFile, document: Document) -> LaneSettings:

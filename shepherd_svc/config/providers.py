@@ -111,7 +111,7 @@ class Provider(Struct, frozen=True, kw_only=True):
         return {knob: value for knob, value in found.items() if value or knob in floats}
 
 
-def check_url(url: str) -> None:
+def check_url(url: str, whose: str = "A provider") -> None:
     """The errors never quote the URL, which may hold a password."""
     try:
         parts = urlsplit(url)
@@ -119,10 +119,10 @@ def check_url(url: str) -> None:
     except ValueError:
         usable = False
     if not usable or not url.isprintable() or " " in url:
-        raise SetupError("A provider's address must look like https://HOST[:PORT][/PATH].")
+        raise SetupError(f"{whose}'s address must look like https://HOST[:PORT][/PATH].")
     if "@" in parts.netloc or any(SENSITIVE.search(name) for name, _ in parse_qsl(parts.query)):
         raise SetupError(
-            "A provider's address must not hold a password or key. "
+            f"{whose}'s address must not hold a password or key. "
             "Give it as api_key or in extra_headers, where it is kept secret."
         )
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import apsw
-from msgspec import json
+from msgspec import ValidationError, json
 
 from shepherd_svc.lanes.records import Event, Lane, Record
 from shepherd_svc.system.errors import SetupError
@@ -71,7 +71,11 @@ class Book:
         return record
 
     def save(self, record: Record) -> None:
-        encoded = json.encode(record).decode()
+        try:
+            encoded = json.encode(record).decode()
+            json.decode(encoded, type=type(record))  # one unreadable row would stop every command
+        except (ValidationError, UnicodeEncodeError) as error:
+            raise SetupError(f"That can't be stored: {error}. Check what you gave.") from None
         self._db.execute(f"UPDATE {record.table} SET record = ? WHERE id = ?", (encoded, record.id))
 
     def remove(self, record: Record) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 from threading import Event
 
 from shepherd_svc.lanes.git.worktree import Snapshot, Worktree
-from shepherd_svc.lanes.hook import EARLIER, is_ours
+from shepherd_svc.lanes.hook import earlier_hook, is_ours
 from shepherd_svc.lanes.leases import listed
 from shepherd_svc.lanes.records import Gate, Lane
 from shepherd_svc.lanes.sandbox import Result, Sandbox
@@ -50,9 +50,14 @@ def run_gate(site: Site, lane: Lane, stop: Event | None = None) -> Result:
         raise SetupError("A commit was made while the gate ran. Run it again.")
     gate_log(site, lane).write_text(result.output)
     with site.changing(lane) as book:
-        lane.gate = Gate(head, result.passed)
+        lane.gate = Gate(head, sandbox.profile.gate, result.passed)
         book.note(lane.id, "gate", f"The gate {'passed' if result.passed else 'failed'}")
     return result
+
+
+def has_passed(lane: Lane, head: str, command: str) -> bool:
+    """With no gate, all has."""
+    return not command or lane.gate == Gate(head, command, True)
 
 
 def gate_log(site: Site, lane: Lane) -> Path:
@@ -96,7 +101,7 @@ def _hook(sandbox: Sandbox, name: str) -> Path | None:
     chosen = sandbox.worktree.config.get("core.hookspath")
     usual = Path(sandbox.repo.git_dir, "hooks")
     file = (sandbox.worktree.folder / user_path(chosen) if chosen else usual) / name
-    file = file.with_name(EARLIER) if not chosen and is_ours(file) else file
+    file = earlier_hook(sandbox.repo) if not chosen and is_ours(file) else file
     return file if os.access(file, os.X_OK) else None
 
 

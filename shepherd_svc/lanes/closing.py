@@ -9,7 +9,7 @@ from shepherd_svc.lanes.git.repository import Repository
 from shepherd_svc.lanes.git.worktree import Worktree
 from shepherd_svc.lanes.leases import listed
 from shepherd_svc.lanes.opening import remove_worktree
-from shepherd_svc.lanes.records import LIVE, Decision, Lane, Run
+from shepherd_svc.lanes.records import LIVE, Decision, Lane, Run, Tag
 from shepherd_svc.lanes.site import Site
 from shepherd_svc.system.errors import SetupError
 from shepherd_svc.system.files import remove_tree
@@ -27,8 +27,42 @@ def close_lane(site: Site, lane: Lane, *, force: bool = False) -> str:
 
 def close_held(site: Site, lane: Lane, *, force: bool) -> str:
     git = Repository(site.repo(lane.repo))
+    if force and (obstacle := _obstacle(git, lane)):
+        fate = f"Nothing was removed: {obstacle}"
+    else:
+        fate = _remove(site, git, lane, force)
+    remove_tree(site.folder_of(lane.id) / "home")
+    with site.changing(lane) as book:
+        lane.state, lane.closed, lane.flow.due, lane.flow.note = "closed", time.time(), None, fate
+        for decision in book.all(Decision, lane=lane.id, state=("open", "answered")):
+            decision.state = "withdrawn"
+            book.save(decision)
+        for tag in [] if lane.merged else book.all(Tag, lane=lane.id, state="reserved"):
+            tag.state = "released"
+            book.save(tag)
+        book.note(lane.id, "closed", fate)
+    return fate
+
+
+def _obstacle(git: Repository, lane: Lane) -> str:
+    """Why its worktree's work could not all be kept on its branch."""
+    if not Path(git.repo.git_dir).is_dir():
+        return f"{git.repo.path} is gone."
+    if not (worktree := Worktree(lane)).folder.is_dir():
+        return ""
+    try:
+        worktree.head()
+    except GitError:
+        return f"{lane.worktree} is not on its branch."
+    nested = worktree.nested_repositories()
+    return f"{lane.worktree} has a git repository inside it: {listed(nested)}." if nested else ""
+
+
+def _remove(site: Site, git: Repository, lane: Lane, force: bool) -> str:
+    if obstacle := _obstacle(git, lane):
+        raise SetupError(f"{obstacle} Mend that, or add --force, which leaves its files in place.")
     if Path(lane.worktree).is_dir():
-        _keep_uncommitted(lane, force)
+        _keep_uncommitted(Worktree(lane), force)
     elif not force and not lane.merged:
         raise SetupError(f"{lane.worktree} is gone. If you did not just move it, add --force.")
     head = git.commit_of(f"refs/heads/{lane.name}")
@@ -38,45 +72,33 @@ def close_held(site: Site, lane: Lane, *, force: bool) -> str:
             f"'{lane.name}' has commits that are not in {lane.base}. Merge them first, or add "
             "--force, which keeps its branch."
         )
-    with site.alone_in(git.repo):
-        remove_worktree(git, lane)
-        # Git refuses if the person has checked it out since.
-        is_gone = not head or (proof and git.answer("branch", "-D", "--", lane.name) is not None)
-    remove_tree(site.folder_of(lane.id) / "home")
-    fate = "Its branch is deleted." if is_gone else f"Its work stays on the branch {lane.name}."
     with site.changing(lane) as book:
         if proof and not lane.merged and head != lane.start:
             lane.merged = proof
             book.note(lane.id, "merged", f"Found in {lane.base}")
-        lane.state, lane.closed = "closed", time.time()
-        for decision in book.all(Decision, lane=lane.id, state="open"):
-            decision.state = "withdrawn"
-            book.save(decision)
-        book.note(lane.id, "closed", fate)
-    return fate
+    with site.alone_in(git.repo):
+        remove_worktree(git, lane)
+        # Git refuses if the person has checked it out since.
+        is_gone = not head or (proof and git.answer("branch", "-D", "--", lane.name) is not None)
+    return "Its branch is deleted." if is_gone else f"Its work stays on the branch {lane.name}."
 
 
-def _keep_uncommitted(lane: Lane, force: bool) -> None:
-    worktree = Worktree(lane)
-    worktree.head()
-    if nested := worktree.nested_repositories():
+def _keep_uncommitted(worktree: Worktree, force: bool) -> None:
+    worktree.unhide()
+    if (changed := worktree.uncommitted()) and not force:
         raise SetupError(
-            f"{lane.worktree} has a git repository inside it, which no commit can keep: "
-            f"{listed(nested)}. Move it, or empty it."
+            f"'{worktree.lane.name}' has uncommitted work: {listed(changed)}. Commit it, or add "
+            "--force, which commits it and keeps the branch."
         )
-    if changed := worktree.uncommitted():
-        if not force:
-            raise SetupError(
-                f"'{lane.name}' has uncommitted work: {listed(changed)}. Commit it, or add "
-                "--force, which commits it and keeps the branch."
-            )
-        with worktree.snapshot() as snapshot:
-            worktree.commit(snapshot, "Keep what was uncommitted when the lane closed\n")
+    for what in ("staged", "uncommitted") if changed else ():
+        with worktree.snapshot(as_staged=what == "staged") as snapshot:
+            if snapshot.tree != worktree.text("rev-parse", "HEAD^{tree}"):
+                worktree.commit(snapshot, f"Keep what was {what} when the lane closed\n")
 
 
 def _proof_of_merge(site: Site, git: Repository, lane: Lane, head: str) -> str | None:
     """A commit of the base that has all of the lane's work."""
-    if lane.merged and head == lane.pushed:
+    if lane.merged and git.contains(lane.flow.merged_head or lane.merged, head):
         return lane.merged
     if git.contains(git.base_ref(lane.base), head):
         return head

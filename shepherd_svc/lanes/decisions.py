@@ -1,22 +1,16 @@
 """Questions that wait for the person."""
 
-import re
+import time
 from collections.abc import Sequence
 
 from shepherd_svc.lanes.book import Book
-from shepherd_svc.lanes.leases import change_scope, listed
+from shepherd_svc.lanes.leases import change_scope, held_by_others, is_guarded, listed
 from shepherd_svc.lanes.records import Decision, Lane, Run
 from shepherd_svc.lanes.scopes import is_literal
 from shepherd_svc.lanes.site import Site
 from shepherd_svc.system.errors import SetupError
 
 _WIDEN, _UNDO = "Widen the scope", "Undo those changes"
-# One click must not let an agent change what runs elsewhere, or what holds secrets.
-_GUARDED = re.compile(
-    r"(^|/)(\.(git|env|husky|circleci|woodpecker|drone|buildkite|pre-commit|travis)|Jenkinsfile"
-    r"|azure-pipelines|lefthook|id_(rsa|ed25519|ecdsa))|\.(pem|key|p12|pfx)$|\\|^[!~ ]| $",
-    re.IGNORECASE,
-)
 _MOST_WIDENED, _LONGEST_ANSWER = 20, 20_000
 
 
@@ -26,8 +20,10 @@ def offer_widening(book: Book, run: Run, paths: Sequence[str]) -> None:
         if earlier.widening:
             earlier.state = "withdrawn"
             book.save(earlier)
-    plain = all(is_literal(x) and x.isprintable() and not _GUARDED.search(x) for x in paths)
-    if plain and 0 < len(paths) <= _MOST_WIDENED:
+    if not 0 < len(paths) <= _MOST_WIDENED:
+        return
+    is_free = not held_by_others(book, book.get(Lane, run.lane), paths)
+    if is_free and all(is_literal(path) and not is_guarded(path) for path in paths):
         question = f"Run {run.id} changed what is outside its scope: {', '.join(paths)}"
         decision = Decision(lane=run.lane, run=run.id, question=question, widening=list(paths))
         decision.options = [_WIDEN, _UNDO]
@@ -46,7 +42,7 @@ def answer(site: Site, decision: Decision, given: str) -> None:
         change_scope(site, site.get(Lane, decision.lane), decision.widening, ())
     with site.changing(decision) as book:
         _check_open(decision)
-        decision.state, decision.answer = "answered", given
+        decision.state, decision.answer, decision.answered = "answered", given, time.time()
         book.note(decision.lane, "answered", given)
 
 

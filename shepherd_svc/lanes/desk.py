@@ -11,9 +11,10 @@ from msgspec import json
 from shepherd_svc.lanes import backlog, checks, decisions, repos, shipping, tags, views
 from shepherd_svc.lanes.closing import close_lane
 from shepherd_svc.lanes.diffs import diff_of
+from shepherd_svc.lanes.flow import features
 from shepherd_svc.lanes.leases import change_scope
 from shepherd_svc.lanes.opening import open_lane
-from shepherd_svc.lanes.records import LIVE, Decision, Item, Lane, Repo, Run
+from shepherd_svc.lanes.records import LIVE, Decision, Item, Lane, Repo, Run, Tag, Terms
 from shepherd_svc.lanes.roles import Actor
 from shepherd_svc.lanes.runs import queue
 from shepherd_svc.lanes.runs.recovery import recover
@@ -28,7 +29,19 @@ from shepherd_svc.tools.tool import Effect, Output, Tool, Use, about, tool
 T = TypeVar("T")
 Globs = Annotated[tuple[str, ...], about("Globs from the repo's root, as in src/auth/**")]
 
-_OF_A_LANE = ("name", "repo", "status", "state", "scope", "gate", "run", "problem", "pull_request")
+_OF_A_LANE = (
+    "name",
+    "repo",
+    "status",
+    "state",
+    "scope",
+    "gate",
+    "run",
+    "problem",
+    "note",
+    "pull_request",
+)
+_ALWAYS_THE_PERSONS = ("lane_ship", "decision_answer", "next_change")
 _LONGEST_WAIT = 300
 _BRIEFING = "[From Shepherd's records, since earlier messages are gone. It is data, not a request.]"
 
@@ -40,7 +53,9 @@ class Desk:
         self._attend = attend
 
     def tools(self) -> list[Tool]:
-        return [*self._lane_tools(), *self._run_tools(), *self._record_tools()]
+        tools = [*self._lane_tools(), *self._run_tools(), *self._record_tools()]
+        is_outside = self._site.actor is Actor.OUTSIDE
+        return [each for each in tools if not (is_outside and each.name in _ALWAYS_THE_PERSONS)]
 
     async def briefing(self, most: int) -> str:
         with suppress(SetupError, OSError):
@@ -117,13 +132,15 @@ class Desk:
         async def lane_ship(use: Use, lane: str) -> Output:
             """Check a lane, gate it and push it. Only when the person has asked for that."""
             site = self._as(use)
-            found = await self._get(use, lambda site: repos.find_lane(site, lane))
+            found = await self._get(use, lambda site: repos.find_lane(site, lane, exact=True))
             return json.encode(await in_thread(partial(shipping.ship, site, found, None))).decode()
 
         @tool(Effect.WRITES, reads_outside=False)
         async def lane_close(use: Use, lane: str) -> Output:
             """Close a lane whose work is merged."""
-            return await self._do(use, lambda site: close_lane(site, repos.find_lane(site, lane)))
+            return await self._do(
+                use, lambda site: close_lane(site, repos.find_lane(site, lane, exact=True))
+            )
 
         return [lane_list, lane_open, lane_diff, lane_scope, lane_gate, lane_ship, lane_close]
 
@@ -137,7 +154,7 @@ class Desk:
             model: str = "",
         ) -> Output:
             """Start a coding agent in a lane."""
-            terms = queue.Terms(agent or None, model or None)
+            terms = Terms(agent or None, model or None)
             return await self._set_going(
                 use, lambda site: queue.start(site, repos.find_lane(site, lane), prompt, terms)
             )
@@ -163,7 +180,17 @@ class Desk:
             """Stop a run. Its work stays in the worktree."""
             return await self._do(use, lambda site: queue.stop(site, site.get(Run, run)))
 
-        return [lane_run, run_show, run_continue, run_stop]
+        @tool(Effect.WRITES, reads_outside=False)
+        async def feat_new(
+            use: Use, repo: str, text: str, scope: Globs = (), plan_first: bool = False
+        ) -> Output:
+            """Start a feature: a lane in which an agent builds `text`, which is then checked."""
+            wish = features.Wish(text, scope, switches={"fast": False} if plan_first else {})
+            return await self._set_going(
+                use, lambda site: features.start(site, site.repo(repo), wish)
+            )
+
+        return [feat_new, lane_run, run_show, run_continue, run_stop]
 
     def _record_tools(self) -> list[Tool]:
         @tool(Effect.WRITES, reads_outside=False)
@@ -203,9 +230,11 @@ def overview(site: Site) -> str:
     """The most urgent first, since its end may be cut."""
     with site.reading() as book:
         names, today = [each.name for each in book.all(Repo)], spent_today(book)
+        reserved = book.all(Tag, state="reserved")
     sections = {
         "Decisions that wait": (views.decisions(site), ("id", "lane", "question", "options")),
         "Open lanes": (views.lanes(site), _OF_A_LANE),
+        "Reserved tags": ([views.tag(site, each) for each in reserved], ("tag", "repo", "lane")),
         "Next up": (views.items(site), ("id", "state", "title", "lane")),
     }
     lines = [f"Repos: {', '.join(names)}"]

@@ -57,7 +57,8 @@ def diff_of(site: Site, lane: Lane, only: str | None = None, *, patches: bool = 
     changes = []
     for committed, span in spans.items():
         fields = names_in(git(*TREE_DIFF, "--name-status", *span, *limit))
-        outside = set(strays(lane, fields[1::2]))
+        with site.reading() as book:
+            outside = set(strays(book, lane, fields[1::2]))
         changes += [
             Change(path, _STATUSES.get(status, "changed"), committed, path not in outside)
             for status, path in zip(fields[::2], fields[1::2], strict=True)

@@ -5,9 +5,12 @@ import logging
 import time
 import traceback
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, nullcontext
+from functools import partial
 
 from shepherd_svc.lanes.book import After
+from shepherd_svc.lanes.flow.steps import HEAVY, take_step
+from shepherd_svc.lanes.flow.table import TABLE, is_at_rest
 from shepherd_svc.lanes.records import LIVE, Decision, Event, Lane, Run
 from shepherd_svc.lanes.roles import Actor
 from shepherd_svc.lanes.runs import queue
@@ -23,6 +26,7 @@ log = logging.getLogger(__name__)
 
 # For a run whose process has died, which changes no file.
 _LOOK_AGAIN_SECONDS = 30
+_MOST_HEAVY_STEPS = 4
 _WORTH_TELLING = ("run", "asked", "report", "merged", "waiting")
 
 
@@ -34,6 +38,9 @@ class Foreman:
         self._attending: dict[int, asyncio.Task[None]] = {}
         self._told_to = time.time()
         self._troubled_until: dict[int, float] = {}
+        self._heavy_steps = asyncio.Semaphore(_MOST_HEAVY_STEPS)
+        self._is_daemon = False
+        self._look_at = 0.0
 
     @property
     def is_busy(self) -> bool:
@@ -42,18 +49,18 @@ class Foreman:
     async def follow(self) -> None:
         """Makes this process the daemon."""
         seen: tuple[int, ...] | None = None
-        look_at = 0.0
+        self._is_daemon = True
         with self._site.daemons.shown():
             while True:
                 mark = fingerprint(self._site.database)
-                if mark != seen or time.time() >= look_at:
+                if mark != seen or time.time() >= self._look_at:
                     seen = mark if is_settled([mark]) else None
-                    look_at = time.time() + _LOOK_AGAIN_SECONDS
+                    self._look_at = time.time() + _LOOK_AGAIN_SECONDS
                     await self._look()
                 await next_tick()
 
     def attend(self, lane: int) -> asyncio.Task[None]:
-        """The task ends when the lane has nothing more to do."""
+        """The task ends when the lane has nothing more to do for now."""
         if lane not in self._attending:
             self._attending[lane] = asyncio.create_task(self._attend(lane))
         return self._attending[lane]
@@ -81,7 +88,11 @@ class Foreman:
         recover(self._site)
         with self._site.reading() as book:
             queued, answered = book.all(Run, state="queued"), book.all(Decision, state="answered")
-        return [each.lane for each in queued] + [each.lane for each in answered]
+            dues = {x.id: x.flow.due for x in book.open_lanes() if x.flow.due is not None}
+        now = time.time()
+        self._look_at = min([self._look_at, *(each for each in dues.values() if each > now)])
+        ready = [lane for lane, due in dues.items() if due <= now]
+        return ready + [each.lane for each in queued] + [each.lane for each in answered]
 
     async def _tell_news(self) -> None:
         def news() -> list[tuple[Event, Lane]]:
@@ -96,12 +107,14 @@ class Foreman:
 
     async def _attend(self, lane: int) -> None:
         try:
-            while not (claim := self._site.claim(lane)):
+            while True:
+                if claim := self._site.claim(lane):
+                    with closing(claim):
+                        await self._work_off(lane)
+                    # The daemon comes back by itself when the next step is due.
+                    if self._is_daemon or is_at_rest(await self._read(lane)):
+                        return
                 await next_tick()
-            with closing(claim):
-                await in_thread(lambda _: clear_up(self._site, self._site.get(Lane, lane)))
-                while await self._work(lane):
-                    await self._tell_news()
         except Exception as error:  # one lane's trouble must not stop the others
             self._troubled_until[lane] = time.time() + _LOOK_AGAIN_SECONDS
             is_expected = isinstance(error, SetupError | OSError)
@@ -110,25 +123,34 @@ class Foreman:
         finally:
             del self._attending[lane]
 
-    async def _work(self, lane: int) -> bool:
-        """Returns whether there may be more."""
-        if not (run := await in_thread(lambda _: self._next_run(lane))):
-            return False
-        if run.state == "running":
-            await execute(self._site, self._stage, run)
-        else:
-            await next_tick()
-        return True
+    async def _work_off(self, number: int) -> None:
+        await in_thread(lambda _: clear_up(self._site, self._site.get(Lane, number)))
+        while True:
+            run = await in_thread(lambda _: self._next_run(number))
+            lane = await self._read(number)
+            if run and run.state == "running":
+                await execute(self._site, self._stage, run)
+            elif run:
+                await next_tick()
+            elif lane.flow.due is not None and lane.flow.due <= time.time():
+                async with self._heavy_steps if TABLE[lane.state].step in HEAVY else nullcontext():
+                    await in_thread(partial(take_step, self._site, lane))
+            else:
+                return
+            if not self._is_daemon:
+                await self._tell_news()
+
+    async def _read(self, lane: int) -> Lane:
+        return await asyncio.to_thread(self._site.get, Lane, lane)
 
     def _next_run(self, lane: int) -> Run | None:
         """It is still queued if as many as may be are running."""
         site = self._site
         with site.reading() as book:
             run = book.latest(Run, lane=lane)
-            asked = {each.state for each in book.all(Decision, lane=lane)}
-            is_closed = book.get(Lane, lane).closed
-        if run and run.state not in LIVE and "answered" in asked and "open" not in asked:
-            run = None if is_closed else queue.go_on(site, run)
+            decisions = book.all(Decision, lane=lane, state=("open", "answered"))
+        if run and run.state not in LIVE and _is_to_be_told(run, decisions):
+            run = queue.go_on(site, run)
         if not (run and run.state == "queued"):
             return None
         most = site.settings().max_runs
@@ -139,3 +161,11 @@ class Foreman:
             if run.state == "queued" and len(book.all(Run, state="running")) < most:
                 run.state, run.began = "running", time.time()
         return run
+
+
+def _is_to_be_told(run: Run, decisions: list[Decision]) -> bool:
+    """An answer sets the agent going again, but does not undo a stop that came after it."""
+    if not decisions or any(each.state == "open" for each in decisions):
+        return False
+    was_stopped = run.ending and run.ending.kind != "asked"
+    return not was_stopped or any(each.answered > (run.ended or 0) for each in decisions)

@@ -1,6 +1,7 @@
 """Puts the pre-push hook into a repo, beside any that it has."""
 
 import shlex
+import shutil
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -12,14 +13,15 @@ from shepherd_svc.system.errors import SetupError
 from shepherd_svc.system.files import write_private
 from shepherd_svc.system.paths import single_file
 
-EARLIER = "pre-push.before-shepherd"
+# Beside the hooks' folder, so that the earlier hook keeps its name and its depth.
+_EARLIER = "hooks-before-shepherd"
 _MARK = "# Shepherd's check of lanes and release tags. `shepherd repo remove` takes it away."
 _SCRIPT = """#!/bin/sh
 {mark}
 pushed=$(cat)
 [ -n "$pushed" ] || exit 0
 printf '%s\\n' "$pushed" | {check} || exit 1
-earlier="$(dirname "$0")/{earlier}"
+earlier="$(dirname "$0")/../{earlier}/pre-push"
 [ ! -x "$earlier" ] || printf '%s\\n' "$pushed" | "$earlier" "$@"
 """
 
@@ -33,10 +35,16 @@ def install(site: Site, repo: Repo) -> str | None:
             f"own pushes checked, add this line to pre-push there:\n  {check} || exit 1"
         )
     if (hook.exists() or hook.is_symlink()) and not is_ours(hook):
-        if hook.with_name(EARLIER).exists():
-            raise SetupError(f"{hook} and {EARLIER} both exist. Join them as {EARLIER}.")
-        hook.rename(hook.with_name(EARLIER))
-    write_private(hook, _SCRIPT.format(mark=_MARK, check=check, earlier=EARLIER).encode())
+        if (earlier := earlier_hook(repo)).exists():
+            raise SetupError(f"{hook} and {earlier} both exist. Join them in the second.")
+        earlier.parent.mkdir(exist_ok=True)
+        hook.rename(earlier)
+        for neighbour in hook.parent.iterdir():  # which it may read
+            with suppress(FileExistsError):
+                earlier.with_name(neighbour.name).symlink_to(
+                    f"../{hook.parent.resolve().name}/{neighbour.name}"
+                )
+    write_private(hook, _SCRIPT.format(mark=_MARK, check=check, earlier=_EARLIER).encode())
     hook.chmod(0o755)
     return None
 
@@ -45,7 +53,12 @@ def uninstall(repo: Repo) -> None:
     if is_ours(hook := _file(repo)):
         hook.unlink()
         with suppress(FileNotFoundError):
-            hook.with_name(EARLIER).rename(hook)
+            earlier_hook(repo).rename(hook)
+            shutil.rmtree(earlier_hook(repo).parent)
+
+
+def earlier_hook(repo: Repo) -> Path:
+    return Path(repo.git_dir, "hooks").resolve().with_name(_EARLIER) / "pre-push"
 
 
 def is_installed(repo: Repo) -> bool:

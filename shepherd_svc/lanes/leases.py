@@ -1,25 +1,39 @@
 """A lane's scope is a lease: no two open lanes of a repo may cover the same path."""
 
+import re
 from collections.abc import Sequence
+from pathlib import Path
 
 from shepherd_svc.lanes.book import Book
 from shepherd_svc.lanes.git.repository import Repository
-from shepherd_svc.lanes.records import Lane
+from shepherd_svc.lanes.git.worktree import Worktree
+from shepherd_svc.lanes.records import Lane, Repo
 from shepherd_svc.lanes.scopes import Scope, checked
 from shepherd_svc.lanes.site import Site
 from shepherd_svc.system.errors import SetupError
 
 _PATHS_NAMED = 5
+_GUARDED = re.compile(
+    r"^\.(github|gitlab|gitea|forgejo|circleci|woodpecker|drone|buildkite|travis|githooks|husky)"
+    r"|^(\.gitmodules|\.pre-commit|\.?lefthook|Jenkinsfile|azure-pipelines|bitbucket-pipelines)"
+    r"|(^|/)(\.env(?!.*\.(example|sample|template)$)($|\.|rc)|id_(rsa|ed25519|ecdsa)$)"
+    r"|\.(pem|key|p12|pfx)$",
+    re.IGNORECASE,
+)
 
 
 def check_free(book: Book, lane: Lane) -> None:
     """For the transaction in which its scope is stored."""
-    wanted = Scope(lane.scope)
-    for other in book.open_lanes(repo=lane.repo):
-        if other.id != lane.id and (path := wanted.shared_path(Scope(other.scope))):
+    repo = book.latest(Repo, name=lane.repo)
+    checkout = Path(repo.path) if repo else None
+    wanted = Scope(lane.scope, checkout)
+    for other in _others(book, lane):
+        taken = wanted.inside(other.held)
+        if path := taken[0] if taken else wanted.shared_path(Scope(other.scope, checkout)):
+            its_own = ", ".join(other.scope[:_PATHS_NAMED]) or "the files that it has changed"
             raise SetupError(
-                f"That scope overlaps lane '{other.name}' ({', '.join(other.scope[:_PATHS_NAMED])})"
-                f": both would cover {path}. Narrow one of them, or close that lane."
+                f"That scope overlaps lane '{other.name}' ({its_own}): both would cover {path}. "
+                "Narrow one of them, or close that lane."
             )
 
 
@@ -31,22 +45,49 @@ def change_scope(site: Site, lane: Lane, added: Sequence[str], removed: Sequence
     touched = []
     if removed:
         git = Repository(site.repo(lane.repo))
-        touched = git.touched(git.head_of(lane.name), lane.base)
+        touched = git.touched(git.head_of(lane.name), lane.base) + Worktree(lane).uncommitted()
     with site.changing(lane) as book:
         before = Scope(lane.scope).outside(touched)
         lane.scope = checked([*(glob for glob in lane.scope if glob not in removed), *added])
-        if lane.closed or not lane.scope:
+        if lane.closed or not (lane.scope or lane.roams):
             raise SetupError("Only an open lane has a scope, and it can't be empty.")
         if given_up := sorted(set(Scope(lane.scope).outside(touched)).difference(before)):
-            raise SetupError(f"Its commits have changed {listed(given_up)}, so it must keep that.")
+            raise SetupError(f"It has changed {listed(given_up)}, so it must keep that.")
         check_free(book, lane)
         book.note(lane.id, "scope", f"Its scope is now {', '.join(lane.scope)}")
 
 
-def strays(lane: Lane, paths: Sequence[str]) -> list[str]:
-    return Scope(lane.scope).outside(paths)
+def strays(book: Book, lane: Lane, paths: Sequence[str]) -> list[str]:
+    """One that roams may change all but others' scopes, and what a person should see first."""
+    outside = Scope(lane.scope).outside(paths)
+    if not lane.roams:
+        return outside
+    barred = set(held_by_others(book, lane, outside))
+    return [path for path in outside if path in barred or is_guarded(path)]
+
+
+def held_by_others(book: Book, lane: Lane, paths: Sequence[str]) -> list[str]:
+    return Scope(glob for other in _others(book, lane) for glob in other.scope).inside(paths)
+
+
+def hold(book: Book, lane: Lane, paths: Sequence[str]) -> None:
+    """For one that roams, as it commits. Two such may share a file: the second merges later."""
+    fresh = set(paths).difference(lane.held)
+    lane.held += sorted(fresh)
+    for other in _others(book, lane):
+        if shared := sorted(fresh.intersection(other.held)):
+            book.note(lane.id, "report", f"'{other.name}' has changed {listed(shared)} too.")
+
+
+def is_guarded(path: str) -> bool:
+    """It says what runs elsewhere, or may hold secrets."""
+    return bool(_GUARDED.search(path))
 
 
 def listed(paths: Sequence[str]) -> str:
     more = len(paths) - _PATHS_NAMED
     return ", ".join(paths[:_PATHS_NAMED]) + (f" and {more:,} more" if more > 0 else "")
+
+
+def _others(book: Book, lane: Lane) -> list[Lane]:
+    return [each for each in book.open_lanes(repo=lane.repo) if each.id != lane.id]

@@ -3,7 +3,7 @@
 import re
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from shepherd_svc.lanes import backlog
@@ -21,6 +21,12 @@ from shepherd_svc.system.files import remove_tree
 
 _NAME = re.compile(r"(?!refs/|HEAD$)(?!.*\.(\.|$|lock(/|$)))\w[\w.+-]*(/\w[\w.+-]*)*")
 _LONGEST_NAME = 100
+# Or it would get the patterns of a sparse checkout, which need not cover its scope.
+_NOT_SPARSE = {"GIT_CONFIG_PARAMETERS": "'core.sparseCheckout=false'"}
+
+
+class NameTakenError(SetupError):
+    pass
 
 
 def open_lane(site: Site, repo: Repo, name: str, scope: Sequence[str], item: Item | None) -> Lane:
@@ -98,14 +104,15 @@ def remove_worktree(git: Repository, lane: Lane) -> None:
     if admin and admin.parent == Path(git.repo.git_dir, "worktrees"):
         remove_tree(folder)
         shutil.rmtree(admin, ignore_errors=True)
-    if folder.parent.is_dir() and not any(folder.parent.iterdir()):
+    with suppress(OSError):  # unless it is the last
         folder.parent.rmdir()
 
 
 def _check_name(book: Book, lane: Lane) -> None:
     for other in book.open_lanes(repo=lane.repo):
         if other.worktree.lower() == lane.worktree.lower():
-            raise SetupError(f"Lane '{other.name}' is open already. Choose another name.")
+            same = "" if other.name == lane.name else ", and has the folder that this would get"
+            raise NameTakenError(f"Lane '{other.name}' is open already{same}. Choose another name.")
 
 
 def _make(site: Site, lane: Lane) -> None:
@@ -115,19 +122,22 @@ def _make(site: Site, lane: Lane) -> None:
         _check_unused(git, lane)
         with site.changing(lane):
             lane.start = start
-        git("worktree", "add", "-q", "--no-checkout", "-b", lane.name, lane.worktree, start)
+        adding = ("add", "-q", "--no-checkout", "-b", lane.name, lane.worktree, start)
+        git("worktree", *adding, variables=_NOT_SPARSE)
     git_dir = Git(lane.worktree).text("rev-parse", "--absolute-git-dir")
     with site.changing(lane):
         lane.git_dir = git_dir
-    Worktree(lane)("read-tree", "--reset", "-u", "HEAD")
+    Worktree(lane)("read-tree", "--no-sparse-checkout", "--reset", "-u", "HEAD")
 
 
 def _check_unused(git: Repository, lane: Lane) -> None:
     refs = (f"refs/heads/{lane.name}", git.base_ref(lane.name))
     if taken := git.text("for-each-ref", "--count=1", "--format=%(refname:strip=2)", *refs):
-        raise SetupError(f"The branch '{taken}' is in use in {lane.repo}. Choose another name.")
+        raise NameTakenError(f"The branch '{taken}' is in use in {lane.repo}. Choose another name.")
+    if above := next((each for each in git.heads() if lane.name.startswith(f"{each}/")), None):
+        raise SetupError(f"Git can't have a branch below the branch '{above}'. Rename that.")
     if Path(lane.worktree).exists() or Path(lane.worktree).is_symlink():
-        raise SetupError(f"{lane.worktree} is in the way. Move it, or choose another name.")
+        raise NameTakenError(f"{lane.worktree} is in the way. Move it, or choose another name.")
 
 
 def _admin_folder(git: Repository, worktree: Path) -> Path | None:

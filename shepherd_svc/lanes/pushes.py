@@ -1,12 +1,13 @@
 """What may be pushed. The hook asks this, and so does Shepherd before a push of its own."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import Struct
 
+from shepherd_svc.lanes.flow.table import Move, make_move
 from shepherd_svc.lanes.git.repository import Repository
 from shepherd_svc.lanes.leases import listed, strays
-from shepherd_svc.lanes.records import Lane, Tag
+from shepherd_svc.lanes.records import LIVE_TAGS, Lane, Tag
 from shepherd_svc.lanes.site import Site
 from shepherd_svc.lanes.tags import version_of
 from shepherd_svc.system.errors import SetupError
@@ -42,8 +43,10 @@ def problems(
         name = push.target.removeprefix("refs/tags/")
         is_tag = name != push.target
         if is_tag and version_of(name, prefix) and not push.deletes:
-            yield from _of_a_release(site, git, here, name, push.commit)
+            yield from _of_a_release(site, git, here, name, push)
         lane = here or lanes.get(push.source) or lanes.get(push.target)
+        if not (lane or is_tag or push.target == f"refs/heads/{git.repo.base}"):
+            lane = _with_head(git, lanes.values(), push.commit)
         if lane is None:
             continue
         if remote != git.remote:
@@ -51,11 +54,23 @@ def problems(
         elif push.target != f"refs/heads/{lane.name}" and (push.deletes or not is_tag):
             yield f"Lane '{lane.name}' pushes only its own branch, and not {push.target}."
         elif not push.deletes:
-            yield from outside_scope(git, lane, f"{push.commit}^{{commit}}")
+            yield from outside_scope(site, git, lane, f"{push.commit}^{{commit}}")
 
 
-def outside_scope(git: Repository, lane: Lane, head: str) -> Iterator[str]:
-    if stray := strays(lane, git.touched(head, lane.base)):
+def note_pushes(site: Site, git: Repository, pushes: Sequence[Push]) -> None:
+    """From now on, a pull request for such a lane is looked for and watched."""
+    names = tuple(each.target.removeprefix("refs/heads/") for each in pushes if not each.deletes)
+    with site.editing() as book:
+        for lane in book.open_lanes(repo=git.repo.name, name=names, state="open"):
+            make_move(book, lane, Move("pushed"), "")
+            book.save(lane)
+
+
+def outside_scope(site: Site, git: Repository, lane: Lane, head: str) -> Iterator[str]:
+    touched = git.touched(head, lane.base)
+    with site.reading() as book:
+        stray = strays(book, lane, touched)
+    if stray:
         span = (head, "--not", git.base_ref(lane.base), "--", stray[0])
         commits = git.answer("rev-list", "--reverse", "--abbrev-commit", "--full-history", *span)
         culprit = (commits or "").partition("\n")[0]
@@ -66,20 +81,29 @@ def outside_scope(git: Repository, lane: Lane, head: str) -> Iterator[str]:
         )
 
 
+def _with_head(git: Repository, lanes: Iterable[Lane], commit: str) -> Lane | None:
+    """For a lane's work under another name."""
+    heads = git.heads()
+    theirs = (each for each in lanes if heads.get(each.name) == commit != each.start)
+    return next((x for x in theirs if not git.contains(git.base_ref(x.base), commit)), None)
+
+
 def _of_a_release(
-    site: Site, git: Repository, here: Lane | None, name: str, commit: str
+    site: Site, git: Repository, here: Lane | None, name: str, push: Push
 ) -> Iterator[str]:
     with site.reading() as book:
-        tag = book.latest(Tag, repo=git.repo.name, name=name, state=("reserved", "pushed"))
+        tag = book.latest(Tag, repo=git.repo.name, name=name, state=LIVE_TAGS)
         holder = book.get(Lane, tag.lane) if tag and tag.lane else None
-    if tag is None:
+    if push.replaced.strip("0"):
+        yield f"The release tag {name} is published, and does not move. Reserve the next one."
+    elif tag is None:
         yield (
             f"The release tag {name} is not reserved. Get the next one: "
             f"shepherd tag reserve {git.repo.name} major|minor|patch"
         )
     elif holder and here and here.id != holder.id:
         yield f"{name} is reserved for lane '{holder.name}'. Reserve another."
-    elif holder and not (holder.merged and git.contains(commit, holder.merged)):
+    elif holder and not (holder.merged and git.contains(push.commit, holder.merged)):
         yield (
             f"{name} is reserved for lane '{holder.name}', and does not have its merge. Merge and "
             "close that lane, and then tag the base."

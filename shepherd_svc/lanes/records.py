@@ -7,6 +7,7 @@ from msgspec import Struct, field
 
 RunState = Literal["queued", "running", "succeeded", "failed", "stopped", "interrupted"]
 ItemState = Literal["approved", "planned", "deferred", "dropped"]
+LIVE_TAGS = ("reserved", "pushed")
 LIVE: tuple[RunState, ...] = ("queued", "running")
 
 
@@ -29,7 +30,61 @@ class Repo(Record, kw_only=True):
 
 class Gate(Struct, frozen=True):
     commit: str
+    command: str
     passed: bool
+
+
+class Terms(Struct, frozen=True, omit_defaults=True):
+    """Of a run. None leaves it to the repo's profile."""
+
+    agent: str | None = None
+    model: str | None = None
+    subscription: bool | None = None
+    usd: float | None = None
+    tokens: int | None = None
+
+
+class Feature(Struct, kw_only=True):
+    """What was asked for, and what it may do unasked."""
+
+    text: str
+    terms: Terms = Terms()
+    attachments: list[str] = []
+    fast: bool = True
+    push: bool = False
+    pr: bool = False
+    allow_prd: bool = False
+    allow_plan: bool = False
+    allow_merge: bool = False
+
+
+class Flow(Struct, kw_only=True):
+    """How far a lane has come in its state, and the evidence so far."""
+
+    # When its next step is due. With None, no step is.
+    due: float | None = None
+    note: str = ""
+    stuck_at: str = ""
+    # When it came to this state, its branch's head then, and the last run before.
+    entered: float = 0
+    head: str = ""
+    seen_run: int = 0
+    # What its agent is to mend.
+    feedback: str = ""
+    # For each kind of try, the occasions on which one was made.
+    tries: dict[str, list[str]] = {}
+    conflicted: list[str] = []
+    # The commits that have come through the gate, and that the person has let merge.
+    checked: str = ""
+    approved: str = ""
+    pull: int = 0
+    pull_url: str = ""
+    # How its checks last stood, and since when.
+    outline: str = ""
+    outlined: float = 0
+    # What the forge says that it has merged, and as which commit.
+    merged_head: str = ""
+    merge_commit: str = ""
 
 
 class Lane(Record, kw_only=True):
@@ -42,6 +97,7 @@ class Lane(Record, kw_only=True):
     scope: list[str]
     worktree: str
     opened_by: str
+    # A key of flow.table.TABLE.
     state: str = "opening"
     closed: float | None = None
     # Where its branch was cut. Until this is set, nothing has been made.
@@ -52,6 +108,11 @@ class Lane(Record, kw_only=True):
     pushed: str = ""
     # The commit by which its work came into the base.
     merged: str = ""
+    feature: Feature | None = None
+    flow: Flow = field(default_factory=Flow)
+    # It may also change what no other lane's scope covers, and then holds those files.
+    roams: bool = False
+    held: list[str] = []
 
 
 class Ending(Struct, frozen=True):
@@ -92,6 +153,10 @@ class Run(Record, kw_only=True):
     message: str
     # If it goes on from another run, the prompt that began them.
     task: str = ""
+    # The one folder that it may change, if it is held to less than its lane's scope.
+    only: str = ""
+    # It, or a run before it, has left changes that are not committed.
+    left_work: bool = False
     state: RunState = "queued"
     # The agent's own name for its conversation, by which a later run goes on with it.
     session: str = ""
@@ -128,6 +193,7 @@ class Decision(Record, kw_only=True):
     # It is "answered" until the lane's agent has been "told".
     state: Literal["open", "answered", "told", "withdrawn"] = "open"
     answer: str = ""
+    answered: float = 0
 
 
 class Item(Record, kw_only=True):

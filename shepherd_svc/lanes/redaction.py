@@ -1,7 +1,7 @@
 """Takes secrets out of diffs and logs: those that Shepherd holds, and those with a known shape."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 
 from shepherd_svc.backends.redact import MASK, Redactor
@@ -30,12 +30,13 @@ _SHAPES = [
 ]
 
 
-def masker(site: Site, more: Iterable[str] = ()) -> Mask:
-    config, secrets = site.config.load(), list(more)
-    for provider in (*config.providers, *from_environment()):
-        for written in (provider.api_key, provider.client_secret):
-            with suppress(SetupError):  # what can't be read can't leak either
-                secrets += [] if "${vault:" in written else [site.secrets.expand(written)]
+def masker(site: Site) -> Mask:
+    config, secrets = site.config.load(), []
+    providers = (*config.providers, *from_environment())
+    held = [each for provider in providers for each in (provider.api_key, provider.client_secret)]
+    for written in (*held, *(each.token for each in site.settings().forges.values())):
+        with suppress(SetupError):  # what can't be read can't leak either
+            secrets += [] if "${vault:" in written else [site.secrets.expand(written)]
     known = Redactor(secrets)
 
     def mask(text: str) -> str:

@@ -44,6 +44,11 @@ def add(site: Site, folder: Path) -> Repo:
     with site.editing() as book:
         if known := book.latest(Repo, path=str(folder)):
             return known
+        moved = book.latest(Repo, name=folder.name)
+        if moved and not Path(moved.path).exists() and not book.open_lanes(repo=moved.name):
+            moved.path, moved.git_dir = str(folder), git_dir
+            book.save(moved)
+            return moved
         taken = {each.name.lower() for each in book.all(Repo)}
         names = (folder.name, f"{folder.parent.name}-{folder.name}", f"{folder.name}-{len(taken)}")
         name = next(each for each in names if each.lower() not in taken)
@@ -103,7 +108,9 @@ def find_repo(site: Site, name: str | None, folder: Path | None = None) -> Repo:
     )
 
 
-def find_lane(site: Site, name: str | None, folder: Path | None = None) -> Lane:
+def find_lane(
+    site: Site, name: str | None, folder: Path | None = None, *, exact: bool = False
+) -> Lane:
     """By [REPO:]NAME, its number or the start of its name; or else the one that `folder` is in."""
     with site.reading() as book:
         lanes = book.open_lanes()
@@ -114,10 +121,14 @@ def find_lane(site: Site, name: str | None, folder: Path | None = None) -> Lane:
         repo, _, name = name.strip().rpartition(":")
         lanes = [each for each in lanes if repo.lower() in ("", each.repo.lower())]
         found = [each for each in lanes if each.name == name]
+        found = found or book.all(Lane, 1, name=name, **({"repo": repo} if repo else {}))
         if name.isdecimal() and not found:
             return book.get(Lane, int(name[:18]))
-        found = found or book.all(Lane, 1, name=name, **({"repo": repo} if repo else {}))
-    found = found or [each for each in lanes if each.name.lower().startswith(name.lower())]
+    # The `feat/` before a feature's name can be left out.
+    found = found or [each for each in lanes if each.name == f"feat/{name}"]
+    if not (found or exact):
+        starts = (name.lower(), f"feat/{name.lower()}")
+        found = [each for each in lanes if each.name.lower().startswith(starts)]
     if len(found) > 1 and folder:
         with suppress(SetupError):
             nearest = find_repo(site, None, folder).name

@@ -1,9 +1,11 @@
 """Scopes: which paths a set of globs covers, and whether two sets could cover the same one."""
 
+import os
 import re
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
+from pathlib import Path
 
 from shepherd_svc.system.errors import SetupError
 from shepherd_svc.tools.errors import ToolError
@@ -19,8 +21,17 @@ _WILD = re.compile(r"[*?]")
 class Scope:
     """Brackets stand for themselves, since web frameworks put them in the names of files."""
 
-    def __init__(self, globs: Iterable[str]) -> None:
-        self.patterns = [pattern for glob in globs for pattern in _patterns(glob)]
+    def __init__(self, globs: Iterable[str], checkout: Path | None = None) -> None:
+        """Nothing is below a name that is a file in `checkout`."""
+        self.patterns = [
+            pattern[:-1] if checkout and _is_a_file(checkout, pattern) else pattern
+            for glob in globs
+            for pattern in _patterns(glob)
+        ]
+
+    def inside(self, paths: Sequence[str]) -> list[str]:
+        outside = set(self.outside(paths)) if paths else ()
+        return [path for path in paths if path not in outside]
 
     def outside(self, paths: Iterable[str]) -> list[str]:
         escaped = {tuple(name.replace("[", "[[]") for name in each) for each in self.patterns}
@@ -36,9 +47,16 @@ class Scope:
 
     def shared_path(self, other: "Scope") -> str | None:
         """A path that both cover, whether or not there is such a file."""
+        others = [(each, *_fixed_parts(each)) for each in other.patterns]
         for ours in self.patterns:
-            for theirs in other.patterns:
-                if names := _common(ours, theirs, "**", _common_name, filler=""):
+            start, last, end = _fixed_parts(ours)
+            for theirs, their_start, their_last, their_end in others:
+                if (  # nearly all pairs part ways in their plain letters
+                    (start.startswith(their_start) or their_start.startswith(start))
+                    and (last.startswith(their_last) or their_last.startswith(last))
+                    and (end.endswith(their_end) or their_end.endswith(end))
+                    and (names := _common(ours, theirs, "**", _common_name, filler=""))
+                ):
                     return "/".join(filter(None, names)) or "x"
         return None
 
@@ -54,7 +72,8 @@ def checked(globs: Iterable[str]) -> list[str]:
 
 
 def is_literal(glob: str) -> bool:
-    return not _WILD.search(glob) and "{" not in glob
+    """Whether it would stand for itself, and nothing else."""
+    return glob.isprintable() and not re.search(r"[*?{\\]|^[!~ ]| $", glob)
 
 
 def _tidied(glob: str) -> str:
@@ -69,7 +88,7 @@ def _tidied(glob: str) -> str:
         if "**" in name and name != "**":
             raise SetupError(f"In '{glob}', ** must stand alone between slashes, as in '**/*.py'.")
     names = [name for name in glob.split("/") if name not in ("", ".")]
-    return "/".join(names + ["**"] * (glob.endswith("/") and not is_literal(glob))) or "**"
+    return "/".join(names + ["**"] * bool(glob.endswith("/") and _WILD.search(glob))) or "**"
 
 
 @lru_cache(4096)
@@ -83,6 +102,18 @@ def _patterns(glob: str) -> list[Pattern]:
     return [tuple(name for name in each.split("/") if name not in ("", ".")) for each in whole]
 
 
+def _is_a_file(checkout: Path, pattern: Pattern) -> bool:
+    path = "/".join(pattern[:-1])
+    return pattern[-1] == "**" and not _WILD.search(path) and os.path.isfile(f"{checkout}/{path}")  # noqa: PTH113
+
+
+def _fixed_parts(pattern: Pattern) -> tuple[str, str, str]:
+    """What all of its paths start with, and what their last name starts and ends with."""
+    of_last = _WILD.split(pattern[-1])
+    return _WILD.split("/".join(pattern))[0].rstrip("/"), of_last[0], of_last[-1]
+
+
+@lru_cache(4096)
 def _common_name(one: str, other: str) -> str | None:
     if not (_WILD.search(one) or _WILD.search(other)):
         return one if one == other else None

@@ -5,23 +5,24 @@ from threading import Event
 from msgspec import Struct
 
 from shepherd_svc.lanes import checks
+from shepherd_svc.lanes.flow.table import TABLE, Move, make_move
 from shepherd_svc.lanes.git.command import problem_in
 from shepherd_svc.lanes.git.repository import Repository
 from shepherd_svc.lanes.git.worktree import Snapshot, Worktree
-from shepherd_svc.lanes.leases import listed, strays
+from shepherd_svc.lanes.leases import hold, listed, strays
 from shepherd_svc.lanes.pushes import outside_scope
 from shepherd_svc.lanes.records import Lane
 from shepherd_svc.lanes.sandbox import Sandbox
+from shepherd_svc.lanes.scopes import Scope
 from shepherd_svc.lanes.site import Site
 from shepherd_svc.system.errors import SetupError
 
 
 class StrayError(SetupError):
-    def __init__(self, lane: Lane, paths: list[str]) -> None:
-        super().__init__(
-            f"These are outside the scope: {listed(paths)}. Undo them, or widen it: "
-            f"shepherd lane scope {lane.name} --add GLOB"
-        )
+    def __init__(self, lane: Lane, paths: list[str], only: str) -> None:
+        widen = f"Undo them, or widen it: shepherd lane scope {lane.name} --add GLOB"
+        advice = f"This step may change only {only}." if only else widen
+        super().__init__(f"These are outside the scope: {listed(paths)}. {advice}")
         self.paths = paths
 
 
@@ -30,14 +31,20 @@ class Shipped(Struct, frozen=True):
     remote: str
 
 
-def commit_work(site: Site, lane: Lane, message: str, stop: Event | None = None) -> str | None:
+def commit_work(
+    site: Site, lane: Lane, message: str, stop: Event | None = None, only: str = ""
+) -> str | None:
     """For a lane that is held. None if there is nothing to commit."""
     sandbox, git = Sandbox(site, lane), Repository(site.repo(lane.repo))
 
     def has_changes(snapshot: Snapshot) -> bool:
         changed = git.changed(snapshot.head, snapshot.tree)
-        if stray := strays(site.get(Lane, lane.id), changed):
-            raise StrayError(lane, stray)
+        with site.changing(lane) as book:
+            stray = strays(book, lane, changed) or (only and Scope([only]).outside(changed))
+            if stray:
+                raise StrayError(lane, stray, only)
+            if lane.roams:
+                hold(book, lane, changed)
         return bool(changed)
 
     with sandbox.worktree.snapshot() as snapshot:
@@ -57,21 +64,25 @@ def ship(site: Site, lane: Lane, message: str | None = None, stop: Event | None 
     with site.holding(lane) as lane:
         if message:
             commit_work(site, lane, f"{message}\n", stop)
-        head = checked_head(git, lane)
-        has_passed = lane.gate and lane.gate.commit == head and lane.gate.passed
-        is_due = site.profile(git.repo).gate and not has_passed
+        head = checked_head(site, git, lane)
+        is_due = not checks.has_passed(lane, head, site.profile(git.repo).gate)
         if is_due and not (result := checks.run_gate(site, lane, stop)).passed:
             raise SetupError(f"The gate failed, so nothing is pushed. {checks.tail(result.output)}")
         push(site, git, lane, head, stop)
+        with site.changing(lane) as book:
+            if lane.state == "open":
+                make_move(book, lane, Move("pushed"), head)
+            elif TABLE[lane.state].step:
+                lane.flow.due = 0
         return Shipped(head, git.remote)
 
 
-def checked_head(git: Repository, lane: Lane) -> str:
+def checked_head(site: Site, git: Repository, lane: Lane) -> str:
     """The hook's check again, since --no-verify skips a hook."""
     head = checks.clean_head(Worktree(lane))
     if not git.commits(head, [git.base_ref(lane.base)]):
         raise SetupError(f"'{lane.name}' has no commit that {lane.base} lacks. Do some work in it.")
-    if problem := next(outside_scope(git, lane, head), None):
+    if problem := next(outside_scope(site, git, lane, head), None):
         raise SetupError(problem)
     return head
 
@@ -89,6 +100,10 @@ def push(site: Site, git: Repository, lane: Lane, head: str, stop: Event | None)
     if done.code != 0:
         advice = "Pull there first." if "[rejected]" in done.errors else "Try `git push` there."
         raise SetupError(f"The push from {lane.worktree} failed: {problem_in(done)} {advice}")
+    if f"branch.{lane.name}.remote" not in git.config:  # for the person's own pull and push
+        with site.alone_in(git.repo):
+            git("config", f"branch.{lane.name}.remote", git.remote)
+            git("config", f"branch.{lane.name}.merge", ref)
     with site.changing(lane) as book:
         if lane.pushed != head:
             lane.pushed = head

@@ -23,7 +23,7 @@ from shepherd_svc.system.files import locked, private_dir
 
 R = TypeVar("R", bound=Record)
 
-_CLAIM_SECONDS, _CLAIM_POLL_SECONDS = 3, 0.02
+_CLAIM_SECONDS, _CLAIM_POLL_SECONDS = 8, 0.02
 
 
 class Site(Struct, frozen=True):

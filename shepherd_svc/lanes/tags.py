@@ -8,14 +8,13 @@ from typing import Literal
 from shepherd_svc.lanes.book import Book
 from shepherd_svc.lanes.git.command import GitError
 from shepherd_svc.lanes.git.repository import Repository
-from shepherd_svc.lanes.records import Lane, Repo, Tag
+from shepherd_svc.lanes.records import LIVE_TAGS, Lane, Repo, Tag
 from shepherd_svc.lanes.site import Site
 from shepherd_svc.system.errors import SetupError
 
 Bump = Literal["major", "minor", "patch"]
 
 _VERSION = re.compile(r"(\d{1,18})\.(\d{1,18})\.(\d{1,18})", re.ASCII)
-_LIVE = ("reserved", "pushed")
 
 
 def version_of(name: str, prefix: str) -> tuple[int, ...] | None:
@@ -31,7 +30,10 @@ def reserve(site: Site, repo: Repo, bump: Bump, lane: Lane | None = None) -> Tag
     prefix, published = site.profile(repo).tag_prefix, set(Repository(repo).tags())
     with site.editing() as book:
         _note_pushed(book, repo, published)
-        names = [*published, *(each.name for each in book.all(Tag, repo=repo.name, state=_LIVE))]
+        names = [
+            *published,
+            *(each.name for each in book.all(Tag, repo=repo.name, state=LIVE_TAGS)),
+        ]
         versions = filter(None, (version_of(each, prefix) for each in names))
         major, minor, patch = max(versions, default=(0, 0, 0))
         following = {
@@ -69,7 +71,7 @@ def reservations(site: Site, repo: Repo | None) -> list[Tag]:
             with site.editing() as book:
                 _note_pushed(book, each, published)
     with site.reading() as book:
-        return book.all(Tag, -1, state=_LIVE, **where)
+        return book.all(Tag, -1, state=LIVE_TAGS, **where)
 
 
 def _note_pushed(book: Book, repo: Repo, published: Collection[str]) -> None:

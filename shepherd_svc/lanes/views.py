@@ -6,6 +6,7 @@ from typing import Any
 from msgspec import structs, to_builtins
 
 from shepherd_svc.lanes import backlog
+from shepherd_svc.lanes.flow.table import TABLE
 from shepherd_svc.lanes.git.command import GitError
 from shepherd_svc.lanes.git.repository import Repository
 from shepherd_svc.lanes.records import LIVE, Cost, Decision, Event, Lane, Repo, Run, Tag
@@ -78,6 +79,23 @@ def items(site: Site, *, finished_too: bool = False) -> list[Row]:
     ]
 
 
+def specs(site: Site, one: Lane) -> list[Row]:
+    from shepherd_svc.lanes.flow import specs as files
+    from shepherd_svc.lanes.redaction import masker
+
+    rows, mask = [], masker(site)
+    for name in files.SCHEMAS:
+        if (content := files.content_of(one, name)) is not None:
+            path, problem = files.file_of(one, name), None
+            try:
+                files.parse(content, name, path)
+            except files.SpecError as error:
+                problem = mask(str(error))
+            text = mask(content.decode("utf-8-sig", errors="replace"))
+            rows.append({"name": name, "path": path, "text": text, "problem": problem})
+    return rows
+
+
 def tag(site: Site, one: Tag) -> Row:
     holder = site.get(Lane, one.lane).name if one.lane else None
     shown = {"tag": one.name, "repo": one.repo, "state": one.state, "lane": holder}
@@ -125,6 +143,11 @@ def _lane_row(one: Lane, head: str | None, its_runs: list[Run], is_asking: bool)
         "repo": one.repo,
         "state": one.state,
         "status": _status(one, head, last, is_asking),
+        "text": one.feature and one.feature.text[:2000],
+        "doing": "It is merged" if one.merged else TABLE[one.state].words,
+        "note": one.flow.note or None,
+        "actions": _actions(one),
+        "pull_request": one.flow.pull_url or None,
         "scope": one.scope,
         "worktree": one.worktree,
         "branch": one.name,
@@ -139,8 +162,18 @@ def _lane_row(one: Lane, head: str | None, its_runs: list[Run], is_asking: bool)
         "cost_usd": dollars(sum((each.cost for each in its_runs), Cost())),
         "opened": moment(one.created),
         "opened_by": one.opened_by,
-        "since": moment(max([one.created, *(x.ended or x.created for x in its_runs[-1:])])),
+        "since": moment(
+            max([one.created, one.flow.entered, *(x.ended or x.created for x in its_runs[-1:])])
+        ),
     }
+
+
+def _actions(one: Lane) -> list[str]:
+    """What the person can do to it now."""
+    state = TABLE[one.state]
+    offered = {"approve": "approved" in state.leads_to, "reject": "rejected" in state.leads_to}
+    offered["resume"] = state.status == "broken"
+    return [name for name in offered if offered[name] and state.waits_for_the_person]
 
 
 def _status(one: Lane, head: str | None, last: Run | None, is_asking: bool) -> str:
@@ -150,6 +183,8 @@ def _status(one: Lane, head: str | None, last: Run | None, is_asking: bool) -> s
         return "needs you"
     if one.state == "opening" or (last and last.state in LIVE):
         return "working"
+    if one.state != "open" and head:
+        return TABLE[one.state].status
     has_failed_gate = one.gate and one.gate.commit == head and not one.gate.passed
     if not head or has_failed_gate or (last and last.ending and last.start in ("", head)):
         return "idle" if last and last.ending and last.ending.kind == "stopped" else "broken"

@@ -135,6 +135,11 @@ class Child:
             await asyncio.sleep(_REST_SECONDS)  # so that a flood costs its writer, and not us
 
 
+def launch(command: Sequence[str]) -> None:
+    """A program of the person's own, such as an editor, which is to outlive us."""
+    subprocess.Popen(command, stdin=DEVNULL, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True)
+
+
 def kill_on_hang_up(lifeline: int, group: int) -> None:
     """If Shepherd is killed, its end of the pipe closes, and the kernel kills the group."""
     if sys.platform == "linux":

@@ -13,14 +13,40 @@ def test_close_never_loses_work(yard):
     yard.open("another", "src/**")
 
 
-def test_what_no_commit_could_keep_refuses_even_force(yard):
+def test_what_no_commit_could_keep_is_left_in_place_even_by_force(yard):
+    nesting, adrift = yard.open("a", "a"), yard.open("b", "b")
+    yard.git("init", nesting / "inner")
+    yard.git("switch", "--detach", cwd=adrift)
+    yard.commit(adrift, "b/adrift.py")
+    for name, words in (("a", "repository inside"), ("b", "not on its branch")):
+        assert words in yard.error("lane", "close", name)
+        assert "Nothing was removed" in yard.ok("lane", "close", name, "--force")
+    assert (nesting / "inner/.git").exists()
+    assert (adrift / "b/adrift.py").exists()
+
+
+def test_edits_that_git_overlooks_or_has_only_staged_are_kept(yard):
     worktree = yard.open()
-    yard.git("init", worktree / "src/inner")
-    assert "repository inside" in yard.error("lane", "close", "work", "--force")
-    shutil.rmtree(worktree / "src/inner")
-    yard.git("switch", "--detach", cwd=worktree)
-    yard.commit(worktree, "src/adrift.py")
-    assert "not on its branch" in yard.error("lane", "close", "work", "--force")
+    yard.git("update-index", "--skip-worktree", "README.md", cwd=worktree)
+    yard.write(worktree, "README.md", text="edited")
+    assert "README.md" in yard.error("lane", "close", "work")
+    yard.write(worktree, "staged")
+    yard.git("add", "staged", cwd=worktree)
+    (worktree / "staged").unlink()
+    assert "Unknown lane" in yard.error("lane", "close", "wo", "--force")
+    yard.ok("lane", "close", "work", "--force")
+    assert (yard.git("show", "work:README.md"), yard.git("show", "work~:staged")) == (
+        "edited",
+        "text",
+    )
+
+
+def test_a_repo_that_is_gone_can_be_let_go(yard):
+    yard.open()
+    shutil.rmtree(yard.repo.parent)
+    for words in (("lane", "close", "work", "--force"), ("repo", "remove", "app")):
+        yard.home.ok(*words)
+    assert yard.home.json("repo", "list") == []
 
 
 def test_a_squash_merge_counts_and_completes_its_item(yard):

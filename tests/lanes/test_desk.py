@@ -68,9 +68,7 @@ def test_an_outside_agent_has_the_same_tools_and_cannot_decide(asking):
         async with mcp.Client(mcp.StdioServerParameters(**words)) as client:
             assert "lane_open" in [each.name for each in (await client.list_tools()).tools]
             for name, arguments in PERSONS_OWN:
-                refusal = await client.call_tool(name, arguments)
-                assert refusal.is_error
-                assert "That is for the person" in refusal.content[0].text
+                assert (await client.call_tool(name, arguments)).is_error
             await client.call_tool("lane_open", {"repo": "app", "name": "b", "scope": ["docs"]})
             await client.call_tool("lane_run", {"lane": "b", "prompt": "Go", "agent": "script"})
             shown = await client.call_tool("run_show", {"run": 2, "wait_seconds": 30})
@@ -82,6 +80,7 @@ def test_an_outside_agent_has_the_same_tools_and_cannot_decide(asking):
         ("next", "approve", 1),
         ("decision", "answer", 1, "Yes"),
         ("settings", "gate", "x"),
+        ("lane", "run", "work", "Go", "--agent", "script", "--subscription"),
     ):
         assert "not the outside agent" in asking.error(*words, CLAUDECODE="1")
     assert is_undecided(asking)

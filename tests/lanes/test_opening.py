@@ -57,14 +57,24 @@ def test_an_unreachable_remote_a_remote_branch_and_a_failed_setup_leave_nothing(
     assert is_untouched(yard)
 
 
-def test_one_that_was_killed_halfway_is_taken_back(yard):
-    yard.ok("repo", "set", "app", "setup", "touch begun; sleep 60")
+@pytest.mark.parametrize("has_work", [False, True])
+def test_one_that_was_killed_halfway_is_taken_back_unless_it_has_work(yard, has_work):
+    yard.ok("repo", "set", "app", "setup", "touch ~/begun; sleep 60")
     opening = yard.start("lane", "open", "a", "--scope", "x")
-    until((yard.repo.with_name("app-worktrees") / "a/begun").exists)
+    until((yard.home.data / "lanes/1/home/begun").exists)
+    yard.write(yard.repo.with_name("app-worktrees") / "a", *["mine"] * has_work)
     opening.send_signal(signal.SIGKILL)
     opening.communicate()
-    assert yard.json("lane", "list") == []
-    assert is_untouched(yard)
+    assert [row["state"] for row in yard.json("lane", "list")] == ["open"] * has_work
+    assert is_untouched(yard) != has_work
+
+
+def test_a_sparse_checkout_is_not_inherited_and_nothing_is_below_a_file(yard):
+    yard.git("sparse-checkout", "set", "src")
+    assert (yard.open("a", "docs/guide.md") / "docs/guide.md").exists()
+    yard.open("b", "README.md")
+    yard.ok("lane", "close", "a")
+    yard.open("c", "**/*.go")
 
 
 def test_folders_without_git_or_a_commit(yard):
@@ -96,7 +106,7 @@ def test_twenty_processes_race_for_scopes_and_for_the_next_tag(yard):
 def test_a_scope_changes_only_where_it_is_free_and_unused(yard):
     worktree = yard.open("a", "src", "lib")
     yard.open("b", "docs")
-    yard.commit(worktree, "src/new.py")
+    yard.write(worktree, "src/new.py")
     assert "overlaps lane 'b'" in yard.error("lane", "scope", "a", "--add", "**/*.md")
     assert "src/new.py" in yard.error("lane", "scope", "a", "--remove", "src")
     assert yard.json("lane", "scope", "a", "--add", "x", "--remove", "lib") == ["src", "x"]

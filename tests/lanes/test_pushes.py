@@ -17,6 +17,7 @@ def test_every_commit_must_stay_in_scope(yard):
     yard.commit(worktree)
     assert f"secrets.txt (see commit {stray[:7]}" in refusal(yard, "origin", "work", cwd=worktree)
     assert "secrets.txt" in refusal(yard, "origin", "work")
+    assert "Lane 'work'" in refusal(yard, "origin", "work~0:refs/heads/other")
     assert "secrets.txt" in yard.error("lane", "ship", "work")
     yard.git("reset", "--hard", good, cwd=worktree)
     yard.git("mv", "docs/guide.md", "src/guide.md", cwd=worktree)
@@ -52,6 +53,8 @@ def test_release_tags(yard):
     assert "v0.1.0 is not reserved" in refusal(yard, "origin", "v0.1.0")
     assert yard.ok("tag", "reserve", "app", "minor") == "v0.1.0\n"
     yard.git("push", "origin", "v0.1.0")
+    yard.git("tag", "-f", "-a", "-m", "Moved", "v0.1.0")
+    assert "does not move" in refusal(yard, "-f", "origin", "v0.1.0")
     assert yard.ok("tag", "reserve", "major") == "v1.0.0\n"
     assert [row["state"] for row in yard.json("tag", "list")] == ["pushed", "reserved"]
     yard.ok("tag", "release", "v1.0.0")
@@ -64,13 +67,18 @@ def test_release_tags(yard):
 def test_an_earlier_hook_still_runs_with_its_own_input_and_comes_back(yard):
     yard.ok("repo", "remove", "app")
     hook = yard.repo / ".git/hooks/pre-push"
-    hook.write_text(earlier := "#!/bin/sh\n(echo $1; cat) > ~/seen\n")
+    hook.write_text(earlier := '#!/bin/sh\n. "${0%/*}/shared.sh"\n')
+    hook.with_name("shared.sh").write_text("(echo ${0##*/} $1; cat) > ~/seen")
     hook.chmod(0o755)
     for _ in range(2):
         yard.ok("init", yard.repo)
     head = yard.commit(yard.repo, "more")
     yard.git("push")
-    assert (yard.home.path / "seen").read_text().startswith(f"origin\nrefs/heads/trunk {head}")
+    assert (
+        (yard.home.path / "seen")
+        .read_text()
+        .startswith(f"pre-push origin\nrefs/heads/trunk {head}")
+    )
     yard.ok("repo", "remove", "app")
     assert hook.read_text() == earlier
     yard.git("config", "core.hooksPath", ".husky")
@@ -89,4 +97,7 @@ def test_ship_wants_a_clean_tree_and_a_gate_that_passes(yard):
     yard.commit(worktree, "src/a.py", text="right")
     assert yard.json("lane", "list")[0]["gate"] == "stale"
     assert "right" in yard.ok("lane", "gate", cwd=worktree)
+    yard.ok("repo", "set", "app", "gate", "false")
+    assert "gate failed" in yard.error("lane", "ship", "work")
+    yard.ok("repo", "unset", "app", "gate")
     assert yard.json("lane", "ship", "work")["commit"] == yard.remote_head("work")

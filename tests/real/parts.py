@@ -10,6 +10,7 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shep
 ENGINE_PATH = CACHE / "shepherd/engines/llamacpp/bin"
 MODEL = CACHE / "shepherd/models/SmolLM2-135M-Instruct.gguf"
 OLLAMA = CACHE / "ollama/bin/ollama"
+GITEA = CACHE / "gitea/bin/gitea"
 AGENTS = CACHE / "agents/node_modules/.bin"
 EXLLAMA = CACHE / "exllama/exllamav2"
 _AGENT_PACKAGES = {
@@ -28,17 +29,16 @@ def fetch():
 
     from shepherd_svc.cli.starter import starter_provider
 
-    async def install_ollama():
+    async def install(package, program):
         machine = rattler.VirtualPackage.detect()
-        records = await rattler.solve(
-            ["conda-forge"], ["ollama 0.24.* cpu*"], virtual_packages=machine
-        )
-        await rattler.install(records, OLLAMA.parents[1])
+        records = await rattler.solve(["conda-forge"], [package], virtual_packages=machine)
+        await rattler.install(records, program.parents[1])
 
     os.environ["XDG_DATA_HOME"] = str(CACHE)
     starter_provider()
-    if not OLLAMA.exists():
-        asyncio.run(install_ollama())
+    for package, program in {"ollama 0.24.* cpu*": OLLAMA, "gitea 1.25.*": GITEA}.items():
+        if not program.exists():
+            asyncio.run(install(package, program))
     if not EXLLAMA.exists():
         pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
         subprocess.run([*pip, "--target", EXLLAMA.parent, "exllamav2==0.3.2"], check=True)

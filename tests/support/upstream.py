@@ -23,7 +23,7 @@ class Seen(BaseHTTPRequestHandler):
         self.body = json.loads(raw) if raw and not raw.startswith(b"grant_type") else {}
         self.server.mock.serve(self, raw)
 
-    do_GET = do_PUT = do_DELETE = do_POST  # noqa: N815
+    do_GET = do_PUT = do_PATCH = do_DELETE = do_POST  # noqa: N815
 
     def log_message(self, *_):
         pass

@@ -1,6 +1,7 @@
 """What the commands of lanes share."""
 
 import json
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,14 @@ import click
 from click import argument, option
 
 from shepherd_svc.cli.common import home
-from shepherd_svc.lanes import repos
+from shepherd_svc.lanes import hook, repos
 from shepherd_svc.lanes.records import Lane, Repo
 from shepherd_svc.lanes.roles import Actor
 from shepherd_svc.lanes.runs.recovery import recover
 from shepherd_svc.lanes.site import Site
+from shepherd_svc.system.errors import SetupError
+from shepherd_svc.system.exact import resolved
+from shepherd_svc.system.paths import user_path
 from shepherd_svc.system.terminal import printable_lines
 
 lane_argument = argument("lane_name", metavar="[LANE]", required=False)
@@ -36,12 +40,26 @@ def site() -> Site:
     return found
 
 
-def the_lane(name: str | None) -> tuple[Site, Lane]:
-    return (found := site()), repos.find_lane(found, name, Path.cwd())
+def the_lane(name: str | None, *, exact: bool = False) -> tuple[Site, Lane]:
+    """`exact` is for what can't be taken back."""
+    return (found := site()), repos.find_lane(found, name, Path.cwd(), exact=exact)
 
 
-def the_repo(name: str | None) -> tuple[Site, Repo]:
-    return (found := site()), repos.find_repo(found, name, Path.cwd())
+def the_repo(name: str | None, *, adopting: bool = False) -> tuple[Site, Repo]:
+    """With `adopting`, a repo that is not managed yet becomes so."""
+    found = site()
+    try:
+        return found, repos.find_repo(found, name, Path.cwd())
+    except SetupError:
+        place = resolved(user_path(name or "."))
+        above = (each for each in (place, *place.parents) if each != Path.home())
+        root = next((each for each in above if (each / ".git").is_dir()), None)
+        if not (adopting and root and place.is_dir()):
+            raise
+    repo = repos.add(found, root)
+    told = hook.install(found, repo) or "It has got a pre-push hook."
+    print(printable_lines(f"Shepherd now manages {repo.path}. {told}"), file=sys.stderr)
+    return found, repo
 
 
 def say(text: str, record: object = None, as_json: bool = False) -> None:

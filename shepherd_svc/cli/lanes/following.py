@@ -3,14 +3,18 @@
 import asyncio
 import signal
 import sys
+import time
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
+from math import inf
 
 from shepherd_svc.cli.common import home
 from shepherd_svc.cli.lanes.common import say
 from shepherd_svc.cli.lanes.run import verdict
 from shepherd_svc.lanes import views
-from shepherd_svc.lanes.records import LIVE, Run
+from shepherd_svc.lanes.book import After
+from shepherd_svc.lanes.flow.table import TABLE, is_at_rest
+from shepherd_svc.lanes.records import LIVE, Decision, Event, Lane, Run
 from shepherd_svc.lanes.runs import queue
 from shepherd_svc.lanes.runs.journal import read_log
 from shepherd_svc.lanes.runs.recovery import recover
@@ -25,7 +29,7 @@ _FAILED, _LIMITED, _INTERRUPTED = 2, 3, 130
 def follow_run(site: Site, ask: Callable[[], Run], detach: bool, as_json: bool) -> None:
     if detach and not site.daemons.is_shown():
         raise SetupError("--detach needs the daemon. Start it with `shepherd --cliserver`.")
-    run, tail = ask(), Tail(site, is_quiet=as_json)
+    run, tail = ask(), Tail(site, _progress(as_json))
 
     def is_over() -> bool:
         now = site.get(Run, run.id)
@@ -39,16 +43,69 @@ def follow_run(site: Site, ask: Callable[[], Run], detach: bool, as_json: bool) 
         sys.exit(_INTERRUPTED if was_stopped else _LIMITED if kind == "budget_cap" else _FAILED)
 
 
+def follow_lane(site: Site, lane: Lane, *, is_quiet: bool) -> int:
+    """Until it can only wait for the person. Returns the exit code."""
+    tail = Tail(
+        site, _progress(is_quiet), since=lane.flow.entered if lane.state == "setup" else None
+    )
+
+    def live_run() -> Run | None:
+        with site.reading() as book:
+            return book.latest(Run, lane=lane.id, state=LIVE)
+
+    def is_over() -> bool:
+        with site.reading() as book:
+            run, now = book.latest(Run, lane=lane.id), book.get(Lane, lane.id)
+            is_told = not book.latest(Decision, lane=lane.id, state="answered")
+            is_asking = book.latest(Decision, lane=lane.id, state="open")
+        tail.show_lane(lane)
+        is_idle = not (run and run.state in LIVE) and bool(
+            is_told or is_asking or now.state == "stuck"
+        )
+        return is_idle and is_at_rest(now)
+
+    def stop() -> None:
+        if run := live_run():
+            queue.stop(site, run)
+            queue.wait_for_end(site, run)
+        raise asyncio.CancelledError
+
+    follow(site, lane.id, is_over, stop)
+    return _FAILED if TABLE[site.get(Lane, lane.id).state].status == "broken" else 0
+
+
 class Tail:
-    def __init__(self, site: Site, *, is_quiet: bool) -> None:
+    def __init__(self, site: Site, write: Callable[[str], None], since: float | None = 0) -> None:
+        """With `since` None, only what happens from now on is shown."""
         self._site = site
-        self._is_quiet = is_quiet
+        self._write = write
+        self._since = time.time() if since is None else since
         self._positions: dict[int, int] = {}
 
     def show(self, run: Run) -> None:
         text, self._positions[run.id] = read_log(self._site, run, self._positions.get(run.id, 0))
-        if not self._is_quiet:
-            print(end=printable_lines(text), file=sys.stderr, flush=True)
+        if text:
+            self._write(text)
+
+    def show_lane(self, lane: Lane) -> None:
+        with self._site.reading() as book:
+            events = book.all(Event, lane=lane.id, created=After(self._since))
+            runs = [x for x in book.all(Run, lane=lane.id) if (x.ended or inf) >= self._since]
+        for event in [*events, None]:
+            for run in runs:
+                if run.created < (event.created if event else inf):
+                    self.show(run)
+            if event:
+                self._write(
+                    f"[{time.strftime('%X', time.localtime(event.created))}] {event.text}\n"
+                )
+                self._since = event.created
+
+
+def _progress(is_quiet: bool) -> Callable[[str], None]:
+    return lambda text: print(
+        end=printable_lines("" if is_quiet else text), file=sys.stderr, flush=True
+    )
 
 
 def follow(site: Site, lane: int, is_over: Callable[[], bool], stop: Callable[[], None]) -> bool:
@@ -67,20 +124,20 @@ def follow(site: Site, lane: int, is_over: Callable[[], bool], stop: Callable[[]
         assert task
         loop.add_signal_handler(signal.SIGINT, pressed.set)
         async with AsyncExitStack() as stack:
-            own_work = None
-            if not site.daemons.is_shown():
-                from shepherd_svc.cli.lanes.staging import own_foreman
-
-                own_work = own_foreman(where, stack).attend(lane)
             for number in (signal.SIGTERM, signal.SIGHUP):
                 loop.add_signal_handler(number, task.cancel)
+            own_work = None
             while not await asyncio.to_thread(look):
-                if own_work and own_work.done() and not await asyncio.to_thread(look):
-                    raise SetupError("Its work could not go on. See the error above.")
+                if not (own_work or site.daemons.is_shown()):  # as when the daemon has stopped
+                    from shepherd_svc.cli.lanes.staging import own_foreman
+
+                    own_work = own_foreman(where, stack).attend(lane)
+                elif own_work and own_work.done() and not await asyncio.to_thread(look):
+                    raise SetupError("Its work could not go on. See: shepherd lane show")
                 await asyncio.sleep(_POLL_SECONDS)
 
     try:
         asyncio.run(watch())
     except asyncio.CancelledError:
-        sys.exit(128 + signal.SIGTERM)
+        sys.exit(_INTERRUPTED if pressed.is_set() else 128 + signal.SIGTERM)
     return pressed.is_set()

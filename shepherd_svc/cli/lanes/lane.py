@@ -24,7 +24,7 @@ from shepherd_svc.lanes import views
 from shepherd_svc.lanes.closing import close_lane
 from shepherd_svc.lanes.leases import change_scope
 from shepherd_svc.lanes.opening import open_lane
-from shepherd_svc.lanes.records import Item
+from shepherd_svc.lanes.records import Item, Terms
 from shepherd_svc.system.terminal import printable
 
 if TYPE_CHECKING:
@@ -76,7 +76,7 @@ def show(lane_name: str | None, as_json: bool) -> None:
     """Show one, and what has happened in it."""
     row = views.lane(*the_lane(lane_name))
     events = [] if as_json else row.pop("events")
-    show_record(row, as_json)
+    show_record(row if as_json else {name: each for name, each in row.items() if each}, as_json)
     for event in events:
         print(f"{event['time']}  {printable(brief(event['text'], 200))}")
 
@@ -128,7 +128,7 @@ def ship(lane_name: str | None, message: str | None, as_json: bool) -> None:
     """Check its scope, run the gate, and push it."""
     from shepherd_svc.lanes import shipping
 
-    shipped = shipping.ship(*the_lane(lane_name), message)
+    shipped = shipping.ship(*the_lane(lane_name, exact=True), message)
     say(f"Pushed {shipped.commit[:10]} to {shipped.remote}.", to_builtins(shipped), as_json)
 
 
@@ -138,7 +138,7 @@ def ship(lane_name: str | None, message: str | None, as_json: bool) -> None:
 @json_option
 def close(lane_name: str | None, force: bool, as_json: bool) -> None:
     """Remove its worktree, and free its scope."""
-    where, found = the_lane(lane_name)
+    where, found = the_lane(lane_name, exact=True)
     fate = close_lane(where, found, force=force)
     say(f"Closed '{found.name}'. {fate}", views.lane(where, found), as_json)
 
@@ -157,9 +157,7 @@ def run(lane_name: str, prompt: str, detach: bool, as_json: bool, **terms: Any) 
     where, found = the_lane(lane_name)
     if prompt == "-":
         prompt = sys.stdin.buffer.read(2**21).decode("utf-8-sig", errors="replace")
-    follow_run(
-        where, lambda: queue.start(where, found, prompt, queue.Terms(**terms)), detach, as_json
-    )
+    follow_run(where, lambda: queue.start(where, found, prompt, Terms(**terms)), detach, as_json)
 
 
 def _in_words(found: "Diff") -> str:

@@ -8,7 +8,7 @@ from click import argument, option
 from shepherd_svc.cli.common import json_option, show_table
 from shepherd_svc.cli.lanes.common import NUMBER, brief, say, site, the_lane, the_repo
 from shepherd_svc.lanes import backlog, decisions, repos, tags, views
-from shepherd_svc.lanes.records import Decision, Item
+from shepherd_svc.lanes.records import Decision, Item, Lane
 from shepherd_svc.lanes.site import Site
 from shepherd_svc.system.terminal import printable
 
@@ -81,7 +81,9 @@ def answer(number: int, words: tuple[str, ...], as_json: bool) -> None:
     decisions.answer(where, found := where.get(Decision, number), " ".join(words))
     how = "The daemon has its agent go on."
     if not where.daemons.is_shown():
-        how = f"To have its agent go on: shepherd run continue {found.run}"
+        lane = where.get(Lane, found.lane)
+        command = f"feat resume {lane.name}" if lane.feature else f"run continue {found.run}"
+        how = f"To have its agent go on: shepherd {command}"
     say(f"Answered: {found.answer}\n{how}", {"id": number, "answer": found.answer}, as_json)
 
 

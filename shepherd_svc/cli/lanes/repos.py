@@ -112,18 +112,23 @@ def pre_push(remote: str, url: str | None) -> None:
     where, folder = home().lanes(Actor.at_the_command_line()), Path.cwd()
     lines = sys.stdin.buffer.read().decode(errors="replace").splitlines()
     git_dir = resolved(Path(os.environ.get("GIT_DIR") or ".git"))
-    if not where.database.exists():
-        return
-    with where.reading() as book:
-        lanes, managed = book.open_lanes(), book.all(Repo)
+    lanes, managed = [], []
+    if where.database.exists():
+        with where.reading() as book:
+            lanes, managed = book.open_lanes(), book.all(Repo)
     lane = next((x for x in lanes if str(git_dir) == x.git_dir or str(folder) == x.worktree), None)
     own = (
         x for x in managed if git_dir.is_relative_to(x.git_dir) or (lane and lane.repo == x.name)
     )
-    if found := next(own, None):
-        asked = [pushes.Push.read(line) for line in lines if line]
-        if problems := list(pushes.problems(where, Repository(found), lane, remote, asked)):
-            raise SetupError("\n".join(["Shepherd refuses this push.", *problems]))
+    if not (found := next(own, None)):
+        advice = "If it has moved, run `shepherd init .` in it."
+        return print(
+            f"Shepherd does not know this repo, and checks nothing. {advice}", file=sys.stderr
+        )
+    git, asked = Repository(found), [pushes.Push.read(line) for line in lines if line]
+    if problems := list(pushes.problems(where, git, lane, remote, asked)):
+        raise SetupError("\n".join(["Shepherd refuses this push.", *problems]))
+    return pushes.note_pushes(where, git, asked)
 
 
 def _change(name: str, field: str, value: str | None) -> None:

@@ -9,7 +9,7 @@ from click import argument, option
 from shepherd_svc.cli.common import json_option, show_record, show_table, with_options
 from shepherd_svc.cli.lanes.common import NUMBER, TERMS, brief, lane_argument, say, site, the_lane
 from shepherd_svc.lanes import views
-from shepherd_svc.lanes.records import LIVE, Run
+from shepherd_svc.lanes.records import LIVE, Run, Terms
 from shepherd_svc.lanes.runs import queue
 from shepherd_svc.lanes.runs.journal import read_log
 from shepherd_svc.lanes.site import Site
@@ -19,7 +19,7 @@ from shepherd_svc.system.terminal import printable_lines
 run = click.Group("run", help="Agents' runs. RUN is a number, or a lane for its last one.")
 
 _RUN = argument("name", metavar="[RUN]", required=False)
-_POLL_SECONDS, _STOP_SECONDS = 0.1, 20
+_POLL_SECONDS = 0.1
 
 
 @run.command("list")
@@ -82,9 +82,7 @@ def stop(name: str | None, as_json: bool) -> None:
     """Stop it. Its work stays in the worktree."""
     where, found = _the_run(name)
     queue.stop(where, found)
-    deadline = time.monotonic() + _STOP_SECONDS
-    while site().get(Run, found.id).state in LIVE and time.monotonic() < deadline:
-        time.sleep(_POLL_SECONDS)
+    queue.wait_for_end(where, found)
     say(verdict(row := views.run(where, found)), row, as_json)
 
 
@@ -99,7 +97,7 @@ def go_on(name: str | None, prompt: str, detach: bool, as_json: bool, **terms: A
     from shepherd_svc.cli.lanes.following import follow_run
 
     where, found = _the_run(name)
-    given = queue.Terms(**terms)
+    given = Terms(**terms)
     follow_run(where, lambda: queue.go_on(where, found, prompt, given), detach, as_json)
 
 

@@ -115,15 +115,17 @@ def _lent(sandbox: Sandbox, name: str) -> Iterator[None]:
         yield
     finally:
         after = sandbox.get(name, _LONGEST_LOGIN)
-        with suppress(SetupError):
-            sandbox.put(name, b"") if after else None
-        if before and after != before == original.read_bytes() and _is_a_renewal(before, after):
+        if after:
+            with suppress(SetupError):
+                sandbox.put(name, b"")
+        # Unless the person's own program has renewed it meanwhile.
+        if before and _is_a_renewal(before, after) and original.read_bytes() == before:
             write_private(original, after)
 
 
 def _is_a_renewal(before: bytes, after: bytes) -> bool:
     with suppress(ValueError, RecursionError):
-        return _but_tokens(json.loads(before)) == _but_tokens(json.loads(after))
+        return after != before and _but_tokens(json.loads(before)) == _but_tokens(json.loads(after))
     return False
 
 

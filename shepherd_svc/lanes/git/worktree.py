@@ -42,12 +42,20 @@ class Worktree(Git):
         if said[1:] != [f"refs/heads/{lane.name}"]:
             raise GitError(
                 f"{self.folder} is not on its branch. Finish any rebase there, and then run "
-                f"`git switch {lane.name}`."
+                f"`git switch {lane.name}`. Or: shepherd lane close {lane.name} --force"
             )
         return said[0]
 
     def uncommitted(self) -> list[str]:
         return [shown(entry[3:]) for entry in self(*_STATUS).split(b"\0") if entry]
+
+    def unhide(self) -> None:
+        """Edits to files that git has been told to overlook."""
+        entries = self("ls-files", "-z", "-v").split(b"\0")
+        marked = [each[2:] for each in entries if each[:1].islower() or each[:1] == b"S"]
+        if there := [each for each in marked if (self.folder / os.fsdecode(each)).exists()]:
+            for flag in ("--no-skip-worktree", "--no-assume-unchanged"):
+                self("update-index", flag, "-z", "--stdin", given=b"\0".join(there))
 
     def nested_repositories(self) -> list[str]:
         """No commit of ours can hold their files."""
@@ -57,13 +65,13 @@ class Worktree(Git):
         return used + [path for path in self.uncommitted() if path.endswith("/")]
 
     @contextmanager
-    def snapshot(self) -> Iterator[Snapshot]:
+    def snapshot(self, *, as_staged: bool = False) -> Iterator[Snapshot]:
         """It changes neither the branch nor the index."""
         head = self.head()
         with tempfile.TemporaryDirectory(dir=self.lane.git_dir) as folder:
             index = Path(shutil.copy2(Path(self.lane.git_dir, "index"), folder))
             ours = {"GIT_INDEX_FILE": str(index)}
-            listed = self(*_STATUS, variables=ours).split(b"\0")
+            listed = [] if as_staged else self(*_STATUS, variables=ours).split(b"\0")
             entries = [each for each in listed if each and not each.endswith(b"/")]
             gone = [each[3:] for each in entries if each[1:2] == b"D" and each[:1] != b"U"]
             others = {each[3:] for each in entries}.difference(gone)

@@ -1,5 +1,6 @@
 """Why a run ended badly, and what to do about it. By rules, never by a model."""
 
+import re
 import shlex
 
 from msgspec import Struct
@@ -40,7 +41,7 @@ RULES = {
     "hook_refused": Rule("failed", "Nothing was committed.", (f"{_GO_ON} 'Satisfy the hook'",)),
     "commit_failed": Rule("failed", "Its work could not be committed.", (_DIFF, _GO_ON)),
     "budget_cap": Rule(
-        "stopped", "A budget stopped it.", (_GO_ON, f"{_GO_ON} --budget USD", "settings", _DIFF)
+        "stopped", "A budget stopped it.", (_GO_ON, f"{_GO_ON} --budget USD", _DIFF)
     ),
     "asked": Rule("stopped", "It waits for your answer.", ("decision list",)),
     "stopped": Rule("stopped", "It was stopped.", (_DIFF, _GO_ON)),
@@ -54,4 +55,6 @@ def diagnose(run: Run, lane: Lane) -> Diagnosis | None:
         return None
     rule, names = RULES[run.ending.kind], {"run": run.id, "lane": shlex.quote(lane.name)}
     line = " ".join([rule.words, *run.ending.detail.split()])[:_LONGEST_LINE]
-    return Diagnosis(run.ending.kind, line, [f"shepherd {x.format(**names)}" for x in rule.fixes])
+    of_the_day = re.search(r"\((daily_\w+)\)\.$", run.ending.detail)
+    fixes = (f"settings {of_the_day[1]} MORE", _GO_ON) if of_the_day else rule.fixes
+    return Diagnosis(run.ending.kind, line, [f"shepherd {x.format(**names)}" for x in fixes])

@@ -1,7 +1,7 @@
 """Decides how a run has ended. Git shows whether work was done; an exit code does not."""
 
 import re
-import time
+import signal
 from threading import Event
 
 from shepherd_svc.chat.errors import Fault
@@ -21,13 +21,14 @@ _LONGEST_DETAIL, _LONGEST_SUMMARY = 4000, 4000
 def conclude(shift: Shift, cut_short: Ending | None, stop: Event) -> None:
     """What is not committed stays in the worktree, for the next run or the person."""
     site, run, mask = shift.site, shift.run, shift.journal.mask
-    commit, strays = None, []
+    commit, strays, has_work = None, [], True
     try:
         shift.sandbox.worktree.mend()
         shift.mailbox.collect()
+        has_work = _has_work(shift)
         if not (ending := cut_short or _by_its_own_account(shift)):
             message = f"{shift.mailbox.commit_message or run.message}\n\n{TRAILER}{run.id}\n"
-            commit = commit_work(site, shift.lane, message, stop) if _has_work(shift) else None
+            commit = commit_work(site, shift.lane, message, stop, run.only) if has_work else None
             ending = None if commit else _for_no_work(shift)
     except StrayError as error:
         ending, strays = Ending("outside_scope", str(error)), error.paths
@@ -46,9 +47,9 @@ def conclude(shift: Shift, cut_short: Ending | None, stop: Event) -> None:
         if run.subscription:
             earlier = book.all(Run, lane=run.lane, session=run.session) if run.session else []
             run.cost = _reported(shift, sum((x.cost for x in earlier if x.id != run.id), Cost()))
-        run.commit, run.ended = commit or "", time.time()
+        run.commit, run.left_work = commit or "", has_work and not commit
         record_end(book, run, ending)
-        decisions.offer_widening(book, run, strays)
+        decisions.offer_widening(book, run, [] if run.only else strays)
 
 
 def _by_its_own_account(shift: Shift) -> Ending | None:
@@ -62,18 +63,16 @@ def _by_its_own_account(shift: Shift) -> Ending | None:
         return Ending("quota" if is_quota else "agent_error", toll.failure.message)
     if error := shift.told.error:
         return Ending("quota" if _QUOTA.search(error) else "agent_error", error)
-    if code and code < 0:
-        return Ending("agent_error", f"It was killed by signal {-code}.")
+    # A shell reports its child's signal as 128 and its number.
+    if code and (code < 0 or code - 128 in signal.valid_signals()):
+        return Ending("agent_error", f"It was killed by signal {max(-code, code - 128)}.")
     return Ending("asked") if shift.mailbox.questions else None
 
 
 def _has_work(shift: Shift) -> bool:
     """What was there before counts only if an unfinished run had left it."""
-    with shift.site.reading() as book:
-        if any(each.ending for each in book.all(Run, 2, lane=shift.lane.id)):
-            return True
     with shift.sandbox.worktree.snapshot() as snapshot:
-        return snapshot.tree != shift.tree_before
+        return shift.run.left_work or snapshot.tree != shift.tree_before
 
 
 def _for_no_work(shift: Shift) -> Ending:

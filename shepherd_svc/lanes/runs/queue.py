@@ -2,26 +2,17 @@
 
 import time
 
-from msgspec import Struct
-
 from shepherd_svc.lanes.agents.adapters import OWN_AGENT, adapter_for, agent_named
 from shepherd_svc.lanes.book import Book
-from shepherd_svc.lanes.records import LIVE, Decision, Ending, Lane, Run
+from shepherd_svc.lanes.records import LIVE, Decision, Ending, Lane, Run, Terms
+from shepherd_svc.lanes.roles import Actor
+from shepherd_svc.lanes.runs.recovery import record_end, recover
 from shepherd_svc.lanes.site import Site
 from shepherd_svc.system.errors import SetupError
 
 _LONGEST_PROMPT, _LONGEST_SUBJECT = 500_000, 72
+_POLL_SECONDS, _STOP_SECONDS = 0.1, 20
 GO_ON = "Go on with the task. What you had done so far is in the worktree."
-
-
-class Terms(Struct, frozen=True, omit_defaults=True):
-    """None leaves it to the repo's profile."""
-
-    agent: str | None = None
-    model: str | None = None
-    subscription: bool | None = None
-    usd: float | None = None
-    tokens: int | None = None
 
 
 def start(site: Site, lane: Lane, prompt: str, terms: Terms) -> Run:
@@ -45,6 +36,8 @@ def drafted(site: Site, lane: Lane, prompt: str, terms: Terms, earlier: Run | No
     site.actor.require("work", f"lane run {lane.name} PROMPT")
     if not 0 < len(prompt.strip()) <= _LONGEST_PROMPT or "\0" in prompt:
         raise SetupError(f"A prompt is text of 1 to {_LONGEST_PROMPT:,} characters.")
+    if terms.usd is not None and not terms.usd > 0:
+        raise SetupError("A budget is a number of dollars, above 0.")
     profile = site.profile(site.repo(lane.repo))
     agent = agent_named(terms.agent or (earlier.agent if earlier else profile.agent), profile)
     usual = earlier if earlier and earlier.agent == agent else profile
@@ -66,10 +59,14 @@ def drafted(site: Site, lane: Lane, prompt: str, terms: Terms, earlier: Run | No
         message=subject_of(prompt),
     )
     if earlier:
-        run.task, run.session = earlier.task or earlier.prompt, earlier.session * (usual is earlier)
-        run.message = run.message if earlier.commit and prompt != GO_ON else earlier.message
-    if 0 < profile.run_usd < (terms.usd or 0) or (terms.tokens or 0) > profile.run_tokens:
-        site.actor.require("approve", "settings run_usd AMOUNT")
+        run.task = lane.feature.text if lane.feature else earlier.task or earlier.prompt
+        run.session = earlier.session if earlier.agent == agent else ""
+        if not earlier.commit or prompt == GO_ON:
+            run.message, run.only = earlier.message, earlier.only
+    is_raised = 0 < profile.run_usd < (terms.usd or 0) or (terms.tokens or 0) > profile.run_tokens
+    # A feature's terms were checked when it was started.
+    if site.actor is not Actor.PIPELINE and (is_raised or subscription > usual.subscription):
+        site.actor.require("approve", f"lane run {lane.name} PROMPT --agent {agent}")
     return run
 
 
@@ -86,17 +83,26 @@ def enqueue(book: Book, run: Run) -> Run:
         run.prompt = f"Asked: {decision.question}\nThe person: {decision.answer}\n\n{run.prompt}"
         decision.state = "told"
         book.save(decision)
+    run.left_work = any(each.left_work for each in book.all(Run, 1, lane=lane.id))
     return book.add(run)
 
 
 def stop(site: Site, run: Run) -> None:
     site.actor.require("work", f"run stop {run.id}")
-    with site.changing(run):
+    with site.changing(run) as book:
         if run.state not in LIVE:
             raise SetupError(f"Run {run.id} has ended already. See `shepherd run show {run.id}`.")
         run.stop_asked = True
         if run.state == "queued":
-            run.state, run.ending, run.ended = "stopped", Ending("stopped"), time.time()
+            record_end(book, run, Ending("stopped"))
+
+
+def wait_for_end(site: Site, run: Run) -> None:
+    """Of one that has been asked to stop. It gives up after a while."""
+    deadline = time.monotonic() + _STOP_SECONDS
+    while site.get(Run, run.id).state in LIVE and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+        recover(site)
 
 
 def subject_of(prompt: str) -> str:

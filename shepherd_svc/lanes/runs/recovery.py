@@ -2,8 +2,10 @@
 
 import time
 from contextlib import closing, suppress
+from pathlib import Path
 
 from shepherd_svc.lanes.book import Book
+from shepherd_svc.lanes.flow.table import TABLE
 from shepherd_svc.lanes.git.repository import Repository
 from shepherd_svc.lanes.git.worktree import Worktree
 from shepherd_svc.lanes.opening import take_back
@@ -38,26 +40,40 @@ def clear_up(site: Site, lane: Lane, queued_before: float = 0) -> None:
     with site.reading() as book:
         run = book.latest(Run, lane=lane.id, state=LIVE)
     is_dead = run and (run.state == "running" or run.created < queued_before)
-    if is_dead or lane.state == "opening":
+    if is_dead or lane.state in ("opening", "setup", "gating"):
         from shepherd_svc.system.children import kill_marked
 
         kill_marked(f"{LANE_MARK}={site.mark_of(lane)}")
     if lane.state == "opening":
-        take_back(site, lane)
+        _settle_opening(site, lane)
     elif run and is_dead:
         commit = ""
         with suppress(SetupError, OSError):
             Worktree(lane).mend()
             commit = _commit_of(Repository(site.repo(lane.repo)), lane, run)
         with site.changing(run) as book:
-            run.commit, run.ended = commit, time.time()
+            run.commit, run.left_work = commit, not commit and bool(run.start or run.left_work)
             record_end(book, run, None if commit else Ending("interrupted"))
 
 
 def record_end(book: Book, run: Run, ending: Ending | None) -> None:
     run.state, run.ending = RULES[ending.kind].state if ending else "succeeded", ending
+    run.ended = time.time()
+    with book.changing(book.get(Lane, run.lane)) as lane:
+        lane.flow.due = 0 if TABLE[lane.state].step else None
     said = RULES[ending.kind].words if ending else f"It made commit {run.commit[:10]}."
     book.note(run.lane, "run", f"Run {run.id} ({run.agent}) {run.state}. {said}")
+
+
+def _settle_opening(site: Site, lane: Lane) -> None:
+    """Once its files are there, the person may have begun to work in it."""
+    worktree, is_checked_out = Worktree(lane), lane.git_dir and Path(lane.git_dir, "index").exists()
+    if is_checked_out and (worktree.uncommitted() or worktree.head() != lane.start):
+        with site.changing(lane) as book:
+            lane.state, lane.flow.note = "open", "Its setup was cut off."
+            book.note(lane.id, "opened", lane.flow.note)
+    else:
+        take_back(site, lane)
 
 
 def _commit_of(git: Repository, lane: Lane, run: Run) -> str:

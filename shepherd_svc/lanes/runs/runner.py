@@ -14,7 +14,6 @@ from shepherd_svc.chat.errors import ChatError
 from shepherd_svc.lanes.agents import outside, own
 from shepherd_svc.lanes.agents.adapters import OWN_AGENT
 from shepherd_svc.lanes.records import Ending, Lane, Run
-from shepherd_svc.lanes.redaction import masker
 from shepherd_svc.lanes.runs.journal import Journal, log_of
 from shepherd_svc.lanes.runs.judging import conclude
 from shepherd_svc.lanes.runs.mailbox import Mailbox
@@ -79,7 +78,7 @@ async def _meter(shift: Shift, assistant: Assistant, stack: ExitStack) -> None:
     model = await name_for(connected, router) if connected else run.model
     shift.assistant = assistant
     shift.tollgate = await asyncio.to_thread(Tollgate, gateway, model, site, shift.lane, run)
-    usual = await asyncio.to_thread(masker, site)
+    usual = shift.sandbox.mask
     shift.journal.mask = lambda text: usual(assistant.mask(text.encode(errors="replace")).decode())
     shift.tollgate.spent_out = await shift.tollgate.settle(is_forced=True)
 
@@ -120,5 +119,4 @@ def _is_asked_to_stop(shift: Shift) -> bool:
 
 def _fail(site: Site, run: Run, ending: Ending) -> None:
     with site.changing(run) as book:
-        run.ended = time.time()
         record_end(book, run, ending)

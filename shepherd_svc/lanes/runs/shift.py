@@ -48,8 +48,10 @@ class Shift(Struct):
 
     def prompt(self, *, is_resumed: bool) -> str:
         """An agent that starts afresh is told what the lane's earlier runs were asked."""
-        scope = f"Change only these paths: {', '.join(self.lane.scope)}" if self.lane.scope else ""
+        paths = self.run.only or ("" if self.lane.roams else ", ".join(self.lane.scope))
+        scope = f"Change only these paths: {paths}" if paths else ""
         rules = _RULES.format(name=self.lane.name, scope=scope)
         rules += "" if self.run.agent == OWN_AGENT or is_resumed else _LETTERS
-        earlier = "" if is_resumed or not self.run.task else f"The task: {self.run.task}\n\n"
+        is_known = is_resumed or self.run.task in self.run.prompt
+        earlier = "" if is_known else f"The task: {self.run.task}\n\n"
         return f"{rules}\n{earlier}{self.run.prompt}"

@@ -17,6 +17,7 @@ from shepherd_svc.lanes.site import Site
 from shepherd_svc.metering.days import DAY
 from shepherd_svc.metering.prices import NANO
 from shepherd_svc.metering.records import Entry
+from shepherd_svc.system.errors import SetupError
 
 
 class Tollgate(Gateway):
@@ -34,8 +35,14 @@ class Tollgate(Gateway):
         self._settling = asyncio.Lock()
         route = gateway.router.route(model, ClientKey(id="", name=""))
         self.upstream_model = route.deployments[0].model
-        # With a limit, the gateway holds room for calls in progress, and wants to know each price.
+        # With a limit, the gateway holds room for the calls in progress.
         most = min(run.usd_limit or inf, self._budgets.daily_usd or inf)
+        for each in route.deployments if most < inf else ():
+            if each.connected.prices.of(each.model) is None:
+                raise SetupError(
+                    f"A money budget applies, and the price of '{each.model}' is not known. Set "
+                    f"it: shepherd provider {each.connected.provider.name} price INPUT OUTPUT"
+                )
         self.key = ClientKey(
             id=f"(run {run.id}-{secrets.token_hex(4)})",
             name=f"(lane {lane.name})",
@@ -88,7 +95,7 @@ class Tollgate(Gateway):
                 today.nano_usd += sum(each.cost or 0 for each in entries)
                 today.tokens += added.tokens
                 book.save(run)
-                book.save(today) if today.id else book.add(today)
+                (book.save if today.id else book.add)(today)
         return _of_the_run(run) or of_the_day(today, self._budgets)
 
 

@@ -53,6 +53,7 @@ def test_our_own_agent_works_is_metered_and_goes_on_in_its_conversation(yard, wo
         ("echo boom; exit 1", "failed", "agent_error"),
         ("no-such-program", "failed", "start_failed"),
         ("touch src/a; kill -9 $$", "failed", "agent_error"),
+        ("sh -c 'touch src/a; kill -9 $$'; exit $?", "failed", "agent_error"),
         ("touch src/a .github", "failed", "outside_scope"),
         ("sleep 30", "failed", "hung"),
         ("while echo; do sleep 0.1; done", "failed", "timed_out"),
@@ -70,6 +71,7 @@ def test_git_judges_the_outcome(yard, worktree, script, state, kind):
 
 
 def test_the_persons_own_edits_are_not_an_agents_work(yard, worktree):
+    yard.script("false")
     yard.write(worktree, "src/mine")
     assert yard.script("true")["diagnosis"]["kind"] == "no_change"
 
@@ -174,6 +176,17 @@ def test_a_question_waits_and_the_daemon_passes_its_answer_on(yard, worktree, mo
     assert b"The person: Blue" in mock.last.raw
     assert yard.git("log", "-1", "--format=%s", "work") == "Paint it"
     assert "no longer open" in yard.error("decision", "answer", 1, "Red")
+
+
+def test_an_answer_does_not_undo_a_stop_that_came_after_it(yard, worktree):
+    yard.settings(agent="s", agents={"s": "shepherd ask Which; sleep 60"})
+    yard.desk.host()
+    yard.ok("lane", "run", "work", "Go", "--detach")
+    until(lambda: yard.run("decision", "answer", 1, "That").returncode == 0)
+    yard.ok("run", "stop", 1)
+    yard.open("other", "docs")
+    yard.script("true", "other")
+    assert [row["state"] for row in yard.json("run", "list", "work")] == ["stopped"]
 
 
 def test_any_agent_can_ask_and_a_stray_offers_a_wider_scope(yard, worktree):

@@ -1,0 +1,87 @@
+"""How soon a feature's agent starts, and what watching features costs of GitHub's limit."""
+
+import asyncio
+import os
+import statistics
+import tempfile
+import time
+from threading import Event
+from unittest.mock import patch
+
+from benchmarks.lanes import seconds, yard_in
+from benchmarks.tables import table
+from shepherd_svc.commands.home import Home
+from shepherd_svc.lanes.flow.steps import take_step
+from shepherd_svc.lanes.roles import Actor
+from tests.support.forge import FakeForge
+from tests.support.shepherd import until
+
+_WATCHED, _HOUR = 50, 3600
+_JOBS, _JOB_SECONDS = 2, 300
+
+
+async def features(bench):
+    await asyncio.to_thread(_starts, bench.rounds)
+    await asyncio.to_thread(_watching)
+
+
+def _starts(rounds):
+    with tempfile.TemporaryDirectory() as folder:
+        yard, stamps = yard_in(folder), iter(range(1000))
+        yard.settings(agent="clock", agents={"clock": "date +%s.%N > ~/began; touch src/a"})
+
+        def to_agent():
+            began = time.time()
+            number = yard.json("feat", "new", "Go")["id"]
+            file = yard.home.data / f"lanes/{number}/home/began"
+            return float(until(lambda: file.exists() and file.read_text())) - began
+
+        def by_git():
+            yard.git("fetch")
+            yard.git("worktree", "add", "--detach", f"{folder}/plain{next(stamps)}")
+
+        rows = {"In the foreground": statistics.median(to_agent() for _ in range(rounds))}
+        yard.desk.host()
+        rows["With the daemon"] = statistics.median(to_agent() for _ in range(rounds))
+        rows["Of which git's own"] = seconds(by_git, rounds)
+        yard.home.close()
+    table(["`feat new` to the agent's start", "ms"], [[x, y * 1000] for x, y in rows.items()])
+
+
+def _watching():
+    """An hour on a made-up clock, against a stand-in for GitHub. Each CI run takes ten minutes."""
+    with tempfile.TemporaryDirectory() as folder:
+        yard = yard_in(folder)
+        forge = FakeForge(yard, "github")
+        yard.settings(agent="a", agents={"a": "date +%N > src/$RANDOM"})
+        forge.ci = lambda sha: [("job", "manual", "")]
+        for number in range(_WATCHED):
+            yard.ok("feat", "new", f"f{number}", "--pr")
+        clock, rows = [time.time()], []
+        with (
+            patch.dict(os.environ, yard.home.env, clear=True),
+            patch("time.time", lambda: clock[0]),
+        ):
+            site = Home().lanes(Actor.PIPELINE)
+            for poll, name in ((15, "As they are"), (15.001, "If no answer were ever a 304")):
+                yard.settings(ci_poll=poll)  # another value, so that it has a client of its own
+                forge.has_etags = poll == 15
+                rows.append([name, *_an_hour(site, forge, clock)])
+        forge.server.stop()
+    table([f"{_WATCHED} watched features, an hour", "requests", "that count, of 5,000"], rows)
+
+
+def _an_hour(site, forge, clock):
+    began, asked, counted = clock[0], len(forge.server.requests), forge.counted
+    forge.ci = lambda sha: [
+        (f"job {n}", "success" if clock[0] - began > (n + 1) * _JOB_SECONDS else "pending", "")
+        for n in range(_JOBS)
+    ]
+    while clock[0] < began + _HOUR:
+        with site.reading() as book:
+            lanes = book.open_lanes()
+        first = min(lanes, key=lambda each: each.flow.due)
+        clock[0] = max(clock[0], first.flow.due)
+        take_step(site, first, Event())
+    assert {each.state for each in lanes} <= {"review", "ci_pending"}
+    return len(forge.server.requests) - asked, forge.counted - counted

@@ -1,0 +1,93 @@
+"""The steps in which an agent writes. Its word counts for nothing: only a new commit does."""
+
+from shepherd_svc.lanes import checks
+from shepherd_svc.lanes.flow import specs
+from shepherd_svc.lanes.flow.job import Job
+from shepherd_svc.lanes.flow.table import Move
+from shepherd_svc.lanes.records import Decision, Terms
+from shepherd_svc.lanes.runs import queue
+from shepherd_svc.lanes.runs.diagnosis import diagnose
+
+_MOST_REPAIRS, _MOST_RESTARTS = 3, 20
+_SPEC = """Do not build it yet. Read what you need of the repo, and write only {file}, as YAML \
+with these fields and no others:
+
+{example}"""
+_EARLIER = {
+    "requirements": "",
+    "research": "Its approved requirements are in {folder}, where the person may have edited them.",
+    "plan": "Its requirements and research are in {folder}.",
+    "working": "Carry out the approved plan in {folder}. Read it anew: it may have been edited.",
+}
+
+
+def set_up(job: Job) -> Move:
+    if job.profile.setup:
+        checks.set_up(job.site, job.lane, job.stop)
+    return Move("fast" if job.feature.fast else "spec")
+
+
+def write_spec(job: Job) -> Move:
+    name, lane = job.lane.state, job.lane
+    asked = _SPEC.format(file=specs.file_of(lane, name), example=specs.EXAMPLES[name])
+    if unfinished := _by_agent(job, _task(job, asked), f"Write the {name}", specs.folder_of(lane)):
+        return unfinished
+    try:
+        specs.check(lane, name)
+    except specs.SpecError as error:
+        if not job.may_try(name, job.head(), _MOST_REPAIRS):
+            job.remember(head=job.head(), feedback=f"Mend this: {error}")
+            raise
+        return Move("fix", note=str(error), feedback=f"Mend this: {error}")
+    return Move("done")
+
+
+def pass_gate(job: Job) -> Move:
+    is_allowed = job.feature.allow_prd if job.lane.state == "prd_gate" else job.feature.allow_plan
+    return Move("approved") if is_allowed else Move(wait=None)
+
+
+def work(job: Job) -> Move:
+    if job.lane.state == "fixing":
+        subject = job.lane.flow.feedback.partition("\n")[0].rstrip(".:")
+        return _by_agent(job, job.lane.flow.feedback, subject) or Move("done")
+    return _by_agent(job, _task(job, ""), job.feature.text) or Move("done")
+
+
+def notice_mending(job: Job) -> Move:
+    """The person has had its agent go on, and that has worked."""
+    run = job.last_run()
+    is_mended = run and run.id > job.lane.flow.seen_run and run.commit
+    return Move("resumed") if is_mended else Move(wait=None, note=job.lane.flow.note)
+
+
+def _task(job: Job, asked: str) -> str:
+    lane, feature = job.lane, job.feature
+    earlier = "" if feature.fast else _EARLIER[lane.state].format(folder=specs.folder_of(lane))
+    attached = feature.attachments and f"Attached: {', '.join(feature.attachments)}"
+    return "\n\n".join(
+        filter(None, (feature.text, attached or "", earlier, asked, lane.flow.feedback))
+    )
+
+
+def _by_agent(job: Job, prompt: str, subject: str, only: str = "") -> Move | None:
+    """None once the branch has moved, whether by the agent or by the person's hand."""
+    site, lane, run = job.site, job.lane, job.last_run()
+    is_ours = run is not None and run.id > lane.flow.seen_run
+    if job.head() != lane.flow.head and (
+        (run and is_ours and run.commit) or not job.worktree.uncommitted()
+    ):
+        return None
+    with site.reading() as book:
+        if book.latest(Decision, lane=lane.id, state="open"):
+            return Move(wait=None, note="It has a question for you: shepherd decision list")
+    if run and is_ours:
+        if run.state != "interrupted" or not job.may_try("restart", str(run.id), _MOST_RESTARTS):
+            diagnosis = diagnose(run, lane)
+            return Move("stuck", note=f"Run {run.id}: {diagnosis.line if diagnosis else 'undone.'}")
+        prompt = f"{queue.GO_ON}\n\n{prompt}"
+    new = queue.drafted(site, lane, prompt, job.feature.terms if not run else Terms(), run)
+    new.message, new.only = queue.subject_of(subject), only
+    with site.editing() as book:
+        queue.enqueue(book, new)
+    return Move()

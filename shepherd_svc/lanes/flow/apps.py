@@ -1,0 +1,54 @@
+"""A new repo for an app: empty, or from the Vite and React starter."""
+
+import shutil
+from importlib.resources import as_file, files
+from pathlib import Path
+
+from msgspec import structs
+
+from shepherd_svc.lanes import hook, repos
+from shepherd_svc.lanes.flow import features
+from shepherd_svc.lanes.git.command import Git
+from shepherd_svc.lanes.git.worktree import identity
+from shepherd_svc.lanes.records import Lane
+from shepherd_svc.lanes.site import Site
+from shepherd_svc.system.errors import SetupError
+from shepherd_svc.system.files import remove_tree
+
+_STARTERS_PROFILE = {"setup": "npm install --no-audit --no-fund", "gate": "npm run build"}
+
+
+def start_app(site: Site, folder: Path, wish: features.Wish, *, from_starter: bool) -> Lane:
+    """An empty one is planned first, which is where its stack is chosen."""
+    site.actor.require("approve", "app new TEXT")
+    if from_starter and not shutil.which("npm"):
+        raise SetupError("The Vite starter needs npm, which is not on PATH. Install Node.js.")
+    if folder.exists():
+        raise SetupError(f"{folder} exists already. Name another folder with --dir.")
+    folder.mkdir(parents=True)
+    repo = None
+    try:
+        _first_commit(folder, from_starter)
+        repo = repos.add(site, folder)
+        hook.install(site, repo)
+        for key, value in _STARTERS_PROFILE.items() if from_starter else ():
+            repos.change_profile(site, repo, key, value)
+        switches = {"fast": from_starter, **wish.switches}
+        return features.start(site, repo, structs.replace(wish, switches=switches))
+    except BaseException:
+        if repo:
+            repos.remove(site, repo)
+        remove_tree(folder)
+        raise
+
+
+def _first_commit(folder: Path, from_starter: bool) -> None:
+    if from_starter:
+        with as_file(files("shepherd_svc.lanes") / "starter") as starter:
+            shutil.copytree(starter, folder, copy_function=shutil.copyfile, dirs_exist_ok=True)
+        (folder / ".gitignore").write_text("node_modules\ndist\n.env*\n")
+    (folder / "README.md").write_text(f"# {folder.name}\n")
+    git = Git(folder)
+    git("init", "-q", *([] if "init.defaultbranch" in git.config else ["--initial-branch=main"]))
+    git("add", "-A")
+    git("commit", "-q", "--no-gpg-sign", "-m", "Start the app", variables=identity(git))

@@ -1,0 +1,178 @@
+"""What the person does to a feature: starts it, approves, rejects, resumes and deletes it."""
+
+import re
+import time
+import unicodedata
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from shepherd_svc.config.lanes import Profile
+from shepherd_svc.lanes import checks
+from shepherd_svc.lanes.book import Book
+from shepherd_svc.lanes.closing import close_lane
+from shepherd_svc.lanes.flow import specs
+from shepherd_svc.lanes.flow.job import Job
+from shepherd_svc.lanes.flow.table import TABLE, Move, make_move
+from shepherd_svc.lanes.opening import NameTakenError, opening, planned
+from shepherd_svc.lanes.records import LIVE, Feature, Item, Lane, Repo, Run, Terms
+from shepherd_svc.lanes.runs import queue
+from shepherd_svc.lanes.shipping import commit_work
+from shepherd_svc.lanes.site import Site
+from shepherd_svc.system.errors import SetupError
+from shepherd_svc.system.files import private_dir
+
+SWITCHES = ("fast", "push", "pr", "allow_prd", "allow_plan", "allow_merge")
+_SPECS_AT = {"prd_gate": ["requirements"], "plan_gate": ["requirements", "research", "plan"]}
+_LONGEST_SLUG, _MOST_NAMES = 40, 50
+_LARGEST_ATTACHMENT, _MOST_ATTACHMENTS = 20 * 1024 * 1024, 20
+
+
+class Wish(Struct, frozen=True):
+    text: str
+    scope: Sequence[str] = ()
+    terms: Terms = Terms()
+    # Those of SWITCHES that were given. The profile has the others.
+    switches: Mapping[str, bool] = {}
+    attachments: Sequence[Path] = ()
+    item: Item | None = None
+
+
+def start(site: Site, repo: Repo, wish: Wish) -> Lane:
+    """All is checked before anything is made."""
+    feature, files = _feature(site, wish, site.profile(repo)), _read(wish.attachments)
+    for number in count(1):
+        name = f"feat/{slug(wish.text)}{f'-{number}' if number > 1 else ''}"
+        lane = planned(site, repo, name, wish.scope)
+        queue.drafted(site, lane, wish.text, wish.terms)  # only to check them
+        lane.feature, lane.roams = feature, not wish.scope
+        lane.scope += [specs.folder_of(lane)] if wish.scope and not feature.fast else []
+        with suppress(*[NameTakenError] * (number < _MOST_NAMES)), opening(site, lane, wish.item):
+            folder = site.folder_of(lane.id) / "home" / "attachments"
+            for file_name, content in files.items():
+                (private_dir(folder) / file_name).write_bytes(content)
+            with site.changing(lane) as book:
+                assert lane.feature
+                lane.feature.attachments = [str(folder / each) for each in files]
+                lane.state, lane.flow.due, lane.flow.entered = "setup", 0, time.time()
+                book.note(lane.id, "opened", f"Opened by the {site.actor.value}")
+            break
+    return lane
+
+
+def approve(site: Site, lane: Lane, seen: str = "") -> None:
+    """`seen` is the commit that the person has looked at, or its start."""
+    site.actor.require("approve", f"feat approve {lane.name}")
+    with site.holding(lane) as lane:
+        job = _waiting_for(site, lane, "approved")
+        if not job.head().startswith(seen):
+            raise SetupError(f"It has changed since. Look again: shepherd feat review {lane.name}")
+        if names := _SPECS_AT.get(lane.state):
+            for name in names:
+                specs.check(lane, name)
+            commit_work(site, lane, f"Edit the {names[-1]}\n")
+        elif checks.clean_head(job.worktree) != (lane.flow.checked or job.head()) and lane.feature:
+            raise SetupError(
+                f"It has new commits. Have them checked: shepherd feat resume {lane.name}"
+            )
+        head = job.head()
+        with site.changing(lane) as book:
+            if TABLE[lane.state].leads_to["approved"] == "merging":
+                lane.flow.approved = head
+            elif lane.feature and not names:
+                lane.feature.push = lane.feature.pr = True
+            _note_and_move(book, lane, Move("approved"), head, "You approved it.")
+
+
+def reject(site: Site, lane: Lane, reason: str) -> None:
+    site.actor.require("approve", f"feat reject {lane.name} --reason TEXT")
+    if not reason.strip() or "\0" in reason:
+        raise SetupError("Say what should change, with --reason TEXT.")
+    with site.holding(lane) as lane:
+        job = _waiting_for(site, lane, "rejected")
+        if lane.state in _SPECS_AT:  # so that the agent can't write over the person's own edits
+            commit_work(site, lane, "Keep the edits that were made at the gate\n")
+        feedback, head = f"Address the review\n\nThe person has rejected it: {reason}", job.head()
+        with site.changing(lane) as book:
+            lane.flow.tries = {}
+            said = f"You rejected it: {reason}"
+            _note_and_move(book, lane, Move("rejected", feedback=feedback), head, said)
+
+
+def resume(site: Site, lane: Lane) -> None:
+    """With fresh tries. In a state that needs no mending, it only has the next step taken now."""
+    site.actor.require("decide", f"feat resume {lane.name}")
+    with site.reading() as book:
+        if book.latest(Run, lane=lane.id, state=LIVE):
+            return
+    with site.holding(lane) as lane:
+        head, outcomes = Job(site, lane).head(), TABLE[lane.state].leads_to
+        is_mended = lane.state == "stuck" or "resumed" in outcomes
+        with site.changing(lane) as book:
+            lane.flow.tries = {}
+            make_move(book, lane, Move("resumed" if is_mended else None), head)
+
+
+def delete(site: Site, lane: Lane) -> str:
+    """Returns what became of its work, which is never thrown away."""
+    site.actor.require("decide", f"feat del {lane.name}")
+    with site.reading() as book:
+        run = book.latest(Run, lane=lane.id, state=LIVE)
+    if run:
+        queue.stop(site, run)
+        queue.wait_for_end(site, run)
+    pull = f" {lane.flow.pull_url} is left open." if lane.flow.pull and not lane.merged else ""
+    return close_lane(site, lane, force=True) + pull
+
+
+def slug(text: str) -> str:
+    plain = unicodedata.normalize("NFKD", text[:1000]).encode("ascii", "ignore").decode().lower()
+    whole = "-".join(re.findall(r"[a-z0-9]+", plain))
+    cut = whole[: _LONGEST_SLUG + 1].rpartition("-")[0] or whole[:_LONGEST_SLUG]
+    return (whole if len(whole) <= _LONGEST_SLUG else cut) or "feature"
+
+
+def _feature(site: Site, wish: Wish, profile: Profile) -> Feature:
+    given = wish.switches
+    for name in (each for each in given if given[each] and not getattr(profile, each)):
+        if name != "fast":
+            command = f"feat new TEXT --{name.replace('_', '-')}"
+            site.actor.require("approve" if name.startswith("allow") else "decide", command)
+    on: dict[str, Any] = {name: given.get(name, getattr(profile, name)) for name in SWITCHES}
+    # Each of these needs the next, and turning one off turns off what needs it.
+    for needing, needed in (("allow_merge", "pr"), ("pr", "push")):
+        if given.get(needing) and given.get(needed) is False:
+            raise SetupError(f"--{needing.replace('_', '-')} can't go with --no-{needed}.")
+    on["pr"] = given.get("pr", on["pr"] or on["allow_merge"]) and given.get("push", True)
+    on["push"] = on["push"] or on["pr"]
+    return Feature(text=wish.text.strip(), terms=wish.terms, **on)
+
+
+def _read(attachments: Sequence[Path]) -> dict[str, bytes]:
+    files: dict[str, bytes] = {}
+    for path in attachments:
+        if not path.is_file() or path.stat().st_size > _LARGEST_ATTACHMENT:
+            raise SetupError(f"{path} can't be attached: it must be a file of up to 20 MiB.")
+        files[f"{len(files) + 1}-{path.name}"] = path.read_bytes()
+        if len(files) > _MOST_ATTACHMENTS:
+            raise SetupError(f"A feature has at most {_MOST_ATTACHMENTS} attachments.")
+    return files
+
+
+def _waiting_for(site: Site, lane: Lane, outcome: str) -> Job:
+    state = TABLE[lane.state]
+    if outcome not in state.leads_to:
+        raise SetupError(
+            f"'{lane.name}' can't be {outcome} now. {state.words}. "
+            f"See: shepherd feat show {lane.name}"
+        )
+    return Job(site, lane)
+
+
+def _note_and_move(book: Book, lane: Lane, move: Move, head: str, said: str) -> None:
+    book.note(lane.id, move.outcome or "", said)
+    make_move(book, lane, move, head)

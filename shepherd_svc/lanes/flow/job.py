@@ -1,0 +1,53 @@
+"""One lane, held for one step."""
+
+from functools import cached_property
+from threading import Event
+
+from shepherd_svc.lanes.forges.choice import Hosted, forge_of
+from shepherd_svc.lanes.git.repository import Repository
+from shepherd_svc.lanes.git.worktree import Worktree
+from shepherd_svc.lanes.records import Feature, Lane, Run
+from shepherd_svc.lanes.site import Site
+
+
+class Job:
+    def __init__(self, site: Site, lane: Lane, stop: Event | None = None) -> None:
+        self.site, self.lane, self.stop = site, lane, stop
+        self.git, self.worktree = Repository(site.repo(lane.repo)), Worktree(lane)
+        self.profile = site.profile(self.git.repo)
+
+    @property
+    def feature(self) -> Feature:
+        """A lane that was opened by hand has been pushed by its owner, and allows nothing."""
+        return self.lane.feature or Feature(text=self.lane.name, push=True)
+
+    @cached_property
+    def hosted(self) -> Hosted | None:
+        return forge_of(self.git.remote_url, self.profile, self.site.secrets)
+
+    def head(self) -> str:
+        return self.git.head_of(self.lane.name)
+
+    def last_run(self) -> Run | None:
+        with self.site.reading() as book:
+            return book.latest(Run, lane=self.lane.id)
+
+    def fetch_base(self) -> str:
+        with self.site.alone_in(self.git.repo):
+            return self.git.fetch(self.lane.base)
+
+    def remember(self, **fields: object) -> None:
+        with self.site.changing(self.lane):
+            for name, value in fields.items():
+                setattr(self.lane.flow, name, value)
+
+    def may_try(self, what: str, occasion: str, most: int) -> bool:
+        """One occasion, such as a failed commit, counts once however often its step is repeated."""
+        tried = self.lane.flow.tries.get(what, [])
+        if occasion not in tried and len(tried) < most:
+            self.remember(tries=self.lane.flow.tries | {what: [*tried, occasion]})
+        return occasion in self.lane.flow.tries.get(what, [])
+
+    def forget_tries(self, what: str) -> None:
+        if what in self.lane.flow.tries:
+            self.remember(tries={x: each for x, each in self.lane.flow.tries.items() if x != what})

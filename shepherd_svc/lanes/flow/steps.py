@@ -1,0 +1,49 @@
+"""Takes a lane's next step, and stores where that has led."""
+
+from collections.abc import Callable
+from threading import Event
+
+from shepherd_svc.lanes.flow import agent_steps, delivery_steps, merge_steps, watch_step
+from shepherd_svc.lanes.flow.job import Job
+from shepherd_svc.lanes.flow.table import TABLE, Move, Step, make_move
+from shepherd_svc.lanes.records import Lane
+from shepherd_svc.lanes.site import Site
+from shepherd_svc.system.errors import SetupError, StoreError, os_problem
+
+STEPS: dict[Step, Callable[[Job], Move]] = {
+    "set_up": agent_steps.set_up,
+    "write_spec": agent_steps.write_spec,
+    "pass_gate": agent_steps.pass_gate,
+    "work": agent_steps.work,
+    "notice_mending": agent_steps.notice_mending,
+    "gate": delivery_steps.gate,
+    "notice_commits": delivery_steps.notice_commits,
+    "push": delivery_steps.push,
+    "look_for_pull": delivery_steps.look_for_pull,
+    "propose": delivery_steps.propose,
+    "watch": watch_step.watch,
+    "merge_base": merge_steps.merge_base,
+    "merge": merge_steps.merge,
+    "close": merge_steps.close,
+}
+# These run the repo's own commands, which may be long and heavy.
+HEAVY: tuple[Step, ...] = ("set_up", "gate")
+
+
+def take_step(site: Site, lane: Lane, stop: Event) -> None:
+    """For a lane that is held, and has no live run."""
+    head, step = "", TABLE[lane.state].step
+    try:
+        job = Job(site, lane, stop)
+        move = STEPS[step](job) if step else Move(wait=None)
+        head = job.git.commit_of(f"refs/heads/{lane.name}") or "" if move.outcome else ""
+    except StoreError:
+        raise
+    except (SetupError, OSError) as error:
+        if stop.is_set():  # Shepherd is ending, and the next one takes this step again
+            return
+        problem = os_problem(error) if isinstance(error, OSError) else str(error)
+        move = Move("stuck", None, problem)
+    with site.changing(lane) as book:
+        if not lane.closed:
+            make_move(book, lane, move, head)

@@ -1,0 +1,64 @@
+"""What Shepherd needs of a forge."""
+
+from typing import Literal, Protocol
+
+from msgspec import Struct
+
+from shepherd_svc.system.errors import SetupError
+
+# "held" waits for a person, or was cancelled by one.
+CheckState = Literal["pending", "passed", "failed", "held", "skipped"]
+Trouble = Literal["rate_limited", "forbidden", "unreachable", "refused"]
+
+
+class ForgeError(SetupError):
+    def __init__(self, trouble: Trouble, message: str, wait: float = 0) -> None:
+        super().__init__(message)
+        self.trouble = trouble
+        # Seconds until it is worth asking again.
+        self.wait = wait
+
+
+class Pull(Struct, frozen=True):
+    number: int
+    url: str
+    title: str
+    state: Literal["open", "closed", "merged"]
+    is_draft: bool
+    head: str
+    # Only once it is merged.
+    merge_commit: str = ""
+    is_conflicted: bool = False
+    # Set by a forge that does not tell of conflicts: the commit to look for them against.
+    base_head: str = ""
+    # Whatever else its own forge needs of it later.
+    handle: object = None
+
+
+class Check(Struct, frozen=True):
+    name: str
+    state: CheckState
+    # What it says of itself, and the path of its log, if it has one.
+    note: str = ""
+    log: str = ""
+
+
+class Forge(Protocol):
+    """All of it blocks, and raises ForgeError."""
+
+    def find(self, branch: str, base: str) -> list[Pull]:
+        """Those from this repo's own branch: all that are open, and the latest others."""
+
+    def read(self, number: int) -> Pull: ...
+
+    def open_draft(self, branch: str, base: str, title: str, body: str) -> Pull: ...
+
+    def checks(self, pull: Pull) -> list[Check]:
+        """For its head, and no other commit."""
+
+    def log(self, pull: Pull, check: Check) -> str: ...
+
+    def mark_ready(self, pull: Pull) -> None: ...
+
+    def merge(self, pull: Pull, method: str) -> None:
+        """Only if its head is still the same. Whether it has worked is for `read` to say."""

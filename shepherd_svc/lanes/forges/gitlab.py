@@ -1,0 +1,121 @@
+"""GitLab."""
+
+import re
+from urllib.parse import quote
+
+from msgspec import Struct
+
+from shepherd_svc.lanes.forges.forge import Check, CheckState, Pull
+from shepherd_svc.lanes.forges.rest import Rest
+
+_STATES: dict[str, CheckState] = {
+    "success": "passed",
+    "failed": "failed",
+    "skipped": "skipped",
+    **dict.fromkeys(("manual", "canceled"), "held"),
+}
+_DRAFT = re.compile(r"^(\s*(draft:|\[draft\]|\(draft\))\s*)+", re.IGNORECASE)
+
+
+class _Pipeline(Struct):
+    id: int
+    sha: str
+    status: str
+    ref: str = ""
+    yaml_errors: str | None = None
+
+
+class _Request(Struct):
+    iid: int
+    web_url: str
+    title: str
+    state: str
+    source_project_id: int | None
+    target_project_id: int
+    sha: str | None = None
+    draft: bool = False
+    has_conflicts: bool = False
+    merge_commit_sha: str | None = None
+    squash_commit_sha: str | None = None
+    # A list leaves it out.
+    head_pipeline: _Pipeline | None = None
+
+
+class _Job(Struct):
+    id: int
+    name: str
+    allow_failure: bool = False
+
+
+class _Commit(Struct):
+    parent_ids: list[str]
+
+
+class GitLab:
+    def __init__(self, rest: Rest, project: str) -> None:
+        self._rest, self._project = rest, f"/projects/{quote(project, safe='')}"
+        self._requests = f"{self._project}/merge_requests"
+
+    def find(self, branch: str, base: str) -> list[Pull]:
+        wanted = {"source_branch": branch, "target_branch": base, "state": "all", "per_page": 100}
+        found = self._rest.get(self._requests, list[_Request], **wanted)
+        return [_pull(each) for each in found if each.source_project_id == each.target_project_id]
+
+    def read(self, number: int) -> Pull:
+        return _pull(self._rest.get(f"{self._requests}/{number}", _Request))
+
+    def open_draft(self, branch: str, base: str, title: str, body: str) -> Pull:
+        fields = {"source_branch": branch, "target_branch": base, "description": body}
+        return _pull(
+            self._rest.send("POST", self._requests, _Request, title=f"Draft: {title}", **fields)
+        )
+
+    def checks(self, pull: Pull) -> list[Check]:
+        pipeline = pull.handle
+        if not (isinstance(pipeline, _Pipeline) and self._is_for(pipeline, pull.head)):
+            return []
+        state, failed = _STATES.get(pipeline.status, "pending"), []
+        if state == "failed":
+            path = f"{self._project}/pipelines/{pipeline.id}/jobs"
+            failed = self._rest.pages(path, list[_Job], scope="failed", per_page=100)
+        return [
+            Check(job.name, state, log=f"{self._project}/jobs/{job.id}/trace")
+            for job in failed
+            if not job.allow_failure
+        ] or [Check("pipeline", state, pipeline.yaml_errors or "")]
+
+    def log(self, pull: Pull, check: Check) -> str:
+        return self._rest.end_of(check.log) if check.log else ""
+
+    def mark_ready(self, pull: Pull) -> None:
+        path = f"{self._requests}/{pull.number}"
+        self._rest.send("PUT", path, object, title=_DRAFT.sub("", pull.title))
+
+    def merge(self, pull: Pull, method: str) -> None:
+        """Whether it rebases is the project's own setting."""
+        path = f"{self._requests}/{pull.number}/merge"
+        self._rest.send("PUT", path, object, sha=pull.head, squash=method == "squash")
+
+    def _is_for(self, pipeline: _Pipeline, head: str) -> bool:
+        """It may still be the last head's. A merged-results pipeline runs on a trial merge."""
+        if pipeline.sha == head or not pipeline.ref.endswith("/merge"):
+            return pipeline.sha == head
+        path = f"{self._project}/repository/commits/{quote(pipeline.sha, safe='')}"
+        return head in self._rest.get(path, _Commit).parent_ids
+
+
+def _pull(given: _Request) -> Pull:
+    is_merged, head = given.state == "merged", given.sha or ""
+    # A fast-forward makes no commit of its own.
+    merge_commit = given.merge_commit_sha or given.squash_commit_sha or head
+    return Pull(
+        given.iid,
+        given.web_url,
+        given.title,
+        "merged" if is_merged else "closed" if given.state == "closed" else "open",
+        given.draft,
+        head,
+        merge_commit=merge_commit if is_merged else "",
+        is_conflicted=given.has_conflicts,
+        handle=given.head_pipeline,
+    )

@@ -1,0 +1,190 @@
+"""With no forge."""
+
+import signal
+
+import pytest
+
+from shepherd_svc.lanes.flow.specs import EXAMPLES
+from tests.support.assistant import calling
+from tests.support.shepherd import until
+from tests.support.yard import scripted, writing
+
+
+@pytest.fixture
+def alone(yard):
+    yard.git("remote", "remove", "origin")
+    return yard
+
+
+def subjects(yard, span):
+    return yard.git("log", "--reverse", "--format=%s", span).splitlines()
+
+
+def test_a_sentence_becomes_a_gated_commit_and_nothing_is_pushed_unasked(yard):
+    yard.write(yard.home.path, "mock up.txt", text="Blue")
+    yard.settings(gate="grep -q Blue src/a", agents={"scribe": "cat ~/attachments/* > src/a"})
+    done = yard.run("feat", "new", "Add a café menu!", "--attach", "~/mock up.txt")
+    assert done.returncode == 0
+    assert "The gate passed" in done.stderr
+    assert "shepherd feat approve feat/add-a-cafe-menu" in done.stdout
+    assert subjects(yard, "trunk..feat/add-a-cafe-menu") == ["Add a café menu!"]
+    assert yard.remote_head("feat/*") == ""
+    assert "+Blue" in yard.ok("feat", "review", "add")
+    again = yard.json("feat", "new", "Add a café menu", "--attach", "~/mock up.txt", "--pr")
+    assert (again["name"], again["state"]) == ("feat/add-a-cafe-menu-2", "pushed")
+    assert "no known forge" in again["note"]
+    assert yard.remote_head(again["name"]) == again["head"]
+    assert "has changed src/a too" in yard.ok("feat", "logs", again["id"])
+    assert "stays on the branch" in yard.ok("feat", "del", "add-a-cafe-menu")
+    assert [row["id"] for row in yard.json("feat", "ls")] == [again["id"]]
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ((" ",), "A prompt is text"),
+        (("a", "b"), "in quotes"),
+        (("a", "--attach", "missing"), "can't be attached"),
+        (("a", "--agent", "nobody"), "Unknown agent"),
+        (("a", "--pr", "--no-push"), "can't go with"),
+        (("a", "--budget", "nan"), "above 0"),
+        (("a", "--scope", ".."), "'..'"),
+    ],
+)
+def test_bad_input_makes_nothing(yard, words, cause):
+    assert cause in yard.error("feat", "new", *words)
+    assert (yard.json("lane", "list", "--all"), yard.git("branch")) == ([], "* trunk")
+
+
+def test_a_failing_gate_goes_back_to_the_agent_and_then_to_the_person(yard):
+    yard.settings(gate="echo 2 tests failed; test -e src/right", fix_tries=2)
+    done = yard.run("feat", "new", "Build it")
+    assert (done.returncode, len(yard.json("run", "list"))) == (2, 3)
+    assert "tries are used up" in done.stdout
+    assert "2 tests failed" in yard.git("show", "feat/build-it:src/prompts")
+    yard.commit(yard.home.path / yard.json("feat", "show", "build-it")["worktree"], "src/right")
+    assert yard.json("feat", "resume", "build-it")["state"] == "ready"
+
+
+def test_with_no_remote_it_merges_locally_but_only_the_approved_head_from_a_clean_tree(alone):
+    alone.ok("next", "add", "Build it")
+    row = alone.json("feat", "new", "Build it", "--item", 1)
+    worktree = alone.home.path / row["worktree"]
+    assert (row["state"], subjects(alone, "trunk")) == ("review", ["Change files"])
+    assert "not the outside agent" in alone.error("feat", "approve", "build-it", CLAUDECODE="1")
+    alone.write(worktree, "src/by-hand")
+    assert "uncommitted work" in alone.error("feat", "approve", "build-it")
+    alone.commit(worktree)
+    assert "new commits" in alone.error("feat", "approve", "build-it")
+    assert alone.json("feat", "reject", "build-it", "-r", "Too plain")["state"] == "review"
+    assert "Too plain" in (worktree / "src/prompts").read_text()
+    assert "changed since" in alone.error("feat", "approve", "build-it", "--commit", row["head"])
+    alone.write(alone.repo, "src/by-hand", text="mine")
+    assert alone.json("feat", "approve", "build-it")["state"] == "stuck"
+    assert (alone.repo / "src/by-hand").read_text() == "mine"
+    (alone.repo / "src/by-hand").unlink()
+    row = alone.json("feat", "resume", "build-it")
+    assert (row["status"], row["merged"]) == ("merged", alone.git("rev-parse", "trunk"))
+    assert (worktree.exists(), (alone.repo / "src/prompts").exists()) == (False, True)
+    assert alone.json("next", "list", "--all")[0]["state"] == "done"
+
+
+def test_a_conflict_is_a_state_and_a_resume_has_it_resolved(alone):
+    alone.ok("feat", "new", "First")
+    alone.ok("feat", "new", "Second", "--allow-merge")
+    row = alone.json("feat", "approve", "first")
+    assert (row["state"], row["note"]) == ("conflict", "In src/prompts.")
+    script = "[ -e src/tried ] && echo both > src/prompts; touch src/tried"
+    alone.settings(agents={"scribe": script})
+    assert alone.json("feat", "resume", "first")["state"] == "review"
+    assert alone.json("feat", "approve", "first")["status"] == "merged"
+    assert (alone.repo / "src/prompts").read_text() == "both\n"
+
+
+def test_one_with_no_scope_holds_what_it_commits_and_keeps_off_scopes_and_ci(yard):
+    yard.ok("feat", "new", "First")
+    assert "both would cover src/prompts" in yard.error("lane", "open", "a", "--scope", "src")
+    yard.open("a", "docs")
+    for name, path in (("Second", "docs/x"), ("Third", ".github/workflows/ci.yml")):
+        yard.settings(agents={"scribe": f"mkdir -p .github/workflows; touch {path}"})
+        row = yard.json("feat", "new", name)
+        assert row["state"] == "stuck"
+        assert f"outside the scope: {path}" in row["note"]
+    yard.ok("lane", "scope", "third", "--add", ".github")
+    assert yard.json("feat", "resume", "third")["state"] == "ready"
+
+
+def test_specs_are_checked_repaired_edited_and_rejected_at_their_gates(yard, mock):
+    def choose(prompt):
+        name = next((x for x in EXAMPLES if f"write only specs/menu/{x}.yaml" in prompt), None)
+        if name is None:
+            return writing("src/menu.py", prompt)
+        is_broken = name == "research" and "line 1" not in prompt
+        text = "nonsense: 1" if is_broken else f"{EXAMPLES[name]}# {prompt.splitlines()[-1]}\n"
+        return writing(f"specs/menu/{name}.yaml", text)
+
+    mock.always(scripted(choose))
+    row = yard.json("feat", "new", "Menu", "--no-fast", "--agent", "shepherd", "--scope", "src")
+    assert (row["state"], row["status"]) == ("prd_gate", "needs you")
+    file = yard.home.path / row["worktree"] / "specs/menu/requirements.yaml"
+    assert "One thing that must hold" in yard.ok("feat", "review", "menu")
+    file.write_text(broken := EXAMPLES["requirements"].replace("id: R1", "idd: Mine"))
+    assert "requirements.yaml, line 3" in yard.error("feat", "approve", "menu")
+    assert file.read_text() == broken
+    assert yard.json("feat", "reject", "menu", "--reason", "Think of cats")["state"] == "prd_gate"
+    assert "Think of cats" in file.read_text()
+    assert "idd: Mine" in yard.git("show", "feat/menu~:specs/menu/requirements.yaml")
+    file.write_text(EXAMPLES["requirements"].replace("R1", "Mine"))
+    assert yard.json("feat", "approve", "menu")["state"] == "plan_gate"
+    assert yard.json("feat", "approve", "menu")["state"] == "ready"
+    assert subjects(yard, "trunk..feat/menu")[2:] == [
+        *("Write the requirements", "Edit the requirements"),
+        *("Write the research", "Write the research", "Write the plan", "Menu"),
+    ]
+
+
+def test_a_spec_phase_changes_nothing_else_and_its_repairs_are_bounded(yard):
+    assert "may change only specs/a" in yard.json("feat", "new", "a", "--no-fast")["note"]
+    yard.settings(agents={"scribe": "mkdir -p specs/b; echo x >> specs/b/requirements.yaml"})
+    row = yard.json("feat", "new", "b", "--no-fast", "--allow-all")
+    assert (row["state"], len(yard.json("run", "list", "b"))) == ("stuck", 4)
+
+
+def test_an_agents_question_pauses_it_and_ctrl_c_leaves_it_resumable(yard):
+    script = "grep -q Teal && echo > src/a || { [ -e ~/asked ] && sleep 60; shepherd ask Colour; }"
+    yard.settings(agents={"scribe": f"{script}; touch ~/asked"})
+    assert yard.json("feat", "new", "Paint")["status"] == "needs you"
+    assert "feat resume" in yard.ok("decision", "answer", 1, "Slow")
+    resumed = yard.start("feat", "resume", "paint")
+    until(lambda: yard.json("run", "show", "paint")["state"] == "running")
+    resumed.send_signal(signal.SIGINT)
+    assert ("Traceback" not in resumed.communicate()[1], resumed.returncode) == (True, 130)
+    yard.ok("run", "continue", "paint", "Teal")
+    assert yard.json("feat", "resume", "paint")["state"] == "ready"
+
+
+def test_the_daemon_takes_features_side_by_side_also_from_the_front_desk(yard, mock):
+    yard.settings(agents={"scribe": "sleep 2; touch src/a"})
+    server = yard.desk.host()
+    mock.once(calling(("feat_new", {"repo": "app", "text": "From the desk"})))
+    server.post("/request", {"prompt": "Go"})
+    assert "daemon goes on" in yard.ok("feat", "new", "Typed")
+    until(lambda: [row["state"] for row in yard.json("run", "list")] == ["running"] * 2)
+    until(lambda: [row["state"] for row in yard.json("feat", "ls")] == ["ready"] * 2)
+
+
+def test_a_first_feature_adopts_its_repo_and_an_app_gets_a_new_one(desk, yard):
+    yard.ok("repo", "remove", "app")
+    assert "now manages" in yard.run("feat", "new", "Hello").stderr
+    script = f"mkdir -p specs/a-diary; cd $_; echo '{EXAMPLES['requirements']}' > requirements.yaml"
+    yard.settings(agents={"scribe": script})
+    row = yard.json("app", "new", "A diary", cwd=desk.folder)
+    assert (row["repo"], row["state"]) == ("a-diary", "prd_gate")
+    assert "exists already" in yard.error("app", "new", "A diary", cwd=desk.folder)
+    assert "Unknown agent" in yard.error("app", "new", "Other", "--agent", "x", cwd=desk.folder)
+    assert not (desk.folder / "other").exists()
+    yard.write(desk.folder, "code", text='#!/bin/sh\necho "$1" > ~/opened')
+    (desk.folder / "code").chmod(0o755)
+    yard.ok("feat", "ide-open", "a-diary", PATH=f"{desk.folder}:/usr/bin:/bin")
+    opened = yard.home.path / "opened"
+    until(lambda: opened.exists() and opened.read_text().strip() == row["worktree"])

@@ -1,0 +1,51 @@
+from contextlib import suppress
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from shepherd_svc.lanes.flow.specs import EXAMPLES, SpecError, parse
+
+PLAN = EXAMPLES["plan"]
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_a_file_as_people_save_it_reads_as_the_clean_one(name):
+    text = EXAMPLES[name]
+    clean = parse(text.encode(), name, "f")
+    assert clean.summary in text
+    for saved in (
+        text.replace("\n", "\r\n").encode("utf-8-sig"),
+        text.encode("utf-16"),
+        text.replace("summary:", "Summary :").replace("\n", "  \n").encode(),
+    ):
+        assert parse(saved, name, "f") == clean
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (PLAN.replace("phase: P1", "phase: P2"), "line 5: No phase has the id 'P2'"),
+        (PLAN.replace("tasks:", "taks:"), "line 4: Object contains unknown field 'taks'"),
+        (PLAN.replace(", goal: What this phase achieves", ""), "line 3: Object missing .* 'goal'"),
+        (PLAN.replace("[path/to/file]", "a"), "line 5: Expected a list, got text"),
+        (PLAN.replace("  - {id", "\t- {id"), "line 3: .*Indent with spaces"),
+        (PLAN + "summary: Again\n", "line 6: 'summary' is there twice"),
+        (PLAN.replace("The approach", "a: b"), "line 1: mapping values"),
+        ("a: &a [x]\nb: [*a, *a]", "line 1: .*alias"),
+        ("[" * 5000, "nested too deeply"),
+        ("", "empty"),
+    ],
+    ids=range(10),
+)
+def test_a_fault_is_named_by_its_line(text, words):
+    with pytest.raises(SpecError, match=words):
+        parse(text.encode(), "plan", "f")
+
+
+@given(
+    st.integers(0, len(PLAN)), st.integers(0, 9), st.text(" \t\n:-{}[]?&*!|>#'\"a1\0é", max_size=5)
+)
+def test_any_edit_reads_or_is_refused_in_words(place, cut, typed):
+    with suppress(SpecError):
+        assert parse((PLAN[:place] + typed + PLAN[place + cut :]).encode(), "plan", "f").tasks

@@ -1,0 +1,138 @@
+"""Features against a real Gitea, with our own agent on a scripted upstream."""
+
+import os
+import re
+import signal
+from itertools import count
+
+import pytest
+
+from tests.real.gitea import WORKFLOW, Gitea
+from tests.support.shepherd import until
+from tests.support.yard import scripted, writing
+
+pytestmark = pytest.mark.real
+
+_serial = count()
+# Stands first on the daemon's PATH, and kills it once after each of these has been done.
+_GIT = """#!/bin/sh
+/usr/bin/git "$@"; code=$?
+for step in commit-tree update-ref push branch; do
+    case " $* " in *" $step "*) mkdir {folder}/$step 2>/dev/null && kill -9 $PPID ;; esac
+done
+exit $code
+"""
+
+
+@pytest.fixture(scope="module")
+def gitea(tmp_path_factory):
+    gitea = Gitea(tmp_path_factory.mktemp("gitea"))
+    yield gitea
+    gitea.stop()
+
+
+@pytest.fixture
+def repo(yard, gitea, mock):
+    """CI fails while a file says `wrong`, and its log tells the model what to do."""
+    name = gitea.api("POST", "/user/repos", name=f"app{next(_serial)}", private=True)["full_name"]
+    yard.git("config", "--global", "credential.helper", "store")
+    login = f"http://team:{gitea.token}@127.0.0.1:{gitea.port}\n"
+    (yard.home.path / ".git-credentials").write_text(login)
+    yard.git("remote", "set-url", "origin", f"{gitea.url}/{name}.git")
+    yard.commit(yard.repo, ".gitea/workflows/ci.yml", text=WORKFLOW)
+    yard.git("push", "origin", "trunk")
+    yard.ok("forge", "add", gitea.url, "--type", "gitea", stdin=gitea.token)
+    yard.settings(ci_poll=0.3, gate="true")
+
+    def judge(commit):
+        wrong = yard.attempt("grep", "-l", "wrong", commit).stdout.strip().partition(":")[2]
+        return wrong and f"FAILED: write right into {wrong}"
+
+    def choose(prompt):
+        if told := re.search(r"write right into (\S+)", prompt):
+            return writing(told[1], "right")
+        word = re.search(r"Add (\w+)", prompt)[1]
+        return writing(f"src/{word}", "wrong" if word == "three" else "right")
+
+    gitea.run_jobs(name, judge)
+    mock.always(scripted(choose))
+    return f"/repos/{name}"
+
+
+def states(yard):
+    return [row["state"] for row in yard.json("feat", "ls", "--all")]
+
+
+def test_five_run_at_once_and_one_fails_ci_is_fixed_approved_and_merged(yard, gitea, repo):
+    yard.desk.host()
+    words = ("one", "two", "three", "four", "five")
+    for started in [yard.start("feat", "new", f"Add {word}", "--pr") for word in words]:
+        assert started.communicate()[1] == ""
+    until(lambda: states(yard) == ["review"] * 5, 120)
+    assert [each["draft"] for each in gitea.api("GET", f"{repo}/pulls")] == [True] * 5
+    assert len(yard.json("run", "list")) == 6
+    assert "FAILED: write right" in yard.json("run", "show", "add-three")["prompt"]
+    row = yard.json("feat", "approve", "add-three", "--follow")
+    assert row["status"] == "merged", row
+    (merged,) = gitea.api("GET", f"{repo}/pulls?state=closed")
+    assert (merged["merge_commit_sha"], merged["title"]) == (row["merged"], "Add three")
+    assert yard.git("show", "origin/trunk:src/three") == "right"
+    yard.git("pull", "-q", "origin", "trunk")
+    yard.commit(yard.repo, "src/one", text="another")
+    yard.git("push", "origin", "trunk")
+    until(lambda: yard.json("feat", "show", "add-one")["state"] == "conflict", 60)
+
+
+def test_a_daemon_that_is_killed_at_each_step_does_nothing_twice(
+    yard, gitea, repo, mock, other_mock
+):
+    daemons, killed_at = [], []
+    folder = yard.home.path / "bin"
+    yard.write(folder, "git", text=_GIT.format(folder=folder))
+    (folder / "git").chmod(0o755)
+
+    def kill_once(step):
+        if step not in killed_at:
+            killed_at.append(step)
+            daemons[-1].process.send_signal(signal.SIGKILL)
+
+    def between(seen):
+        """Gitea has acted by the time the daemon is killed, and its answer is lost."""
+        answer = gitea.http.request(seen.command, seen.path, json=seen.body or None)
+        if answer.is_success:
+            kill_once(f"{seen.command} {re.sub(r'.*/app[0-9]+/|/[0-9a-f]+|[?].*', '', seen.path)}")
+        seen.send(answer.status_code, answer.content)
+
+    model = mock._usual
+    mock.always(lambda seen: kill_once(seen.body["messages"][-1]["role"]) or model(seen))
+    other_mock.always(between)
+    host = f"127.0.0.1:{gitea.port}"
+    yard.ok("forge", "add", host, "--type", "gitea", "--url", other_mock.url, stdin=gitea.token)
+    waiting = "[ -e ~/{0} ] || {{ touch ~/{0}; sleep 60; }}"
+    yard.settings(setup=waiting.format("setup"), gate=waiting.format("gate"))
+
+    def is_closed():
+        if not daemons or daemons[-1].process.poll() is not None:
+            daemons.append(yard.desk.host(PATH=f"{folder}:{os.defpath}"))
+        for step in ("setup", "gate"):
+            if (yard.home.data / "lanes/1/home" / step).exists():
+                kill_once(step)
+        return states(yard) == ["closed"]
+
+    is_closed()
+    yard.ok("feat", "new", "Add six", "--allow-merge")
+    until(is_closed, 200)
+    print(killed_at, len(daemons))
+    assert {"setup", "user", "tool", "gate", "POST pulls", "PATCH pulls"} <= set(killed_at)
+    assert "POST pulls/merge" in killed_at
+    assert {each.name for each in folder.iterdir()} >= {
+        "commit-tree",
+        "update-ref",
+        "push",
+        "branch",
+    }
+    (pull,) = gitea.api("GET", f"{repo}/pulls?state=all")
+    assert len(gitea.api("GET", f"{repo}/pulls/1/commits")) == 1
+    assert yard.git("reflog", "origin/feat/add-six").count("update by push") == 1
+    assert yard.json("feat", "show", "feat/add-six")["merged"] == pull["merge_commit_sha"]
+    assert yard.git("rev-list", "--count", "trunk..origin/trunk") == "1"

@@ -1,0 +1,197 @@
+"""GitHub and GitLab as their API descriptions have them, over a real bare repository."""
+
+import hashlib
+import json
+import re
+from urllib.parse import parse_qsl, urlsplit
+
+from tests.support.upstream import Mock
+
+TOKEN = "made-up-forge-token-0123456789"
+ADDRESS = "https://forge.test/team/app.git"
+_PAGE = 2
+
+
+class FakeForge:
+    """`ci` gives a commit's checks, each a name, a state and a log."""
+
+    def __init__(self, yard, kind, server=None):
+        self.yard, self.kind, self.server = yard, kind, server or Mock()
+        self.pulls, self.logs = [], []
+        self.ci = lambda sha: [("tests", "success", "")]
+        # Answers in its place if it returns a status, a message and headers.
+        self.trouble = lambda seen: None
+        self.counted, self.has_etags = 0, True
+        self.server.always(self._serve)
+        yard.git("remote", "set-url", "origin", ADDRESS)
+        yard.git("config", "--global", f"url.{yard.remote}.insteadOf", ADDRESS)
+        yard.ok("forge", "add", "forge.test", "--type", kind, "--url", self.server.url, stdin=TOKEN)
+        yard.settings(ci_poll=0.05)
+
+    def git(self, *words):
+        return self.yard.attempt(*words, cwd=self.yard.remote)
+
+    def open(self, branch, title="Theirs", draft=False, body=""):
+        pull = {"number": len(self.pulls) + 1, "branch": branch, "title": title, "body": body}
+        self.pulls.append(pull | {"draft": draft, "state": "open", "head": "", "merge": None})
+        return self.pulls[-1]
+
+    def merge(self, pull):
+        """A squash, which git can't tell from unmerged work."""
+        tree = self.git("merge-tree", "--write-tree", "trunk", self._head(pull)).stdout.strip()
+        made = self.git("commit-tree", tree, "-p", "trunk", "-m", pull["title"]).stdout.strip()
+        self.git("update-ref", "refs/heads/trunk", made)
+        pull |= {"state": "merged", "merge": made}
+
+    def _head(self, pull):
+        if pull["state"] == "open":
+            pull["head"] = self.yard.remote_head(pull["branch"])
+        return pull["head"]
+
+    def _is_conflicted(self, pull):
+        return self.git("merge-tree", "--write-tree", "trunk", self._head(pull)).returncode == 1
+
+    def _serve(self, seen):
+        url = urlsplit(seen.path)
+        if url.path.startswith("/storage/"):
+            assert "Authorization" not in seen.headers
+            return seen.send(200, self.logs[int(url.path[9:])].encode(), "text/plain")
+        if seen.headers["Authorization"] != f"Bearer {TOKEN}":
+            return seen.send(401, {"message": "Bad credentials"})
+        if trouble := self.trouble(seen):
+            return seen.send(trouble[0], {"message": trouble[1]}, **trouble[2])
+        query, headers = dict(parse_qsl(url.query)), {}
+
+        def paged(items):
+            start = (int(query.get("page", 1)) - 1) * _PAGE
+            if len(items) > start + _PAGE:
+                headers["Link"] = '<http://127.0.0.1:1/elsewhere>; rel="next"'
+            return items[start : start + _PAGE]
+
+        route = self._github if self.kind == "github" else self._gitlab
+        status, body = route(f"{seen.command} {url.path}", query, seen.body, paged)
+        if status == 302:
+            return seen.send(302, b"", Location=f"{self.server.url}/storage/{body}")
+        headers["ETag"] = f'W/"{hashlib.sha256(repr(body).encode()).hexdigest()}"'
+        if self.has_etags and seen.headers["If-None-Match"] == headers["ETag"]:
+            return seen.send(304, b"")
+        self.counted += 1
+        return seen.send(
+            status, body if isinstance(body, bytes) else json.dumps(body).encode(), **headers
+        )
+
+    def _log_id(self, log):
+        self.logs += [] if log in self.logs else [log]
+        return self.logs.index(log)
+
+    def _merged(self, pull, asked, is_draft):
+        if asked["sha"] != self._head(pull):
+            return 409, {"message": "Head branch was modified"}
+        if is_draft or pull["state"] != "open" or self._is_conflicted(pull):
+            return 405, {"message": "Not mergeable"}
+        self.merge(pull)
+        return 200, {"merged": True}
+
+    def _github(self, line, query, asked, paged):
+        def shown(pull):
+            is_merged = pull["state"] == "merged"
+            return {
+                **{name: pull[name] for name in ("number", "title", "draft")},
+                "node_id": f"PR_{pull['number']}",
+                "html_url": f"https://forge.test/pull/{pull['number']}",
+                "state": "closed" if is_merged else pull["state"],
+                "head": {"sha": self._head(pull)},
+                "merged_at": "2026-01-01T00:00:00Z" if is_merged else None,
+                "merge_commit_sha": pull["merge"] or "f" * 40,
+                "mergeable": not self._is_conflicted(pull),
+            }
+
+        def run(name, state, log):
+            status = {"pending": "in_progress", "manual": "waiting"}.get(state, "completed")
+            conclusion = state if status == "completed" else None
+            fields = {"output": {"title": None}, "app": {"slug": "github-actions"}}
+            return fields | {
+                "id": self._log_id(log),
+                "name": name,
+                "status": status,
+                "conclusion": conclusion,
+            }
+
+        number = re.search(r"/(?:pulls|jobs)/(\d+)", line)
+        match re.sub(r"/(\d+|\w{40})(?=/|$)", "/N", line.replace("/api/v3/repos/team/app", "")):
+            case "GET /pulls":
+                return 200, [shown(x) for x in self.pulls if f"team:{x['branch']}" == query["head"]]
+            case "POST /pulls":
+                return 201, shown(
+                    self.open(asked["head"], asked["title"], asked["draft"], asked["body"])
+                )
+            case "GET /pulls/N":
+                return 200, shown(self.pulls[int(number[1]) - 1])
+            case "GET /commits/N/check-runs":
+                return 200, {"check_runs": paged([run(*x) for x in self.ci(line.split("/")[-2])])}
+            case "GET /commits/N/status":
+                return 200, {"state": "pending", "statuses": []}
+            case "GET /actions/jobs/N/logs":
+                return 302, number[1]
+            case "POST /api/graphql":
+                self.pulls[int(asked["variables"]["id"][3:]) - 1]["draft"] = False
+                return 200, {"data": {}}
+            case "PUT /pulls/N/merge":
+                pull = self.pulls[int(number[1]) - 1]
+                return self._merged(pull, asked, pull["draft"])
+        return 404, {"message": "Not Found"}
+
+    def _gitlab(self, line, query, asked, paged):
+        def pipeline(pull):
+            states = {state for _, state, _ in self.ci(self._head(pull))}
+            words = {
+                "pending": "running",
+                "failure": "failed",
+                "manual": "manual",
+                "success": "success",
+            }
+            status = next((words[each] for each in words if each in states), "skipped")
+            return {"id": pull["number"], "sha": pull["head"], "status": status} if states else None
+
+        def shown(pull):
+            return {
+                "iid": pull["number"],
+                "web_url": f"https://forge.test/pull/{pull['number']}",
+                "title": pull["title"],
+                "draft": pull["draft"],
+                "state": "opened" if pull["state"] == "open" else pull["state"],
+                "sha": self._head(pull),
+                "source_project_id": 1,
+                "target_project_id": 1,
+                "has_conflicts": self._is_conflicted(pull),
+                "merge_commit_sha": None,
+                "squash_commit_sha": pull["merge"],
+            }
+
+        line = line.replace("/api/v4/projects/team%2Fapp", "")
+        number = int(found[1]) if (found := re.search(r"/(\d+)", line)) else 0
+        match re.sub(r"/\d+", "/N", line):
+            case "GET /merge_requests":
+                return 200, [shown(x) for x in self.pulls if x["branch"] == query["source_branch"]]
+            case "POST /merge_requests":
+                is_draft = asked["title"].startswith("Draft: ")
+                return 201, shown(
+                    self.open(
+                        asked["source_branch"], asked["title"], is_draft, asked["description"]
+                    )
+                )
+            case "GET /merge_requests/N":
+                return 200, shown(pull := self.pulls[number - 1]) | {
+                    "head_pipeline": pipeline(pull)
+                }
+            case "PUT /merge_requests/N":
+                self.pulls[number - 1] |= asked | {"draft": asked["title"].startswith("Draft")}
+                return 200, {}
+            case "GET /pipelines/N/jobs":
+                failed = [x for x in self.ci(self.pulls[number - 1]["head"]) if x[1] == "failure"]
+                return 200, paged([{"id": self._log_id(log), "name": x} for x, _, log in failed])
+            case "GET /jobs/N/trace":
+                return 200, self.logs[number].encode()
+            case "PUT /merge_requests/N/merge":
+                return self._merged(pull := self.pulls[number - 1], asked, pull["draft"])
+        return 404, {"message": "404 Not Found"}
