@@ -59,18 +59,19 @@ def _obstacle(git: Repository, lane: Lane) -> str:
 
 
 def _remove(site: Site, git: Repository, lane: Lane, force: bool) -> str:
+    forced = _forced(lane)
     if obstacle := _obstacle(git, lane):
-        raise SetupError(f"{obstacle} Mend that, or add --force, which leaves its files in place.")
+        raise SetupError(f"{obstacle} Mend that, or leave its files in place: {forced}")
     if Path(lane.worktree).is_dir():
         _keep_uncommitted(Worktree(lane), force)
     elif not force and not lane.merged:
-        raise SetupError(f"{lane.worktree} is gone. If you did not just move it, add --force.")
+        raise SetupError(f"{lane.worktree} is gone. If you did not just move it: {forced}")
     head = git.commit_of(f"refs/heads/{lane.name}")
     proof = head and _proof_of_merge(site, git, lane, head)
     if head and not proof and not force:
         raise SetupError(
-            f"'{lane.name}' has commits that are not in {lane.base}. Merge them first, or add "
-            "--force, which keeps its branch."
+            f"'{lane.name}' has commits that are not in {lane.base}. Merge them first, or keep "
+            f"them on its branch: {forced}"
         )
     with site.changing(lane) as book:
         if proof and not lane.merged and head != lane.start:
@@ -83,12 +84,16 @@ def _remove(site: Site, git: Repository, lane: Lane, force: bool) -> str:
     return "Its branch is deleted." if is_gone else f"Its work stays on the branch {lane.name}."
 
 
+def _forced(lane: Lane) -> str:
+    return f"shepherd lane close {lane.name} --force"
+
+
 def _keep_uncommitted(worktree: Worktree, force: bool) -> None:
     worktree.unhide()
     if (changed := worktree.uncommitted()) and not force:
         raise SetupError(
-            f"'{worktree.lane.name}' has uncommitted work: {listed(changed)}. Commit it, or add "
-            "--force, which commits it and keeps the branch."
+            f"'{worktree.lane.name}' has uncommitted work: {listed(changed)}. Commit it, or have "
+            f"it committed and kept on its branch: {_forced(worktree.lane)}"
         )
     for what in ("staged", "uncommitted") if changed else ():
         with worktree.snapshot(as_staged=what == "staged") as snapshot:
@@ -104,7 +109,8 @@ def _proof_of_merge(site: Site, git: Repository, lane: Lane, head: str) -> str |
         return head
     with site.alone_in(git.repo), suppress(GitError):  # what was last fetched will do
         git.fetch(lane.base)
-    for base in filter(None, map(git.commit_of, (git.base_ref(lane.base), f"heads/{lane.base}"))):
+    names = filter(None, (lane.merged, git.base_ref(lane.base), f"heads/{lane.base}"))
+    for base in filter(None, map(git.commit_of, names)):
         if git.contains(base, head):
             return head
         # After a squash or a rebase, merging it again would change nothing.

@@ -74,15 +74,16 @@ class Flow(Struct, kw_only=True):
     # For each kind of try, the occasions on which one was made.
     tries: dict[str, list[str]] = {}
     conflicted: list[str] = []
-    # The commits that have come through the gate, and that the person has let merge.
+    # The commits that have come through the gate, and that the person has let merge or not.
     checked: str = ""
     approved: str = ""
+    rejected: str = ""
     pull: int = 0
     pull_url: str = ""
     # How its checks last stood, and since when.
     outline: str = ""
     outlined: float = 0
-    # What the forge says that it has merged, and as which commit.
+    # What the forge has merged, if that is certain, and as which commit.
     merged_head: str = ""
     merge_commit: str = ""
 

@@ -121,7 +121,9 @@ def find_lane(
         repo, _, name = name.strip().rpartition(":")
         lanes = [each for each in lanes if repo.lower() in ("", each.repo.lower())]
         found = [each for each in lanes if each.name == name]
-        found = found or book.all(Lane, 1, name=name, **({"repo": repo} if repo else {}))
+        in_repo = {"repo": repo} if repo else {}
+        found = found or book.all(Lane, 1, name=name, **in_repo)
+        last_feature = book.all(Lane, 1, name=f"feat/{name}", **in_repo)
         if name.isdecimal() and not found:
             return book.get(Lane, int(name[:18]))
     # The `feat/` before a feature's name can be left out.
@@ -129,6 +131,7 @@ def find_lane(
     if not (found or exact):
         starts = (name.lower(), f"feat/{name.lower()}")
         found = [each for each in lanes if each.name.lower().startswith(starts)]
+    found = found or last_feature
     if len(found) > 1 and folder:
         with suppress(SetupError):
             nearest = find_repo(site, None, folder).name

@@ -96,7 +96,8 @@ class Site(Struct, frozen=True):
         while not (claim := self.claim(lane.id)):
             if time.monotonic() > deadline:
                 raise SetupError(
-                    f"Lane '{lane.name}' is busy. Wait for it, or stop its run: shepherd run list"
+                    f"Lane '{lane.name}' is busy with its setup, its gate or a run. Wait for "
+                    "that, or stop the run: shepherd run list"
                 )
             time.sleep(_CLAIM_POLL_SECONDS)
         with closing(claim):

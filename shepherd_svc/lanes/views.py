@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import structs, to_builtins
 
 from shepherd_svc.lanes import backlog
-from shepherd_svc.lanes.flow.table import TABLE
+from shepherd_svc.lanes.flow.table import TABLE, ways_on
 from shepherd_svc.lanes.git.command import GitError
 from shepherd_svc.lanes.git.repository import Repository
 from shepherd_svc.lanes.records import LIVE, Cost, Decision, Event, Lane, Repo, Run, Tag
@@ -19,6 +19,24 @@ Row = dict[str, Any]
 
 _EVIDENCE_LINES, _EVIDENCE_BYTES = 40, 4096
 _EVENTS_SHOWN = 20
+_CI = {
+    **dict.fromkeys(("ci_rate_limited", "ci_forbidden", "ci_unreachable"), "unknown"),
+    **dict.fromkeys(("ci_no_checks", "no_ci"), "has no checks"),
+    "ci_pending": "running",
+    "ci_held": "held",
+    "ci_failed": "failed",
+    "review": "passed",
+}
+# Spec, build, gate, CI, review and merge. The states that are not named are of CI.
+_STAGES = {
+    **dict.fromkeys(("requirements", "prd_gate", "research", "plan", "plan_gate"), 0),
+    **dict.fromkeys(("opening", "open", "setup", "working", "fixing", "resolving"), 1),
+    "gating": 2,
+    "review": 4,
+    "no_ci": 4,
+    "merging": 5,
+    "merged": 5,
+}
 
 
 def lanes(site: Site, repo: Repo | None = None, *, closed_too: bool = False) -> list[Row]:
@@ -62,7 +80,8 @@ def decisions(site: Site, *, answered_too: bool = False) -> list[Row]:
         found = book.all(Decision, -1, **({} if answered_too else {"state": "open"}))
         names = {x.id: x.name for x in book.all(Lane, id=tuple({each.lane for each in found}))}
     return [
-        structs.asdict(each) | {"lane": names[each.lane], "created": moment(each.created)}
+        structs.asdict(each)
+        | {"lane": names[each.lane], "lane_id": each.lane, "created": moment(each.created)}
         for each in found
     ]
 
@@ -136,7 +155,7 @@ def _lane_row(one: Lane, head: str | None, its_runs: list[Run], is_asking: bool)
     if one.gate:
         is_stale = one.gate.commit != head and not one.closed
         gate = "stale" if is_stale else "passed" if one.gate.passed else "failed"
-    diagnosis = diagnose(last, one) if last else None
+    diagnosis, words = diagnose(last, one) if last else None, TABLE[one.state].words
     return {
         "id": one.id,
         "name": one.name,
@@ -144,9 +163,11 @@ def _lane_row(one: Lane, head: str | None, its_runs: list[Run], is_asking: bool)
         "state": one.state,
         "status": _status(one, head, last, is_asking),
         "text": one.feature and one.feature.text[:2000],
-        "doing": "It is merged" if one.merged else TABLE[one.state].words,
+        "doing": "It is merged" if one.merged else "It waits" if is_asking else words,
         "note": one.flow.note or None,
         "actions": _actions(one),
+        "stage": _stage(one),
+        "ci": _CI.get(one.state) if one.flow.pull else None,
         "pull_request": one.flow.pull_url or None,
         "scope": one.scope,
         "worktree": one.worktree,
@@ -168,10 +189,16 @@ def _lane_row(one: Lane, head: str | None, its_runs: list[Run], is_asking: bool)
     }
 
 
+def _stage(one: Lane) -> int:
+    if one.closed:
+        return 6 if one.merged else -1
+    return _STAGES.get(one.flow.stuck_at if one.state == "stuck" else one.state, 3)
+
+
 def _actions(one: Lane) -> list[str]:
     """What the person can do to it now."""
-    state = TABLE[one.state]
-    offered = {"approve": "approved" in state.leads_to, "reject": "rejected" in state.leads_to}
+    state, ways = TABLE[one.state], ways_on(one)
+    offered = {"approve": "approved" in ways, "reject": "rejected" in ways}
     offered["resume"] = state.status == "broken"
     return [name for name in offered if offered[name] and state.waits_for_the_person]
 

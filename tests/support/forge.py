@@ -17,7 +17,7 @@ class FakeForge:
 
     def __init__(self, yard, kind, server=None):
         self.yard, self.kind, self.server = yard, kind, server or Mock()
-        self.pulls, self.logs = [], []
+        self.pulls, self.logs, self.suites = [], [], []
         self.ci = lambda sha: [("tests", "success", "")]
         # Answers in its place if it returns a status, a message and headers.
         self.trouble = lambda seen: None
@@ -33,7 +33,9 @@ class FakeForge:
 
     def open(self, branch, title="Theirs", draft=False, body=""):
         pull = {"number": len(self.pulls) + 1, "branch": branch, "title": title, "body": body}
-        self.pulls.append(pull | {"draft": draft, "state": "open", "head": "", "merge": None})
+        self.pulls.append(
+            pull | {"base": "trunk", "draft": draft, "state": "open", "head": "", "merge": None}
+        )
         return self.pulls[-1]
 
     def merge(self, pull):
@@ -44,7 +46,7 @@ class FakeForge:
         pull |= {"state": "merged", "merge": made}
 
     def _head(self, pull):
-        if pull["state"] == "open":
+        if pull["state"] == "open" or pull.get("follows"):  # as Gitea's does after a merge
             pull["head"] = self.yard.remote_head(pull["branch"])
         return pull["head"]
 
@@ -101,6 +103,7 @@ class FakeForge:
                 "html_url": f"https://forge.test/pull/{pull['number']}",
                 "state": "closed" if is_merged else pull["state"],
                 "head": {"sha": self._head(pull)},
+                "base": {"ref": pull["base"]},
                 "merged_at": "2026-01-01T00:00:00Z" if is_merged else None,
                 "merge_commit_sha": pull["merge"] or "f" * 40,
                 "mergeable": not self._is_conflicted(pull),
@@ -129,6 +132,8 @@ class FakeForge:
                 return 200, shown(self.pulls[int(number[1]) - 1])
             case "GET /commits/N/check-runs":
                 return 200, {"check_runs": paged([run(*x) for x in self.ci(line.split("/")[-2])])}
+            case "GET /commits/N/check-suites":
+                return 200, {"check_suites": [{"conclusion": each} for each in self.suites]}
             case "GET /commits/N/status":
                 return 200, {"state": "pending", "statuses": []}
             case "GET /actions/jobs/N/logs":
@@ -163,12 +168,13 @@ class FakeForge:
                 "sha": self._head(pull),
                 "source_project_id": 1,
                 "target_project_id": 1,
+                "target_branch": pull["base"],
                 "has_conflicts": self._is_conflicted(pull),
                 "merge_commit_sha": None,
                 "squash_commit_sha": pull["merge"],
             }
 
-        line = line.replace("/api/v4/projects/team%2Fapp", "")
+        line = line.replace("/api/v4/projects/team%2Fapp", "").replace("api/v4/projects/2", "child")
         number = int(found[1]) if (found := re.search(r"/(\d+)", line)) else 0
         match re.sub(r"/\d+", "/N", line):
             case "GET /merge_requests":
@@ -188,9 +194,16 @@ class FakeForge:
                 self.pulls[number - 1] |= asked | {"draft": asked["title"].startswith("Draft")}
                 return 200, {}
             case "GET /pipelines/N/jobs":
+                return 200, []
+            case "GET /pipelines/N/bridges":
+                child = {"id": number, "project_id": 2}
+                return 200, [{"id": 1, "name": "tests", "downstream_pipeline": child}]
+            case "GET /child/pipelines/N/bridges":
+                return 200, []
+            case "GET /child/pipelines/N/jobs":
                 failed = [x for x in self.ci(self.pulls[number - 1]["head"]) if x[1] == "failure"]
                 return 200, paged([{"id": self._log_id(log), "name": x} for x, _, log in failed])
-            case "GET /jobs/N/trace":
+            case "GET /child/jobs/N/trace":
                 return 200, self.logs[number].encode()
             case "PUT /merge_requests/N/merge":
                 return self._merged(pull := self.pulls[number - 1], asked, pull["draft"])

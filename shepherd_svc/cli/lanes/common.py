@@ -47,12 +47,16 @@ def the_lane(name: str | None, *, exact: bool = False) -> tuple[Site, Lane]:
 
 def the_repo(name: str | None, *, adopting: bool = False) -> tuple[Site, Repo]:
     """With `adopting`, a repo that is not managed yet becomes so."""
-    found = site()
+    found, place = site(), resolved(user_path(name or "."))
+    above = [each for each in (place, *place.parents) if each != Path.home()]
+    if adopting and not name and not any((each / ".git").exists() for each in above):
+        raise SetupError(
+            "This folder is in no git repo. Name one with --repo, or make it one: "
+            "git init && git add -A && git commit -m Start"
+        )
     try:
         return found, repos.find_repo(found, name, Path.cwd())
     except SetupError:
-        place = resolved(user_path(name or "."))
-        above = (each for each in (place, *place.parents) if each != Path.home())
         root = next((each for each in above if (each / ".git").is_dir()), None)
         if not (adopting and root and place.is_dir()):
             raise

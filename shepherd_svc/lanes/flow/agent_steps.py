@@ -54,13 +54,6 @@ def work(job: Job) -> Move:
     return _by_agent(job, _task(job, ""), job.feature.text) or Move("done")
 
 
-def notice_mending(job: Job) -> Move:
-    """The person has had its agent go on, and that has worked."""
-    run = job.last_run()
-    is_mended = run and run.id > job.lane.flow.seen_run and run.commit
-    return Move("resumed") if is_mended else Move(wait=None, note=job.lane.flow.note)
-
-
 def _task(job: Job, asked: str) -> str:
     lane, feature = job.lane, job.feature
     earlier = "" if feature.fast else _EARLIER[lane.state].format(folder=specs.folder_of(lane))
@@ -82,6 +75,8 @@ def _by_agent(job: Job, prompt: str, subject: str, only: str = "") -> Move | Non
         if book.latest(Decision, lane=lane.id, state="open"):
             return Move(wait=None, note="It has a question for you: shepherd decision list")
     if run and is_ours:
+        if lane.state == "fixing" and run.ending and run.ending.kind == "no_change":
+            return None  # which may be right, as after a flaky test: the checks will tell
         if run.state != "interrupted" or not job.may_try("restart", str(run.id), _MOST_RESTARTS):
             diagnosis = diagnose(run, lane)
             return Move("stuck", note=f"Run {run.id}: {diagnosis.line if diagnosis else 'undone.'}")

@@ -13,6 +13,7 @@ from shepherd_svc.lanes.redaction import masker
 from shepherd_svc.lanes.runs.queue import subject_of
 
 LONGEST_FEEDBACK = 50_000
+NO_FIX = "Its tries are used up, or its agent found nothing to change."
 _LONGEST_BODY = 20_000
 # Nobody may ever open a pull request for a branch that was only pushed.
 _LOOKING_POLLS = 4
@@ -22,9 +23,9 @@ def gate(job: Job) -> Move:
     lane, head = job.lane, shipping.checked_head(job.site, job.git, job.lane)
     if problem := _conflict_marks(job, head) or _failure_of_the_gate(job, head):
         first, _, rest = problem.partition("\n")
-        if job.may_try("gate", head, job.profile.fix_tries):
+        if job.may_fix("gate", head):
             return Move("fix", feedback=f"{first}\n\n{rest[-LONGEST_FEEDBACK:]}")
-        return Move("stuck", note=f"Its tries are used up. See: shepherd lane gate {lane.name}")
+        return Move("stuck", note=f"{NO_FIX} See: shepherd lane gate {lane.name}")
     job.forget_tries("gate")
     if not job.git.remote:
         return Move("local")

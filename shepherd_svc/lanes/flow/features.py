@@ -17,7 +17,7 @@ from shepherd_svc.lanes.book import Book
 from shepherd_svc.lanes.closing import close_lane
 from shepherd_svc.lanes.flow import specs
 from shepherd_svc.lanes.flow.job import Job
-from shepherd_svc.lanes.flow.table import TABLE, Move, make_move
+from shepherd_svc.lanes.flow.table import TABLE, Move, make_move, ways_on
 from shepherd_svc.lanes.opening import NameTakenError, opening, planned
 from shepherd_svc.lanes.records import LIVE, Feature, Item, Lane, Repo, Run, Terms
 from shepherd_svc.lanes.runs import queue
@@ -50,6 +50,8 @@ def start(site: Site, repo: Repo, wish: Wish) -> Lane:
         lane = planned(site, repo, name, wish.scope)
         queue.drafted(site, lane, wish.text, wish.terms)  # only to check them
         lane.feature, lane.roams = feature, not wish.scope
+        if not feature.fast and Path(repo.path, specs.folder_of(lane)).exists():
+            continue  # an earlier feature's specs
         lane.scope += [specs.folder_of(lane)] if wish.scope and not feature.fast else []
         with suppress(*[NameTakenError] * (number < _MOST_NAMES)), opening(site, lane, wish.item):
             folder = site.folder_of(lane.id) / "home" / "attachments"
@@ -81,7 +83,7 @@ def approve(site: Site, lane: Lane, seen: str = "") -> None:
             )
         head = job.head()
         with site.changing(lane) as book:
-            if TABLE[lane.state].leads_to["approved"] == "merging":
+            if ways_on(lane)["approved"] == "merging":
                 lane.flow.approved = head
             elif lane.feature and not names:
                 lane.feature.push = lane.feature.pr = True
@@ -98,7 +100,7 @@ def reject(site: Site, lane: Lane, reason: str) -> None:
             commit_work(site, lane, "Keep the edits that were made at the gate\n")
         feedback, head = f"Address the review\n\nThe person has rejected it: {reason}", job.head()
         with site.changing(lane) as book:
-            lane.flow.tries = {}
+            lane.flow.tries, lane.flow.approved, lane.flow.rejected = {}, "", head
             said = f"You rejected it: {reason}"
             _note_and_move(book, lane, Move("rejected", feedback=feedback), head, said)
 
@@ -110,8 +112,7 @@ def resume(site: Site, lane: Lane) -> None:
         if book.latest(Run, lane=lane.id, state=LIVE):
             return
     with site.holding(lane) as lane:
-        head, outcomes = Job(site, lane).head(), TABLE[lane.state].leads_to
-        is_mended = lane.state == "stuck" or "resumed" in outcomes
+        head, is_mended = Job(site, lane).head(), "resumed" in ways_on(lane)
         with site.changing(lane) as book:
             lane.flow.tries = {}
             make_move(book, lane, Move("resumed" if is_mended else None), head)
@@ -164,10 +165,9 @@ def _read(attachments: Sequence[Path]) -> dict[str, bytes]:
 
 
 def _waiting_for(site: Site, lane: Lane, outcome: str) -> Job:
-    state = TABLE[lane.state]
-    if outcome not in state.leads_to:
+    if outcome not in ways_on(lane):
         raise SetupError(
-            f"'{lane.name}' can't be {outcome} now. {state.words}. "
+            f"'{lane.name}' can't be {outcome} now. {TABLE[lane.state].words}. "
             f"See: shepherd feat show {lane.name}"
         )
     return Job(site, lane)

@@ -48,6 +48,13 @@ class Job:
             self.remember(tries=self.lane.flow.tries | {what: [*tried, occasion]})
         return occasion in self.lane.flow.tries.get(what, [])
 
+    def may_fix(self, what: str, head: str) -> bool:
+        """Not again for a commit that its agent has been shown, and has left as it was."""
+        run = self.last_run()
+        occasion, tried = f"{head} {run.id if run else 0}", self.lane.flow.tries.get(what, [])
+        is_in_vain = any(each.startswith(head) and each != occasion for each in tried)
+        return not is_in_vain and self.may_try(what, occasion, self.profile.fix_tries)
+
     def forget_tries(self, what: str) -> None:
         if what in self.lane.flow.tries:
             self.remember(tries={x: each for x, each in self.lane.flow.tries.items() if x != what})

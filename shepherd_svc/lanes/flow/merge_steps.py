@@ -12,6 +12,7 @@ from shepherd_svc.lanes.git.command import Git
 from shepherd_svc.lanes.git.worktree import identity
 from shepherd_svc.lanes.leases import listed
 from shepherd_svc.lanes.pushes import outside_scope
+from shepherd_svc.lanes.redaction import masker
 from shepherd_svc.lanes.runs.queue import subject_of
 from shepherd_svc.system.errors import SetupError
 
@@ -31,6 +32,8 @@ def merge(job: Job) -> Move:
     try:
         if pull.is_draft:
             forge.mark_ready(pull)
+            job.remember(outlined=time.time())  # many a check does not run on a draft
+            return Move("pending", job.profile.ci_poll)
         forge.merge(pull, job.profile.merge_method)
         problem = "The forge has taken the merge, and has not made it."
     except ForgeError as error:
@@ -68,6 +71,8 @@ def merge_base(job: Job) -> Move:
         with job.worktree.snapshot() as merged:
             job.worktree.commit(merged, f"Merge {job.lane.base}\n", [base])
     if not (paths := job.lane.flow.conflicted):
+        if job.lane.flow.approved == job.git.commit_of(f"{job.head()}^"):
+            job.remember(approved=job.head())  # nothing but the base has been added
         return Move("done")
     task = f"{job.lane.base} has been merged in. Keep the intent of both sides in {listed(paths)}."
     return Move("fix", feedback=f"Resolve the conflicts\n\n{task}")
@@ -79,7 +84,10 @@ def _merge_locally(job: Job) -> Move:
         if (move := watch(job)).outcome != "cleared":
             return move
         _check_again(job, head)
-        tree, message = conflicts(job, base, head)[0], f"Merge: {subject_of(job.feature.text)}\n"
+        if job.profile.gate and not git.contains(head, base):
+            return Move("behind")  # with no CI, nothing else would check the two together
+        message = f"Merge: {subject_of(masker(job.site)(job.feature.text))}\n"
+        tree = conflicts(job, base, head)[0]
         parents = ("-p", base, "-p", head)
         made = git("commit-tree", tree, *parents, given=message.encode(), variables=identity(git))
         _advance_base(job, base, base := made.decode().strip())

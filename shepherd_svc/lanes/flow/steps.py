@@ -15,7 +15,7 @@ STEPS: dict[Step, Callable[[Job], Move]] = {
     "write_spec": agent_steps.write_spec,
     "pass_gate": agent_steps.pass_gate,
     "work": agent_steps.work,
-    "notice_mending": agent_steps.notice_mending,
+    "notice_mending": watch_step.notice_mending,
     "gate": delivery_steps.gate,
     "notice_commits": delivery_steps.notice_commits,
     "push": delivery_steps.push,
@@ -43,7 +43,7 @@ def take_step(site: Site, lane: Lane, stop: Event) -> None:
         if stop.is_set():  # Shepherd is ending, and the next one takes this step again
             return
         problem = os_problem(error) if isinstance(error, OSError) else str(error)
-        move = Move("stuck", None, problem)
+        move = Move("stuck", None if lane.state == "stuck" else 0, problem)
     with site.changing(lane) as book:
         if not lane.closed:
             make_move(book, lane, move, head)

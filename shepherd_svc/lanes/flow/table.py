@@ -126,12 +126,29 @@ TABLE = {
         "working", "Merging its base in", "merge_base", {"fix": "fixing", "done": "gating"}
     ),
     "review": State("to review", "It has passed, and waits for you", "watch", _APPROVABLE),
-    "merging": State("working", "Merging", "merge", _WATCHED),
+    "merging": State("working", "Merging", "merge", _WATCHED | {"behind": "resolving"}),
     "merged": State("working", "It is merged", "close"),
-    # "resumed" leads back to where it was stuck.
-    "stuck": State("broken", "It needs you", "notice_mending", {"rejected": "fixing"}),
+    # The person's ways out depend on where it was stuck: see `ways_on`.
+    "stuck": State("broken", "It needs you", "notice_mending", {"merged": "merged"}),
     "closed": State("idle", "It is closed", None),
 }
+# Where a rejection leads a lane that is stuck in one of these, so that it skips no gate.
+_REDONE_IN = {
+    **dict.fromkeys(("setup", "merged")),
+    **dict.fromkeys(("requirements", "prd_gate"), "requirements"),
+    "research": "research",
+    **dict.fromkeys(("plan", "plan_gate"), "plan"),
+    "working": "working",
+}
+
+
+def ways_on(lane: Lane) -> dict[str, str]:
+    """The state that each outcome would lead it to now."""
+    ways, origin = TABLE[lane.state].leads_to, lane.flow.stuck_at
+    if lane.state != "stuck":
+        return ways
+    redone_in = _REDONE_IN.get(origin, "fixing")
+    return ways | {"resumed": origin} | ({"rejected": redone_in} if redone_in else {})
 
 
 def make_move(book: Book, lane: Lane, move: Move, head: str) -> None:
@@ -144,7 +161,7 @@ def make_move(book: Book, lane: Lane, move: Move, head: str) -> None:
     if move.outcome == "stuck":
         lane.state, flow.stuck_at = "stuck", flow.stuck_at if before == "stuck" else before
     else:
-        lane.state = flow.stuck_at if is_back else TABLE[before].leads_to[move.outcome]
+        lane.state = ways_on(lane)[move.outcome]
     if lane.state == before and not move.feedback:
         return
     latest = book.latest(Run, lane=lane.id)

@@ -26,6 +26,8 @@ class Pull(Struct, frozen=True):
     state: Literal["open", "closed", "merged"]
     is_draft: bool
     head: str
+    # The branch that it leads into.
+    base: str
     # Only once it is merged.
     merge_commit: str = ""
     is_conflicted: bool = False

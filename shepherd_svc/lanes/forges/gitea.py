@@ -115,6 +115,7 @@ def _pull(given: _Pull) -> Pull:
         "merged" if given.merged else "open" if given.state == "open" else "closed",
         bool(_DRAFT.match(given.title)),
         given.head.sha,
+        given.base.label,
         merge_commit=(given.merged and given.merge_commit_sha) or "",
         base_head=given.base.sha,
     )

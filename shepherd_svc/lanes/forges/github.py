@@ -20,6 +20,11 @@ _CONCLUSIONS: dict[str | None, CheckState] = {
     **dict.fromkeys(("failure", "timed_out", "startup_failure"), "failed"),
 }
 _STATUSES: dict[str, CheckState] = {"success": "passed", "failure": "failed", "error": "failed"}
+# A workflow that has not started has a suite, and no check run.
+_UNSTARTED = {
+    "startup_failure": Check("A workflow that can't start", "held"),
+    "action_required": Check("A workflow that waits for approval", "held"),
+}
 _MARK_READY = (
     "mutation($id: ID!) { markPullRequestReadyForReview(input: {pullRequestId: $id})"
     " { clientMutationId } }"
@@ -30,6 +35,10 @@ class _Head(Struct):
     sha: str
 
 
+class _Base(Struct):
+    ref: str
+
+
 class _Pull(Struct):
     number: int
     node_id: str
@@ -37,6 +46,7 @@ class _Pull(Struct):
     title: str
     state: str
     head: _Head
+    base: _Base
     draft: bool = False
     merged_at: str | None = None
     # While it is open, this is a trial merge.
@@ -66,6 +76,14 @@ class _Run(Struct):
 
 class _Runs(Struct):
     check_runs: list[_Run]
+
+
+class _Suite(Struct):
+    conclusion: str | None = None
+
+
+class _Suites(Struct):
+    check_suites: list[_Suite]
 
 
 class _Status(Struct):
@@ -103,10 +121,13 @@ class GitHub:
         commit, pages = f"{self._repo}/commits/{pull.head}", self._rest.pages
         runs = pages(f"{commit}/check-runs", _Runs, attrgetter("check_runs"), per_page=100)
         statuses = pages(f"{commit}/status", _Statuses, attrgetter("statuses"), per_page=100)
-        return list(map(self._check, runs)) + [
-            Check(each.context, _STATUSES.get(each.state, "pending"), each.description or "")
-            for each in statuses
-        ]
+        suites = pages(f"{commit}/check-suites", _Suites, attrgetter("check_suites"), per_page=100)
+        return [
+            *map(self._check, runs),
+            *(Check(x.context, _STATUSES.get(x.state, "pending"), x.description or "")
+              for x in statuses),
+            *(_UNSTARTED[x.conclusion] for x in suites if x.conclusion in _UNSTARTED),
+        ]  # fmt: skip
 
     def log(self, pull: Pull, check: Check) -> str:
         return self._rest.end_of(check.log) if check.log else ""
@@ -141,6 +162,7 @@ def _pull(given: _Pull) -> Pull:
         "merged" if given.merged_at else "open" if given.state == "open" else "closed",
         given.draft,
         given.head.sha,
+        given.base.ref,
         merge_commit=(given.merged_at and given.merge_commit_sha) or "",
         is_conflicted=given.mergeable is False,
         handle=given.node_id,

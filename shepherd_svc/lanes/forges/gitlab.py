@@ -3,9 +3,9 @@
 import re
 from urllib.parse import quote
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
-from shepherd_svc.lanes.forges.forge import Check, CheckState, Pull
+from shepherd_svc.lanes.forges.forge import Check, CheckState, ForgeError, Pull
 from shepherd_svc.lanes.forges.rest import Rest
 
 _STATES: dict[str, CheckState] = {
@@ -32,19 +32,29 @@ class _Request(Struct):
     state: str
     source_project_id: int | None
     target_project_id: int
+    target_branch: str
     sha: str | None = None
     draft: bool = False
     has_conflicts: bool = False
     merge_commit_sha: str | None = None
     squash_commit_sha: str | None = None
-    # A list leaves it out.
-    head_pipeline: _Pipeline | None = None
+    # A list leaves it out, and so does an answer to a token that may not see pipelines.
+    head_pipeline: _Pipeline | UnsetType | None = UNSET
 
 
 class _Job(Struct):
     id: int
     name: str
     allow_failure: bool = False
+
+
+class _Child(Struct):
+    id: int
+    project_id: int
+
+
+class _Trigger(_Job):
+    downstream_pipeline: _Child | None = None
 
 
 class _Commit(Struct):
@@ -71,18 +81,13 @@ class GitLab:
         )
 
     def checks(self, pull: Pull) -> list[Check]:
-        pipeline = pull.handle
+        if (pipeline := pull.handle) is UNSET:
+            raise ForgeError("forbidden", "The token may not see this project's pipelines.")
         if not (isinstance(pipeline, _Pipeline) and self._is_for(pipeline, pull.head)):
             return []
-        state, failed = _STATES.get(pipeline.status, "pending"), []
-        if state == "failed":
-            path = f"{self._project}/pipelines/{pipeline.id}/jobs"
-            failed = self._rest.pages(path, list[_Job], scope="failed", per_page=100)
-        return [
-            Check(job.name, state, log=f"{self._project}/jobs/{job.id}/trace")
-            for job in failed
-            if not job.allow_failure
-        ] or [Check("pipeline", state, pipeline.yaml_errors or "")]
+        state = _STATES.get(pipeline.status, "pending")
+        failed = self._failed_jobs(self._project, pipeline.id) if state == "failed" else []
+        return failed or [Check("pipeline", state, pipeline.yaml_errors or "")]
 
     def log(self, pull: Pull, check: Check) -> str:
         return self._rest.end_of(check.log) if check.log else ""
@@ -95,6 +100,20 @@ class GitLab:
         """Whether it rebases is the project's own setting."""
         path = f"{self._requests}/{pull.number}/merge"
         self._rest.send("PUT", path, object, sha=pull.head, squash=method == "squash")
+
+    def _failed_jobs(self, project: str, pipeline: int) -> list[Check]:
+        """With those of the pipelines that it has triggered."""
+        path = f"{project}/pipelines/{pipeline}"
+        jobs = self._rest.pages(f"{path}/jobs", list[_Job], scope="failed", per_page=100)
+        found = [
+            Check(job.name, "failed", log=f"{project}/jobs/{job.id}/trace")
+            for job in jobs
+            if not job.allow_failure
+        ]
+        for each in self._rest.get(f"{path}/bridges", list[_Trigger], scope="failed"):
+            if (child := each.downstream_pipeline) and not each.allow_failure:
+                found += self._failed_jobs(f"/projects/{child.project_id}", child.id)
+        return found
 
     def _is_for(self, pipeline: _Pipeline, head: str) -> bool:
         """It may still be the last head's. A merged-results pipeline runs on a trial merge."""
@@ -115,6 +134,7 @@ def _pull(given: _Request) -> Pull:
         "merged" if is_merged else "closed" if given.state == "closed" else "open",
         given.draft,
         head,
+        given.target_branch,
         merge_commit=merge_commit if is_merged else "",
         is_conflicted=given.has_conflicts,
         handle=given.head_pipeline,

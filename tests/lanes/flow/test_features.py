@@ -188,3 +188,30 @@ def test_a_first_feature_adopts_its_repo_and_an_app_gets_a_new_one(desk, yard):
     yard.ok("feat", "ide-open", "a-diary", PATH=f"{desk.folder}:/usr/bin:/bin")
     opened = yard.home.path / "opened"
     until(lambda: opened.exists() and opened.read_text().strip() == row["worktree"])
+
+
+def test_a_rejection_skips_no_gate_and_what_was_rejected_never_merges_unasked(alone):
+    alone.settings(agents={"scribe": "grep -q Start && touch src/a"})
+    alone.ok("settings", "allow_merge", "true")
+    assert alone.json("feat", "new", "a", "--no-fast")["state"] == "stuck"
+    assert "may change only specs/a" in alone.json("feat", "reject", "a", "-r", "Start")["note"]
+    alone.ok("feat", "del", "a")
+    alone.settings(gate="false", agents={"scribe": "touch src/b"})
+    assert alone.json("feat", "new", "b")["state"] == "stuck"
+    alone.settings(gate="true")
+    assert alone.json("feat", "reject", "b", "-r", "No")["state"] == "review"
+
+
+def test_a_local_merge_is_gated_with_its_base_and_tells_no_secret(alone):
+    script = "touch src/$(git branch --show-current | cut -c6-8)"
+    alone.settings(gate="! test -e src/one -a -e src/two", agents={"scribe": script})
+    for text in ("two", "three", f"one ghp_{'a' * 36}"):
+        assert alone.json("feat", "new", text)["state"] == "review"
+    for number, status in ((3, "merged"), (2, "merged"), (1, "broken")):
+        assert alone.json("feat", "approve", number)["status"] == status
+    assert "Merge: one [redacted]" in subjects(alone, "trunk")
+    assert "is merged" in alone.ok("feat", "show", "three")
+
+
+def test_a_folder_without_git_does_not_stand_for_the_only_repo(yard, desk):
+    assert "git init" in yard.error("feat", "new", "a", cwd=desk.folder)

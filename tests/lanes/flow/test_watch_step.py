@@ -127,3 +127,44 @@ def test_what_has_not_changed_costs_none_of_the_rate_limit(yard, github):
     counted, asked = github.counted, len(github.server.requests)
     until(lambda: len(github.server.requests) > asked + 8)
     assert github.counted == counted
+
+
+def test_a_flaky_failure_costs_one_run_and_passes_when_ci_is_run_again(yard, github):
+    yard.settings(agents={"scribe": "touch src/a"})
+    github.ci = lambda sha: [("unit", "failure", "flaky")]
+    row = yard.json("feat", "new", "a", "--pr")
+    assert (row["state"], len(yard.json("run", "list"))) == ("ci_failed", 2)
+    github.ci, github.suites = lambda sha: GREEN, ["startup_failure"]
+    assert yard.json("feat", "resume", "a")["state"] == "ci_held"
+    github.suites = []
+    assert yard.json("feat", "resume", "a")["state"] == "review"
+
+
+def test_it_merges_into_no_other_branch_and_sees_a_merge_while_stuck(yard, forge):
+    yard.ok("feat", "new", "a", "--pr")
+    (pull,) = forge.pulls
+    pull["base"] = "release"
+    assert "now leads into release" in yard.json("feat", "approve", "a")["note"]
+    assert pull["state"] == "open"
+    yard.desk.host()
+    forge.merge(pull)
+    assert reaches(yard, "closed")["status"] == "merged"
+
+
+def test_checks_that_skip_drafts_run_before_the_merge(yard, github):
+    yard.settings(fix_tries=0)
+    github.ci = lambda sha: [
+        *GREEN,
+        ("e2e", "skipped" if github.pulls[0]["draft"] else "failure", ""),
+    ]
+    assert yard.json("feat", "new", "a", "--allow-merge")["state"] == "ci_failed"
+
+
+def test_what_is_pushed_after_a_merge_is_not_taken_for_merged(yard, github):
+    row = yard.json("feat", "new", "a", "--pr")
+    github.merge(github.pulls[0])
+    github.pulls[0]["follows"] = True
+    row = yard.json("feat", "reject", "a", "-r", "One more thing")
+    assert (row["state"], row["actions"]) == ("stuck", ["resume"])
+    assert "lane close feat/a --force" in row["note"]
+    assert "One more thing" in yard.git("show", "feat/a:src/prompts")
