@@ -25,6 +25,7 @@ from benchmarks.sessions import sessions
 from benchmarks.single_file import single
 from benchmarks.tables import cell, table
 from benchmarks.upstream import GAP_SECONDS, Upstream
+from benchmarks.web import web
 from benchmarks.workloads import AGENT, CLIENTS, MODEL, OTHER, SMALL, STREAM, USUAL, request
 from shepherd_svc.metering.ledger import ledger_at, read_totals
 from tests.support.replies import DIALECTS
@@ -175,7 +176,7 @@ async def commands(_):
 
 
 _OF_THE_GATEWAY = (relay, translation, pairs, sizes, crowd, commands, single, engine)
-_OF_THE_ASSISTANT = (assistant, recall, million, sessions, mcp, lanes, features)
+_OF_THE_ASSISTANT = (assistant, recall, million, sessions, mcp, lanes, features, web)
 SUITES = {each.__name__: each for each in (*_OF_THE_GATEWAY, *_OF_THE_ASSISTANT)}
 
 

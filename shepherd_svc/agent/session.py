@@ -117,7 +117,7 @@ class Session:
         origin.bound_key = (
             "" if ask.caller.key.has("admin") or ask.caller is UNATTENDED else ask.caller.key.id
         )
-        origin.is_rationed = bool(ask.caller.key.models or ask.caller.key.limits.given())
+        origin.is_rationed = ask.caller.key.is_rationed
         approver = None if job else self._approver
         toolbox = assistant.owners_toolbox(ask.caller, settings, setup.workspace, approver, origin)
         toolbox = structs.replace(toolbox, only=job.tools if job else ()).adding(setup.all_tools())

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -49,7 +48,7 @@ class Keyring:
     def with_id(self, key_id: str) -> ClientKey | None:
         """None if it has been removed or has expired."""
         keys = (key for key in (*self._built_in, *self._by_digest.values()) if key.id == key_id)
-        return next((key for key in keys if not key.expires or key.expires > time.time()), None)
+        return next((key for key in keys if not key.has_expired()), None)
 
     async def refresh(self) -> None:
         async with self._refreshing:

@@ -3,6 +3,7 @@
 import hashlib
 import secrets
 import shlex
+import time
 from fnmatch import fnmatchcase
 from typing import Literal
 
@@ -37,6 +38,13 @@ class ClientKey(Struct, frozen=True, kw_only=True):
 
     def has(self, grant: Grant) -> bool:
         return grant in self.grants or "admin" in self.grants
+
+    def has_expired(self) -> bool:
+        return bool(self.expires and self.expires <= time.time())
+
+    @property
+    def is_rationed(self) -> bool:
+        return bool(self.models or self.limits.given())
 
     def require(self, grant: Grant, purpose: str) -> None:
         if self.has(grant):

@@ -38,6 +38,7 @@ class Banner(Struct):
             lines.append(
                 "Tools are for the keys that have them: shepherd apikey set NAME --grant tools"
             )
+        lines.append(f"To open its web page: shepherd web --port {self.running.port}")
         if logs_to_journal():
             return "\n".join(lines)
         lines.append("Try it:")

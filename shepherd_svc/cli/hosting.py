@@ -64,7 +64,8 @@ class Hosting:
             self._scheduler = Scheduler(self.setups.schedules, stage)
             self.chores.append(asyncio.create_task(self._scheduler.follow()))
         self.chores.append(asyncio.create_task(self._follow_lanes()))
-        return SessionRoutes(self.sessions)
+        self.routes = SessionRoutes(self.sessions)
+        return self.routes
 
     async def stop(self, patience: float, hurry: asyncio.Event) -> None:
         """Turns and runs in progress get a while to end. The rest waits for the next start."""

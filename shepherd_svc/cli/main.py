@@ -7,7 +7,7 @@ import sys
 
 import click
 
-from shepherd_svc.cli import ctl, engine, model, pair, service, upkeep
+from shepherd_svc.cli import ctl, engine, model, pair, service, upkeep, web
 from shepherd_svc.cli.arguments import own_flags, rewritten
 from shepherd_svc.cli.problems import problem_of
 from shepherd_svc.cli.root import shepherd
@@ -22,7 +22,7 @@ _LEADS_TO_A_SECRET = re.compile(r"api.key|^(client_)?secret$|^s?mcp$|^forge$")
 _AS_ROOT = ("service", "backup", "restore", "completion", "--help", "-h", "--version", "-v")
 _UPKEEP = (service.group, upkeep.doctor, upkeep.backup, upkeep.restore, upkeep.completion)
 
-for command in (*SUBCOMMANDS, *_UPKEEP, engine.group, model.group, ctl.group, pair.pair):
+for command in (*SUBCOMMANDS, *_UPKEEP, engine.group, model.group, ctl.group, pair.pair, web.web):
     shepherd.add_command(command)
 
 

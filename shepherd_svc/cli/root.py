@@ -130,7 +130,9 @@ def _refuse(options: Sequence[Decorator], given: Collection[str], why: str) -> N
 @shepherd.command(short_help="Serve what is configured, or else a small local model.")
 @with_options(_ADDRESS)
 def quickstart(**flags: str | None) -> None:
-    """Serve the configured providers, or else fetch a small local model and serve that."""
+    """Start the gateway and the assistant, on the configured providers or else a small model."""
     from shepherd_svc.cli import choices, serve, starter
+    from shepherd_svc.cli.web import invite
 
-    serve.serve(home(), choices.Choices(home(), flags, last_resort=starter.starter_provider))
+    both = flags | {"server": True, "cliserver": True}
+    serve.serve(home(), choices.Choices(home(), both, last_resort=starter.starter_provider), invite)

@@ -5,6 +5,7 @@ import gc
 import logging
 import signal
 import socket
+from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 from typing import TYPE_CHECKING
 
@@ -15,10 +16,12 @@ from shepherd_svc.auth.runtime import ANYONE, RunningServer, published
 from shepherd_svc.chat.errors import ChatError
 from shepherd_svc.cli.banner import Banner
 from shepherd_svc.cli.choices import Choices
+from shepherd_svc.cli.lazy_web import LazyWeb
 from shepherd_svc.cli.wiring import Wiring
 from shepherd_svc.commands.home import Home
 from shepherd_svc.frontends.api_server.guard import Guard
 from shepherd_svc.frontends.api_server.server import ApiServer, Offer
+from shepherd_svc.frontends.web.sign_ins import Links
 from shepherd_svc.system import logs, systemd
 from shepherd_svc.system.addresses import is_loopback
 from shepherd_svc.system.errors import SetupError
@@ -33,8 +36,11 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+# Is given a link that signs in to the web page, once the server is ready.
+ShowLink = Callable[[str], None]
 
-def serve(home: Home, choices: Choices) -> None:
+
+def serve(home: Home, choices: Choices, show_link: ShowLink | None = None) -> None:
     config = choices.config()
     settings = config.settings
     logs.configure(settings.log_format, settings.log_level)
@@ -51,7 +57,7 @@ def serve(home: Home, choices: Choices) -> None:
                 "--host, or leave out --auth-mode and give clients keys: `shepherd apikey add`."
             )
         with suppress(asyncio.CancelledError):  # stopped before it had started
-            uvloop.run(_run(home, choices, listener, certificate))
+            uvloop.run(_run(home, choices, listener, certificate, show_link))
 
 
 def list_models(home: Home, choices: Choices) -> None:
@@ -70,7 +76,11 @@ def list_models(home: Home, choices: Choices) -> None:
 
 
 async def _run(
-    home: Home, choices: Choices, listener: socket.socket, certificate: "Certificate | None"
+    home: Home,
+    choices: Choices,
+    listener: socket.socket,
+    certificate: "Certificate | None",
+    show_link: ShowLink | None,
 ) -> None:
     address, port = listener.getsockname()[:2]
     certificate_file = str(certificate.path) if certificate else ""
@@ -83,8 +93,16 @@ async def _run(
     )
     asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, wiring.ask_for_reload)
 
-    async def control(action: str) -> None:
-        return await wiring.reload() if action == "reload" else stop.ask()
+    links = Links()
+
+    async def control(action: str) -> dict[str, str]:
+        if action == "link":
+            return {"link": links.make(running.url)}
+        if action == "reload":
+            await wiring.reload()
+            return {"status": "reloaded"}
+        stop.ask()
+        return {"status": "shutting_down"}
 
     async with AsyncExitStack() as stack, AsyncExitStack() as while_listening:
         stack.push_async_callback(wiring.close)
@@ -98,7 +116,8 @@ async def _run(
             hosting = Hosting(home, choices, wiring, keyring, port)
             routes = await hosting.start(stack)
         tools = _tools(wiring) if has_api else None
-        offer = Offer(has_api, routes, control, wiring.status)
+        web = LazyWeb(home, wiring, keyring, links, hosting, port)
+        offer = Offer(has_api, routes, control, wiring.status, web.answer)
         server = ApiServer(wiring.gateway, tools, guard, offer)
         wiring.on_reload = lambda: server.use(wiring.gateway, _tools(wiring) if has_api else None)
         await server.start(listener, certificate.context if certificate else None)
@@ -111,6 +130,8 @@ async def _run(
         banner = Banner(running, header_file, wiring.gateway.router if has_api else None)
         banner.session = hosting.served() if hosting else ""
         print(banner.text(choices.keyless, bool(keyring.stored), bool(tools)), flush=True)
+        if show_link:
+            show_link(links.make(running.url))
         # What start-up made lives for ever, and requests leave almost no cycles.
         gc.freeze()
         gc.set_threshold(20_000)

@@ -25,7 +25,9 @@ _NAME = re.compile(r"\w[\w .@+-]{0,63}")
 
 
 class Keys:
-    def __init__(self, home: Home, apikey_store: str | None) -> None:
+    def __init__(self, home: Home, apikey_store: str | None, actor: str = "") -> None:
+        """`actor` is for the audit log. By default it is the local user."""
+        self._actor = actor
         self._home = home
         self._database = home.key_database
         self._apikey_store = apikey_store
@@ -119,7 +121,7 @@ class Keys:
             for name, value in shown
             if value and name not in ("name", "created", "notes")
         }
-        note_key_change(self._home, event, key.name, json.dumps(rules))
+        note_key_change(self._home, event, key.name, json.dumps(rules), self._actor)
 
 
 def described(key: ClientKey) -> dict[str, Any]:
@@ -130,7 +132,7 @@ def described(key: ClientKey) -> dict[str, Any]:
         "models": list(key.models),
         "created": moment(key.created),
         "expires": moment(key.expires),
-        "expired": bool(key.expires and key.expires <= time.time()),
+        "expired": key.has_expired(),
         "old_key_until": moment(key.secrets[-2].expires) if len(key.secrets) > 1 else None,
         "limits": {name: whole(value) for name, value in key.limits.given().items()},
         "notes": key.notes,

@@ -34,6 +34,10 @@ def reload(server: RunningServer) -> None:
     _call(server, "POST", "/ctl/reload")
 
 
+def sign_in_link(server: RunningServer) -> str:
+    return str(_call(server, "POST", "/ctl/link")["link"])
+
+
 def shut_down(server: RunningServer) -> None:
     """Returns when its process has ended."""
     with server.record_in(runtime_dir()).open("rb") as record:

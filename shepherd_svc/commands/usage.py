@@ -62,9 +62,9 @@ def audit(home: Home, key: str | None, most: int) -> list[dict[str, Any]]:
         return [row | {"time": moment(row["time"])} for row in read_audit(db, key, most)]
 
 
-def note_key_change(home: Home, event: str, key: str, detail: str) -> None:
+def note_key_change(home: Home, event: str, key: str, detail: str, user: str = "") -> None:
     try:
-        user = getpass.getuser()
+        user = user or getpass.getuser()
     except (KeyError, OSError):  # a container's user may have no name
         user = "?"
     with ledger_at(home.ledger) as db:

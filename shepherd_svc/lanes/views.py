@@ -155,7 +155,8 @@ def _lane_row(one: Lane, head: str | None, its_runs: list[Run], is_asking: bool)
     if one.gate:
         is_stale = one.gate.commit != head and not one.closed
         gate = "stale" if is_stale else "passed" if one.gate.passed else "failed"
-    diagnosis, words = diagnose(last, one) if last else None, TABLE[one.state].words
+    diagnosis = diagnose(last, one) if last else None
+    words = "It waits for your answer" if is_asking else TABLE[one.state].words
     return {
         "id": one.id,
         "name": one.name,
@@ -163,7 +164,7 @@ def _lane_row(one: Lane, head: str | None, its_runs: list[Run], is_asking: bool)
         "state": one.state,
         "status": _status(one, head, last, is_asking),
         "text": one.feature and one.feature.text[:2000],
-        "doing": "It is merged" if one.merged else "It waits" if is_asking else words,
+        "doing": "It is merged" if one.merged else words,
         "note": one.flow.note or None,
         "actions": _actions(one),
         "stage": _stage(one),

@@ -39,6 +39,8 @@ class _Durations(Struct):
 class Metrics:
     def __init__(self) -> None:
         self.refusals: Counter[int] = Counter()
+        # By provider.
+        self.latest: dict[str, Entry] = {}
         self._tallies: dict[tuple[str, ...], Tally] = {}
         self._durations: dict[str, _Durations] = {}
         self._gauges: Mapping[str, tuple[str, float]] = {}
@@ -46,6 +48,7 @@ class Metrics:
     def count(self, entry: Entry) -> None:
         labels = (entry.key, entry.provider, entry.model, entry.outcome)
         tally = self._tallies.get(labels) or self._new_tally(entry)
+        self.latest[entry.provider] = entry
         tally.calls += 1
         tally.estimated_calls += entry.estimated
         tally.input_tokens += entry.input

@@ -1,6 +1,7 @@
 import hashlib
 import json
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,8 @@ from tests.packaging.roots import DIST, bare_root
 from tests.support import mcp_server
 from tests.support.screen import Screen
 from tests.support.shepherd import Server, provider, until
+from tests.support.web import Visitor
+from tests.support.yard import Yard
 
 pytestmark = pytest.mark.dist
 
@@ -63,6 +66,18 @@ def test_children_the_sandbox_mcp_and_azure_work_from_it(single, azure):
         screen.answer("Ctrl-D leaves", "Hi")
         screen.wait_for("Hello there")
     assert "ExecStart=/usr/local/bin/shepherd " in single.ok("service", "install", "--print")
+
+
+def test_the_web_pages_a_feature_and_the_hook_work_from_it(single):
+    yard = Yard(single)
+    yard.settings(agent="scribe", agents={"scribe": "shepherd report Begun && touch src/a"})
+    assert yard.json("feat", "new", "Add a", "--push")["state"] == "pushed"
+    yard.commit(worktree := yard.open("docs", "docs/**"), "src/stray")
+    assert "src/stray" in yard.attempt("push", "origin", "docs", cwd=worktree).stderr
+    owner = Visitor(single.host())
+    page = owner.get("/lanes/1").text
+    assert "Begun" in page
+    assert owner.get(re.search(r"/web(/static/\S+css)", page)[1]).status_code == 200
 
 
 def test_it_unpacks_once_into_a_private_folder_and_clears_old_ones(single):

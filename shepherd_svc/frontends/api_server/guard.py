@@ -1,6 +1,5 @@
 """Decides whether a request may come in at all, before its body is read."""
 
-import time
 from collections.abc import Sequence
 from urllib.parse import urlsplit
 
@@ -90,7 +89,7 @@ class Guard:
 
 
 def _check_expiry(key: ClientKey) -> None:
-    if key.expires and key.expires <= time.time():
+    if key.has_expired():
         raise ChatError(Fault.UNAUTHENTICATED, "This API key has expired. Ask for a new one.")
 
 

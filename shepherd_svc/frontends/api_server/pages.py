@@ -15,6 +15,8 @@ from shepherd_svc.chat.models import ModelCard
 from shepherd_svc.system.errors import SetupError
 from shepherd_svc.wire.dialect import ServedDialect
 
+Control = Callable[[str], Awaitable[dict[str, str]]]
+
 # The C++ Shepherd's scripts read these fields.
 HEALTH = {"status": "ok", "backend_connected": True}
 
@@ -64,13 +66,10 @@ async def model(
     return dialect.model_body(card)
 
 
-async def control(
-    act: Callable[[str], Awaitable[None]], action: str, key: ClientKey
-) -> dict[str, Any]:
+async def control(act: Control, action: str, key: ClientKey) -> dict[str, str]:
     if key.id != OWNER.id:
         raise ChatError(Fault.FORBIDDEN, "This is for `shepherd ctl`, on the server's own machine.")
     try:
-        await act(action)
+        return await act(action)
     except SetupError as error:
         raise bad_request(str(error)) from None
-    return {"status": "reloaded" if action == "reload" else "shutting_down"}

@@ -25,6 +25,7 @@ Page = Literal[
     "execute",
     "session",
     "control",
+    "web",
 ]
 
 
@@ -42,6 +43,7 @@ class Endpoint(Struct, frozen=True):
 
 
 _GET = (b"GET", b"HEAD")
+_WEB = Endpoint(page="web", methods=(*_GET, b"POST"))
 _CHAT = Endpoint("generate", CHAT)
 _EMBED = Endpoint("embed", CHAT)
 _STORED = Endpoint("stored", RESPONSES, (b"GET", b"POST", b"DELETE"))
@@ -71,7 +73,11 @@ _FIXED = {
         for name in _SESSION_READS
     },
     **{f"/{name}": Endpoint(page="session", named=name) for name in _SESSION_ACTS},
-    **{f"/ctl/{name}": Endpoint(page="control", named=name) for name in ("reload", "shutdown")},
+    **{
+        f"/ctl/{name}": Endpoint(page="control", named=name)
+        for name in ("reload", "shutdown", "link")
+    },
+    "": _WEB,
     "/health": Endpoint(page="health", methods=_GET),
     "/ready": Endpoint(page="ready", methods=_GET),
     "/metrics": Endpoint(page="metrics", methods=_GET),
@@ -89,6 +95,7 @@ _PATTERNS = [
     (rf"{_ROOT}/(conversations/[\w-]+(?:/items(?:/[\w-]+)?)?)", _STORED),
     ("/v1beta/models/(.+)", Endpoint(page="model", dialect=GEMINI, methods=_GET)),
     (f"{_ROOT}/models/(.+)", Endpoint(page="model", methods=_GET)),
+    ("/web(/.*|)", _WEB),
 ]
 _VARIABLE = [(re.compile(pattern, re.ASCII), endpoint) for pattern, endpoint in _PATTERNS]
 

@@ -45,10 +45,12 @@ class Offer(Struct, frozen=True):
 
     api: bool
     sessions: "SessionRoutes | None" = None
-    # Does `reload` or `shutdown`, or raises a SetupError.
-    control: Callable[[str], Awaitable[None]] | None = None
+    # Does `reload`, `shutdown` or `link`, or raises a SetupError.
+    control: pages.Control | None = None
     # What /status adds for a key.
     status: Callable[[ClientKey], dict[str, Any]] = lambda _: {}
+    # It has a sign-in of its own.
+    web: Callable[[Connection, Exchange], Awaitable[None]] | None = None
 
 
 class ApiServer:
@@ -143,6 +145,8 @@ class ApiServer:
             if endpoint.page == "ready":
                 ready = pages.is_ready(self._gateway)
                 return reply.send_json({"ready": ready}, 200 if ready else 503)
+            if endpoint.page == "web" and self._offer.web:
+                return await self._offer.web(connection, exchange)
         try:
             key = self._guard.identify(exchange, dialect is GEMINI)
         except ChatError:

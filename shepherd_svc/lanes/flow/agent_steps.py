@@ -73,7 +73,7 @@ def _by_agent(job: Job, prompt: str, subject: str, only: str = "") -> Move | Non
         return None
     with site.reading() as book:
         if book.latest(Decision, lane=lane.id, state="open"):
-            return Move(wait=None, note="It has a question for you: shepherd decision list")
+            return Move(wait=None, note="See: shepherd decision list")
     if run and is_ours:
         if lane.state == "fixing" and run.ending and run.ending.kind == "no_change":
             return None  # which may be right, as after a flaky test: the checks will tell

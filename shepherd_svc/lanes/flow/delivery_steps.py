@@ -28,7 +28,7 @@ def gate(job: Job) -> Move:
         return Move("stuck", note=f"{NO_FIX} See: shepherd lane gate {lane.name}")
     job.forget_tries("gate")
     if not job.git.remote:
-        return Move("local")
+        return Move("cleared" if job.is_cleared(head) else "local")
     return Move("push" if job.feature.push or lane.pushed else "hold")
 
 

@@ -32,6 +32,11 @@ class Job:
         with self.site.reading() as book:
             return book.latest(Run, lane=self.lane.id)
 
+    def is_cleared(self, head: str) -> bool:
+        """Whether it may merge once it has passed."""
+        flow = self.lane.flow
+        return flow.approved == head or (self.feature.allow_merge and flow.rejected != head)
+
     def fetch_base(self) -> str:
         with self.site.alone_in(self.git.repo):
             return self.git.fetch(self.lane.base)

@@ -89,7 +89,13 @@ TABLE = {
         "working",
         "Checking it",
         "gate",
-        {"fix": "fixing", "push": "pushing", "hold": "ready", "local": "review"},
+        {
+            "fix": "fixing",
+            "push": "pushing",
+            "hold": "ready",
+            "local": "review",
+            "cleared": "merging",
+        },
     ),
     "ready": State(
         "to review", "It is ready to push", "notice_commits", _UNPUSHED | {"approved": "pushing"}

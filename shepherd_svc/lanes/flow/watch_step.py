@@ -77,11 +77,6 @@ def verdict(job: Job, forge: Forge) -> tuple[Move, Pull | None]:
         return Move(error.trouble, error.wait, str(error)), None
 
 
-def is_cleared(job: Job, head: str) -> bool:
-    flow = job.lane.flow
-    return flow.approved == head or (job.feature.allow_merge and flow.rejected != head)
-
-
 def conflicts(job: Job, base: str, head: str) -> tuple[str, list[str]]:
     """The tree that merging them gives, with marks in it, and the files that have those."""
     done = job.worktree.attempt("merge-tree", "--write-tree", "--name-only", "-z", head, base)
@@ -96,7 +91,7 @@ def _without_a_forge(job: Job) -> Move:
         return Move("new commits")
     if paths := conflicts(job, job.fetch_base(), job.head())[1]:
         return Move("conflicted", None, f"In {listed(paths)}.")
-    return Move("cleared") if is_cleared(job, job.head()) else Move("green", None)
+    return Move("cleared") if job.is_cleared(job.head()) else Move("green", None)
 
 
 def _merged(job: Job, pull: Pull) -> Move:
@@ -153,7 +148,7 @@ def _of_its_checks(job: Job, forge: Forge, pull: Pull) -> Move:
     # A job that needs another appears only when that has passed, so one green look is not enough.
     if steady_for < job.profile.ci_poll:
         return Move("pending", job.profile.ci_poll)
-    return Move("cleared" if is_cleared(job, pull.head) else "green")
+    return Move("cleared" if job.is_cleared(pull.head) else "green")
 
 
 def _after_a_failure(job: Job, forge: Forge, pull: Pull, failed: Sequence[Check]) -> Move:

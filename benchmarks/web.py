@@ -1,0 +1,85 @@
+"""Each web page in Chromium, with 100,000 messages, 1,000 keys and 100 lanes."""
+
+import asyncio
+import json
+import os
+import statistics
+import tempfile
+import time
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
+
+from benchmarks.assistant import Desk
+from benchmarks.lanes import yard_in
+from benchmarks.tables import table
+from shepherd_svc.commands.apikeys import Keys
+from shepherd_svc.commands.home import Home
+from shepherd_svc.commands.key_rules import KeyChange
+from shepherd_svc.frontends.web.rendering import static_files
+from shepherd_svc.metering.ledger import ledger_at, read_totals
+from tests.support.web import chromium, signed_in
+
+_MESSAGES, _KEYS, _LANES = 100_000, 1000, 100
+_PAGES = ("chat", "lanes", "lanes/1", "timeline", "next", "schedules", "memory")
+_PAGES += ("memory?q=function+file", "usage", "usage?days=90", "keys")
+# Each key uses each of two models on each of 90 days.
+_CALLS = f"""
+    WITH RECURSIVE numbers(n) AS (SELECT 0 UNION ALL SELECT n + 1 FROM numbers WHERE n < 179999)
+    INSERT INTO calls SELECT NULL, 0, ? - n / {_KEYS * 2} * 86400, '', n % {_KEYS},
+        'user' || (n % {_KEYS}), 'main', 'model' || (n / {_KEYS} % 2), 'ok',
+        900, 100, 0, 200, 0, 4000000, 1.5 FROM numbers
+"""
+_TIMES = """() => [
+    performance.getEntriesByName(location.href, "resource")[0].duration,
+    performance.getEntriesByName("filled")[0].startTime,
+]"""
+
+
+async def web(_):
+    with tempfile.TemporaryDirectory() as folder:
+        yard = yard_in(folder)
+        await Desk.fill(
+            SimpleNamespace(home=Path(folder), folder=yard.desk.folder), "server", _MESSAGES
+        )
+        await asyncio.to_thread(_measure, yard)
+
+
+def _fill(yard):
+    for n in range(_LANES):
+        yard.open(f"lane{n}", f"src/part{n}/**")
+    with patch.dict(os.environ, yard.home.env, clear=True):
+        keys = Keys(Home(), None)
+        for n in range(_KEYS):
+            keys.add(f"user{n}", KeyChange(budget=["5/day"]))
+    with ledger_at(yard.home.data / "ledger.db") as db:
+        db.execute(_CALLS, (time.time(),))
+        read_totals(db, ["key"], 0, 0, None)  # as a server does while they come in
+    said = {"speaker": "user", "time": "2026-01-01T00:00:00Z"}
+    lines = (
+        json.dumps(
+            said | {"id": n, "conversation": f"c{n // 100}", "text": f"A function, file {n}."}
+        )
+        for n in range(_MESSAGES)
+    )
+    yard.ok("memory", "import", "-", stdin="\n".join(lines))
+    yard.ok("sched", "add", "news", "0 9 * * *", "The headlines")
+
+
+def _measure(yard):
+    _fill(yard)
+    try:
+        with chromium() as browser:
+            page, rows = signed_in(browser, yard.desk.host("--server")), []
+            for name in _PAGES:
+                times = []
+                for _ in range(7):
+                    assert page.goto(f"/web/{name}").ok
+                    page.wait_for_timeout(600)
+                    times.append(page.evaluate(_TIMES))
+                rows.append([f"`/web/{name}`", *map(statistics.median, zip(*times, strict=True))])
+    finally:
+        yard.home.close()
+    table(["Page", "its request, ms", "from the click until it is filled, ms"], rows)
+    size = sum(len(each.content) for each in static_files().values())
+    table(["Script and style", "kB"], [["All of it, uncompressed", size / 1000]])

@@ -1,0 +1,1 @@
+"""The web pages. They are made on the server, from the same code as the commands."""

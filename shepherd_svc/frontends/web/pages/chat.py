@@ -1,0 +1,111 @@
+"""The session's thread. Finished turns are rendered here, and the page's script shows the rest."""
+
+import asyncio
+import io
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from msgspec import Struct, ValidationError, convert
+
+from shepherd_svc.agent.attachments import read_attachment
+from shepherd_svc.agent.events import text_of
+from shepherd_svc.agent.log import page_of
+from shepherd_svc.chat.errors import bad_request
+from shepherd_svc.chat.messages import File, Image, Message, Text, ToolCall, ToolResult
+from shepherd_svc.frontends.cli_server.inbox import Posted
+from shepherd_svc.frontends.web.rendering import markdown
+from shepherd_svc.frontends.web.visit import Done, View, Visit
+from shepherd_svc.frontends.wording import call_line
+
+if TYPE_CHECKING:
+    from shepherd_svc.frontends.cli_server.sessions import Sessions
+
+_MESSAGES_A_PAGE, _MOST_NEW = 40, 1000
+_LONGEST_TEXT, _LONGEST_RESULT = 100_000, 6000
+_MOST_FILES, _LONGEST_KEY = 20, 200
+
+
+class Entry(Struct):
+    """`kind` is user, assistant, tool or attachment."""
+
+    kind: str
+    title: str
+    text: str = ""
+    has_failed: bool = False
+
+
+class _Upload(Struct):
+    name: str
+    content: bytes
+
+
+async def page(visit: Visit) -> View:
+    view, hosted = await thread(visit), _sessions(visit).main
+    around = {"status": hosted.room.session.status(), "has_lanes": "lanes" in visit.parts.in_use()}
+    return View("chat", view.values | around)
+
+
+async def thread(visit: Visit) -> View:
+    """Up to the turn in progress. `covered` is the last event that it stands for."""
+    hosted, after, before = _sessions(visit).main, visit.number("after", -1), visit.number("before")
+    log, most = hosted.log, _MESSAGES_A_PAGE
+    covered, last = hosted.turn_began or (hosted.feed.newest, log.newest)
+    if after >= 0:
+        most = min(max(last - after, 0), _MOST_NEW)
+    messages, has_more = await log.run(lambda db: page_of(db, log.id, before or last + 1, most))
+    messages = [each for each in messages if each[0] > after]
+    await hosted.feed.flush()
+    earlier = messages[0][0] if has_more and messages and after < 0 else None
+    values = {"entries": entries_of(messages), "covered": covered, "last": last, "earlier": earlier}
+    return View("thread", values)
+
+
+async def send(visit: Visit) -> Done:
+    prompt = visit.text("prompt")
+    try:
+        uploads = convert(visit.fields.get("files", []), list[_Upload])
+    except ValidationError as error:
+        raise bad_request(f"The attachments can't be read: {error}.") from None
+    if not (prompt or uploads) or len(uploads) > _MOST_FILES:
+        raise bad_request(f"Type a message, or attach up to {_MOST_FILES} files.")
+    attachments = await asyncio.to_thread(
+        lambda: [read_attachment(each.name, io.BytesIO(each.content)) for each in uploads]
+    )
+    async with _sessions(visit).using("") as hosted:
+        if not uploads and (output := await hosted.command(prompt, visit.key)) is not None:
+            return Done(output)
+        once = visit.text("once")[:_LONGEST_KEY] or None
+        await hosted.accept(Posted(prompt, attachments), visit.key, once, 0)
+    return Done()
+
+
+def draft(visit: Visit) -> Done:
+    """For a reply that is still being written."""
+    return Done(html=str(markdown(visit.text("text")[:_LONGEST_TEXT])))
+
+
+def entries_of(messages: Sequence[tuple[int, str, Message]]) -> list[Entry]:
+    entries: list[Entry] = []
+    calls: dict[str, Entry] = {}
+    for _, sender, message in messages:
+        for part in message.parts:
+            if type(part) is ToolCall:
+                entries.append(calls.setdefault(part.id, Entry("tool", call_line(part))))
+            elif type(part) is ToolResult:
+                if not (call := calls.pop(part.call_id, None)):  # it is on the page before
+                    entries.append(call := Entry("tool", "A tool's result"))
+                call.text, call.has_failed = text_of(part)[:_LONGEST_RESULT], part.is_error
+            elif isinstance(part, Image | File):
+                entries.append(Entry("attachment", getattr(part, "name", "") or part.media_type))
+            elif type(part) is Text and message.role == "user" and part is not message.parts[-1]:
+                heading, _, content = part.text.partition(":\n\n")
+                name = heading.removeprefix("Contents of ")[:200]
+                entries.append(Entry("attachment", name, content[:_LONGEST_RESULT]))
+            elif type(part) is Text and part.text.strip():
+                entries.append(Entry(message.role, sender, part.text[:_LONGEST_TEXT]))
+    return entries
+
+
+def _sessions(visit: Visit) -> "Sessions":
+    assert visit.parts.sessions
+    return visit.parts.sessions

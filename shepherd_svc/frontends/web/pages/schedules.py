@@ -1,0 +1,38 @@
+"""Schedules, with their next runs and their history."""
+
+from shepherd_svc.frontends.web.visit import Done, View, Visit
+from shepherd_svc.sched import views
+from shepherd_svc.sched.schedules import Book
+from shepherd_svc.sched.sets import ScheduleSet
+from shepherd_svc.system.errors import unknown
+
+_RUNS_SHOWN = 30
+_ACTIONS = {
+    "run": (Book.ask_for_run, "Its run is queued."),
+    "enable": (Book.enable, "It is on."),
+    "disable": (Book.disable, "It is off."),
+}
+
+
+def page(visit: Visit) -> View:
+    with _schedules(visit).opened() as book:
+        rows = [
+            views.summary(x) | {"next": views.next_times(x, 3), "is": x.state} for x in book.all()
+        ]
+        history = views.history(book, visit.text("name") or None, _RUNS_SHOWN)[::-1]
+    return View("schedules", {"rows": rows, "history": history, "name": visit.text("name")})
+
+
+def act(visit: Visit) -> Done:
+    if visit.named not in _ACTIONS:
+        raise unknown("action", visit.named, _ACTIONS)
+    change, words = _ACTIONS[visit.named]
+    with _schedules(visit).opened() as book:
+        change(book, visit.text("name"))
+    return Done(words)
+
+
+def _schedules(visit: Visit) -> ScheduleSet:
+    schedules = visit.parts.schedules
+    assert schedules
+    return schedules if visit.key.has("admin") else schedules.for_key(visit.key.id)

@@ -1,0 +1,98 @@
+"""Turns values into HTML. All text is escaped, and a model's Markdown can load nothing."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+from jinja2 import Environment, FunctionLoader, StrictUndefined
+from markdown_it import MarkdownIt
+from markupsafe import Markup
+from msgspec import Struct
+
+from shepherd_svc.system.spans import moment
+
+_KINDS = {"css": b"text/css", "js": b"text/javascript", "svg": b"image/svg+xml"}
+_LINKABLE = re.compile(r"(https?://|mailto:)", re.IGNORECASE)
+# Past this, text is shown as it is: parsing would keep a page waiting.
+_LONGEST_MARKDOWN = 60_000
+
+
+class Static(Struct, frozen=True):
+    content: bytes
+    kind: bytes
+
+
+@cache
+def static_files() -> dict[str, Static]:
+    """By path. Each has its content's hash in it, so that a browser may keep it for good."""
+    found = {}
+    for file in (files(__package__) / "static").iterdir():
+        content, kind = file.read_bytes(), _KINDS[file.name.rpartition(".")[2]]
+        path = f"/static/{hashlib.sha256(content).hexdigest()[:10]}/{file.name}"
+        found[path] = Static(content, kind + b"; charset=utf-8")
+    return found
+
+
+def render(template: str, values: Mapping[str, Any]) -> str:
+    return _jinja().get_template(template).render(values)
+
+
+def markdown(text: str) -> Markup:
+    if len(text) > _LONGEST_MARKDOWN:
+        return Markup("<pre>{}</pre>").format(text)
+    parser = _markdown()
+    tokens = parser.parse(text)
+    for token in tokens:
+        token.attrs.pop("style", None)  # a table's alignment, which the page's policy forbids
+        for link in (each for each in token.children or () if each.type == "link_open"):
+            link.attrs |= {"rel": "noopener noreferrer", "target": "_blank"}
+    return Markup(parser.renderer.render(tokens, parser.options, {}))
+
+
+def money(dollars: float | None) -> str:
+    if dollars is None:
+        return "unknown"
+    return f"${dollars:,.4f}" if 0 < dollars < 0.01 else f"${dollars:,.2f}"
+
+
+def count(number: float) -> str:
+    for size, mark in ((1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if number >= size * 0.9995:
+            return f"{number / size:.3g}{mark}"
+    return f"{number:.3g}"
+
+
+def duration(seconds: float | None) -> str:
+    if not seconds:
+        return "-"
+    for size, unit in ((3600, "h"), (60, "min"), (1, "s")):
+        if seconds >= size:
+            return f"{seconds / size:.1f}".removesuffix(".0") + f" {unit}"
+    return f"{seconds * 1000:.0f} ms"
+
+
+@cache
+def _markdown() -> MarkdownIt:
+    """Without the rule for images, one is only a link."""
+    parser = MarkdownIt("js-default").disable("image")
+    parser.validateLink = lambda url: bool(_LINKABLE.match(url))  # type: ignore[method-assign]
+    return parser
+
+
+@cache
+def _jinja() -> Environment:
+    folder = files(__package__) / "templates"
+    jinja = Environment(
+        loader=FunctionLoader(lambda name: (folder / f"{name}.html").read_text("utf-8")),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    jinja.filters |= {each.__name__: each for each in (markdown, money, count, duration, moment)}
+    jinja.tests["linkable"] = lambda url: bool(url and _LINKABLE.match(url))
+    jinja.globals["static"] = {path.rpartition("/")[2]: f"/web{path}" for path in static_files()}
+    return jinja

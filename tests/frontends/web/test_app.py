@@ -1,0 +1,108 @@
+import re
+
+import pytest
+
+from shepherd_svc.frontends.web.rendering import static_files
+from shepherd_svc.frontends.web.routes import ROUTES
+from tests.support.shepherd import until
+from tests.support.web import Visitor, link_to
+
+
+def menu(visitor):
+    page = visitor.get("/", follow_redirects=True, headers={"Accept": "text/html"}).text
+    return re.findall(r'href="/web/(\w+)"', page.partition("<nav")[2].partition("</nav")[0])
+
+
+def test_a_link_signs_in_once_and_the_sign_in_outlives_a_restart(desk):
+    server = desk.host()
+    assert f"shepherd web --port {server.port}" in server.log
+    token = link_to(server).partition("#")[2]
+    owner = Visitor(server, token)
+    assert (
+        "Path=/web; Max-Age=2592000; HttpOnly; SameSite=Strict"
+        in owner.welcome.headers["Set-Cookie"]
+    )
+    assert Visitor(server, token).welcome.status_code == 401
+    assert Visitor(server, server.record["models_key"]).welcome.status_code == 403
+    assert (
+        server.post("/ctl/link", {}, desk.home.key("boss", "--grant", "admin")).status_code == 403
+    )
+    (cookie,) = owner.http.cookies.values()
+    assert cookie not in (desk.home.data / "sign-ins.json").read_text() + server.log
+    server.stop()
+    desk.host(port=server.port)
+    assert "script-src 'self';" in owner.get("/chat").headers["Content-Security-Policy"]
+    owner.do("/sign-out")
+    assert (
+        owner.get("/chat", headers={"Cookie": f"shepherd-{server.port}={cookie}"}).status_code
+        == 401
+    )
+
+
+def test_every_route_wants_a_sign_in_its_token_and_its_grant(yard):
+    keys = {grant: yard.home.key(grant, "--grant", grant) for grant in ("session", "metrics")}
+    server = yard.desk.host()
+    assert Visitor(server, yard.home.key("plain")).welcome.status_code == 403
+    nobody, forger = Visitor(server, "wrong"), Visitor(server)
+    forger.http.headers["X-CSRF-Token"] = "guessed"
+    visitors = {grant: Visitor(server, key) for grant, key in keys.items()}
+    for route in ROUTES:
+
+        def status(visitor, route=route):
+            return visitor.http.request(route.method, route.path.replace("*", "1")).status_code
+
+        assert status(nobody) == status(forger) == 401
+        frame = forger.get(route.path.replace("*", "1"), headers={"Accept": "text/html"})
+        assert 'tabindex="-1"></main>' in frame.text
+        for grant, visitor in visitors.items():
+            assert status(visitor) in ((200, 400) if grant == route.grant else (403,)), route
+    assert menu(visitors["metrics"]) == ["usage"]
+    assert menu(visitors["session"]) == ["chat", "lanes", "timeline", "next", "schedules", "memory"]
+    assert nobody.post("/session/cancel").status_code == 401
+
+
+def test_a_gateway_has_only_its_own_pages_and_takes_no_other_sites_requests(relay):
+    owner = Visitor(relay)
+    assert menu(owner) == ["usage", "keys"]
+    assert "no such page" in owner.get("/chat").text
+    assert (
+        relay.http.get("/", headers={"Accept": "text/html"}).headers["Location"] == "/web/sign-in"
+    )
+    for headers in ({"Origin": "https://elsewhere.test"}, {"Host": "elsewhere.test"}):
+        assert owner.http.post("/keys", json={"name": "x"}, headers=headers).status_code == 403
+
+
+def test_revoking_a_key_ends_its_sign_in_and_its_stream(desk):
+    server = desk.host()
+    owner = Visitor(server)
+    key = owner.do("/keys", name="guest", session=True, rpm="5")["secret"]
+    assert desk.home.json("apikey", "list")[0]["limits"] == {"rpm": 5}
+    guest = Visitor(server, key)
+    with guest.http.stream("GET", "/session/updates", timeout=20) as stream:
+        owner.do("/keys/revoke", name="guest")
+        assert stream.status_code == 200
+        stream.read()  # which ends
+    until(lambda: guest.get("/chat").status_code == 401)
+    assert "on the web" in desk.ok("audit")
+
+
+@pytest.mark.parametrize(
+    "content", [b"[", b"[]", b'{"name": 5}', b'{"name": "a", "rpm": "x"}', b"\xff"]
+)
+def test_a_bad_form_is_refused_in_words(relay, content):
+    answer = Visitor(relay).http.post("/keys", content=content)
+    assert (answer.status_code, bool(answer.json()["error"])) == (400, True)
+
+
+def test_only_the_person_approves_and_only_the_commit_that_was_shown(yard):
+    yard.settings(agent="scribe", agents={"scribe": "touch src/a"})
+    head = yard.json("feat", "new", "a")["head"]
+    key = yard.home.key("desk", "--grant", "session")
+    server = yard.desk.host()
+    assert Visitor(server, key).post("/lanes/1", action="approve", seen=head).status_code == 400
+    assert "changed since" in Visitor(server).post("/lanes/1", action="approve", seen="0").text
+    assert yard.remote_head("feat/a") == ""
+
+
+def test_script_and_style_stay_small():
+    assert sum(len(each.content) for each in static_files().values()) < 100_000

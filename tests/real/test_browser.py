@@ -1,0 +1,179 @@
+"""Chromium, driven through each web page."""
+
+import threading
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.support import replies
+from tests.support.assistant import calling, results
+from tests.support.replies import Answer
+from tests.support.shepherd import until
+from tests.support.showcase import showcase
+from tests.support.upstream import stalled_stream
+from tests.support.web import PHONE, chromium, signed_in
+
+pytestmark = pytest.mark.real
+expect.set_options(timeout=20_000)
+NASTY = "<img src=x onerror=alert(1)>"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def visit(browser):
+    pages = []
+
+    def visit(server, **options):
+        pages.append(signed_in(browser, server, **options))
+        return pages[-1]
+
+    yield visit
+    for page in pages:
+        page.context.close()
+        assert page.problems == []
+
+
+def say(page, text):
+    page.get_by_label("Your message").fill(text)
+    page.keyboard.press("Enter")
+
+
+def press(page, name):
+    page.get_by_role("button", name=name, exact=True).first.click()
+
+
+def test_a_chat_with_markdown_tools_an_attachment_an_approval_and_a_stop(desk, mock, visit):
+    outside = desk.home.path / "outside.txt"
+    page = visit(desk.host())
+    expect(page.get_by_text("Nothing has been said yet")).to_be_visible()
+    words = ["**Bold** ", f"{NASTY} ", "![pixel](http://elsewhere.test/a.png)"]
+    mock.once(calling(("write", {"path": str(outside), "content": NASTY})), Answer(words))
+    note = {"name": "note.txt", "mimeType": "text/plain", "buffer": b"Attached words"}
+    page.locator("[type=file]").set_input_files(note)
+    say(page, NASTY)
+    press(page, "Allow once")
+    for _ in ("live", "reloaded"):
+        expect(page.locator(".stored .reply strong")).to_have_text("Bold")
+        expect(page.locator(".reply")).to_contain_text(NASTY)
+        expect(page.locator(".prompt")).to_have_text(NASTY)
+        expect(page.locator("details.tool pre")).to_be_hidden()
+        expect(page.locator("#thread img")).to_have_count(0)
+        page.reload()
+    assert (outside.read_text(), b"Attached words" in mock.last.raw) == (NASTY, True)
+    assert results(mock.last)
+    mock.once(stalled_stream)
+    say(page, "Go on for ever")
+    expect(page.locator(".turn .reply")).to_have_text("a")
+    press(page, "Stop")
+    expect(page.get_by_text("Stopped.")).to_be_visible()
+    assert mock.closed.acquire(timeout=10)
+    say(page, "/help")
+    expect(page.locator("pre.note")).to_contain_text("/clear")
+
+
+def test_the_chat_resumes_after_a_reload_and_after_a_lost_connection(desk, mock, visit):
+    server, go_on = desk.host(), threading.Event()
+    page = visit(server)
+
+    def slowly(seen):
+        frames = replies.frames(seen.dialect, Answer(["One", " two"]))
+        seen.stream(each for n, each in enumerate(frames) if n != 2 or go_on.wait(20))
+
+    mock.once(slowly)
+    say(page, "Count")
+    expect(page.locator(".reply")).to_have_text("One")
+    page.reload()
+    expect(page.locator(".reply")).to_have_text("One")
+    go_on.set()
+    expect(page.locator(".stored .reply")).to_have_text("One two")
+    server.stop()
+    expect(page.get_by_text("The connection is lost")).to_be_visible()
+    desk.host(port=server.port).post("/request", {"prompt": "From a terminal"})
+    expect(page.locator(".reply")).to_have_text(["One two", "Hello there"])
+    expect(page.locator(".prompt")).to_have_text(["Count", "From a terminal"])
+
+
+def test_lanes_from_the_rail_to_a_merge(yard, visit):
+    page = visit(showcase(yard))
+    urgency = ["Needs you 2", "Broken 1", "Working 1", "To review 1"]
+    expect(page.locator("#rail h2")).to_have_text(urgency)
+    press(page, "Keep")
+    expect(page.locator("#rail h2").last).to_have_text("To review 2")
+    page.locator("#rail").get_by_text("Add a CSV export").click()
+    expect(page.locator("#diff")).to_contain_text("in scope")
+    expect(page.locator("#diff .added").first).to_have_text("+def total(items):")
+    assert page.get_by_text("Open in editor").get_attribute("href").startswith("vscode://file/")
+    press(page, "Approve and merge")
+    expect(page.locator("#standing .badge").first).to_have_text("merged")
+    assert (yard.repo / "src/add-a-csv-export-of-orders.py").exists()
+    page.goto("/web/lanes/3")
+    expect(page.locator("#spec-requirements pre")).to_contain_text("summary:")
+    page.get_by_label("What should change").fill("Add SAML")
+    press(page, "Reject")
+    until(lambda: len(yard.json("run", "list", "add-single")) == 2)
+    page.goto("/web/lanes/5")
+    expect(page.get_by_label("Diagnosis")).to_contain_text("It changed nothing")
+    page.get_by_role("link", name="Control centre").click()
+    page.get_by_label("What to build").fill(NASTY)
+    press(page, "Start")
+    expect(page.locator("h1")).to_have_text(NASTY)
+    page.get_by_role("link", name="Timeline").click()
+    expect(page.locator(".merge")).to_have_count(2)
+    expect(page.locator(".timeline rect.agent-1")).to_have_count(2)
+    page.get_by_role("link", name="Next up").click()
+    page.locator("#up-3").click()
+    expect(page.locator("#items strong").nth(1)).to_have_text("Add a dark mode")
+    for change in ("approve-3", "defer-1", "drop-2"):
+        page.locator(f"#{change}").click()
+        expect(page.locator(f"#{change}")).to_have_count(0)
+    states = {row["id"]: row["state"] for row in yard.json("next", "list", "--all")}
+    assert states == {1: "deferred", 2: "dropped", 3: "approved"}
+
+
+def test_usage_keys_schedules_and_memory_on_a_phone(yard, visit):
+    server = showcase(yard)
+    page = visit(server, viewport=PHONE, color_scheme="dark")
+    for path in [*(x.get_attribute("href") for x in page.locator("nav a").all()), "/web/lanes/2"]:
+        page.goto(path)
+        page.wait_for_selector("h1", state="attached")
+        assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"], path
+    page.goto("/web/usage")
+    page.get_by_role("link", name="support-bot").click()
+    expect(page.locator(".chart-1 .limit")).to_have_count(1)
+    page.goto("/web/keys")
+    page.get_by_text("New key").click()
+    page.get_by_label("Name").fill("newcomer")
+    press(page, "Create")
+    expect(page.get_by_label("The key", exact=True)).to_be_visible()
+    key = page.get_by_label("The key", exact=True).input_value()
+    press(page, "Done")
+    assert server.chat(key).status_code == 200
+    row = page.locator("details", has_text="newcomer")
+    row.locator("summary").click()
+    row.get_by_label("Requests a minute").fill("7")
+    press(row, "Save")
+    expect(row).to_contain_text("7 requests a minute")
+    row.locator("summary").click()
+    press(row, "Revoke")
+    until(lambda: server.chat(key).status_code == 401)
+    page.goto("/web/schedules")
+    press(page, "Run now")
+    expect(page.locator("#run-1")).to_contain_text("Hello there")
+    page.goto("/web/memory")
+    page.get_by_label("The value of").fill("Friday")
+    press(page, "Save")
+    until(lambda: "Friday" in yard.ok("memory", "facts"))
+    page.get_by_label("Search memory").fill("release")
+    page.keyboard.press("Enter")
+    expect(page.get_by_text("We release on Thursdays")).to_be_visible()
+    press(page, "Forget")
+    until(lambda: "Friday" not in yard.ok("memory", "facts"))
+    press(page, "Sign out")
+    page.get_by_label("Key", exact=True).fill(yard.home.key("reader", "--grant", "metrics"))
+    page.keyboard.press("Enter")
+    expect(page.get_by_label("Pages").locator("a")).to_have_text(["Usage"])

@@ -1,0 +1,96 @@
+"""Made-up data on every web page, for its tests and its screenshots."""
+
+import random
+import time
+
+import apsw
+
+from shepherd_svc.lanes.flow.specs import EXAMPLES
+from shepherd_svc.metering.ledger import ledger_at
+from tests.support.assistant import calling
+from tests.support.replies import Answer
+from tests.support.shepherd import until
+
+_AGENT = f"""
+name=$(git branch --show-current | cut -d/ -f2); mkdir -p src
+case $name in
+  add-single*) mkdir -p specs/$name
+      echo '{EXAMPLES["requirements"]}' > specs/$name/requirements.yaml;;
+  move-invoices*) grep -q Keep && echo > src/invoices.py ||
+      shepherd ask 'Should old invoices keep their numbers?' Keep Renumber;;
+  speed-up*) sleep 600;;
+  upgrade*) echo 'Nothing to do.';;
+  *) printf 'def total(items):\\n    return sum(item.price for item in items)\\n' > src/$name.py;;
+esac
+"""
+_FEATURES = (
+    ("Round totals to whole cents", "--allow-merge"),
+    ("Add a CSV export of orders",),
+    ("Add single sign-on", "--no-fast", "--agent", "planner"),
+    ("Move invoices to the new tables",),
+    ("Upgrade the payment library",),
+)
+_REPLY = """Two things wait for you:
+
+1. **Single sign-on** has its requirements written.
+2. **The CSV export** has passed its gate, and is ready to merge.
+
+| Feature | State |
+|---|---|
+| Invoices | Has a question |
+| Search | At work |
+
+To look at the export: `shepherd feat review add-a-csv`"""
+
+
+def showcase(yard):
+    """Returns the server."""
+    yard.git("remote", "remove", "origin")
+    agents = dict.fromkeys(("builder", "planner"), _AGENT)
+    yard.settings(agent="builder", agents=agents, gate="echo 42 passed", daily_usd=20)
+    yard.ok("provider", "main", "price", 3, 15)
+    for words in _FEATURES:
+        yard.run("feat", "new", *words)
+    for title in ("Translate the checkout", "Retire the old API", "Add a dark mode"):
+        yard.ok("next", "add", title)
+    yard.ok("sched", "add", "morning-news", "0 9 * * *", "Get me the top 5 tech news headlines")
+    keys = {"support-bot": "12/day", "ci": "150/month", "analytics": "60/month"}
+    for name, budget in keys.items():
+        yard.home.key(name, "--budget", budget)
+    _spend(yard.home, keys)
+    _spread_the_runs(yard.home)
+    server = yard.desk.host("--server")
+    remembering = ("set_fact", {"key": "release day", "value": "Thursday, after the review"})
+    yard.mock.once(calling(("lane_list", {}), remembering), Answer([_REPLY]))
+    server.post("/request", {"prompt": "We release on Thursdays. What is waiting for me?"})
+    yard.ok("feat", "new", "Speed up the search page")
+    until(lambda: "running" in [row["state"] for row in yard.json("run", "list")])
+    return server
+
+
+def _spend(home, keys):
+    dice, now = random.Random(1), time.time()
+    calls = []
+    for number in range(6000):
+        key, ago = dice.choice(list(keys)), 29 * (1 - (number / 6000) ** 0.7)
+        model, tokens = dice.choice(["large", "small", "small"]), dice.randint(2000, 60_000)
+        outcome = "ok" if dice.random() > 0.01 else "rate_limited"
+        cost = tokens * (3000 if model == "large" else 400)
+        calls.append((now - ago * 86400, key, key, model, outcome, tokens, cost, dice.random() * 4))
+    with ledger_at(home.data / "ledger.db") as db, db:
+        values = "NULL, 0, ?, '', ?, ?, 'main', ?, ?, ?, 0, 0, 400, 0, ?, ?"
+        db.executemany(f"INSERT INTO calls VALUES ({values})", calls)
+
+
+def _spread_the_runs(home):
+    """Over the last hours, as if each had taken a while."""
+    db = apsw.Connection(str(home.data / "lanes.db"))
+    for table, field, more in (
+        ("runs", "began", 9000),
+        ("runs", "ended", 0),
+        ("events", "created", 0),
+    ):
+        then = f"(record ->> '{field}') - {more} - (63000 - 10800 * (record ->> 'lane'))"
+        db.execute(f"UPDATE {table} SET record = json_set(record, '$.{field}', {then})")
+    db.execute("UPDATE runs SET record = json_set(record, '$.cost.nano_usd', 1400000000)")
+    db.close()
