@@ -50,11 +50,11 @@ bench: .venv/.dev
 # Needs uv.
 lock:
 	uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header \
-		pyproject.toml --extra local --group build -o requirements/run.txt
+		pyproject.toml --extra local --extra postgres --group build -o requirements/run.txt
 	uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header \
-		pyproject.toml --extra local --group build --group dev -c requirements/run.txt -o requirements/dev.txt
+		pyproject.toml --extra local --extra postgres --group build --group dev -c requirements/run.txt -o requirements/dev.txt
 	uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header \
-		pyproject.toml -c requirements/run.txt -o requirements/dist.txt
+		pyproject.toml --extra postgres -c requirements/run.txt -o requirements/dist.txt
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Shepherd needs Python 3.11 or newer. Try: make PYTHON=python3.12")'

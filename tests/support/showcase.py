@@ -49,6 +49,7 @@ def showcase(yard):
     agents = dict.fromkeys(("builder", "planner"), _AGENT)
     yard.settings(agent="builder", agents=agents, gate="echo 42 passed", daily_usd=20)
     yard.ok("provider", "main", "price", 3, 15)
+    yard.ok("provider", "main", "set", "context_size", 200_000)
     for words in _FEATURES:
         yard.run("feat", "new", *words)
     for title in ("Translate the checkout", "Retire the old API", "Add a dark mode"):
