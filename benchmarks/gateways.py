@@ -20,6 +20,8 @@ from benchmarks.workloads import MODEL
 from shepherd_svc.auth.key_store import KeyDatabase
 from shepherd_svc.auth.keys import ClientKey, new_token, secret_of
 from shepherd_svc.config.limits import Limits
+from shepherd_svc.store.folder import Folder
+from shepherd_svc.store.postgres import Postgres
 from tests.support.replies import DIALECTS
 
 PEERS = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shepherd-bench"
@@ -70,7 +72,7 @@ class Gateway:
         return [root, *root.children(recursive=True)]
 
 
-def shepherd(gateway, upstream, dialect):
+def shepherd(gateway, upstream, dialect, **settings):
     """With the dialect "all", it has a provider of each dialect, named after it."""
     root = upstream.removesuffix("/v1")
     pricing = {"prompt_per_million": 2.5, "completion_per_million": 10}
@@ -85,13 +87,14 @@ def shepherd(gateway, upstream, dialect):
         | {"base_url": upstream if kind.startswith("openai") else root}
         for kind in (DIALECTS if dialect == "all" else [dialect])
     ]
-    (gateway.home / "config.json").write_text(json.dumps({"providers": providers}))
+    (gateway.home / "config.json").write_text(json.dumps({"providers": providers, **settings}))
     # Every limit is checked and every budget reserved, and none is reached.
     limits = Limits(
         rpm=10**6, tpm=10**10, concurrency=100, usd_per_day=10**6, tokens_per_month=10**13
     )
     gateway.keys = [new_token() for _ in range(1000)]
-    with KeyDatabase(gateway.home / DATA / "keys.db").editing() as keys:
+    place = Postgres(settings["store"]) if "store" in settings else Folder(gateway.home / DATA)
+    with KeyDatabase(place).editing() as keys:
         for number, token in enumerate(gateway.keys):
             name = f"user{number}"
             keys[name] = ClientKey(id=name, name=name, secrets=(secret_of(token),), limits=limits)

@@ -12,6 +12,7 @@ from benchmarks.gateways import DATA, SHEPHERD, UPSTREAM_KEY, running
 from benchmarks.tables import table
 from shepherd_svc.auth.key_store import KeyDatabase
 from shepherd_svc.auth.keys import ClientKey, new_token, secret_of
+from shepherd_svc.store.folder import Folder
 from tests.support.replies import chat_chunk
 
 _VIEWERS, _DELTAS, _GAP_SECONDS = 1000, 1000, 0.01
@@ -52,7 +53,7 @@ async def _stamping_model(reader, writer):
 
 def _cli_server(gateway, upstream, _):
     gateway.keys = [new_token()]
-    with KeyDatabase(gateway.home / DATA / "keys.db").editing() as keys:
+    with KeyDatabase(Folder(gateway.home / DATA)).editing() as keys:
         secrets = (secret_of(gateway.keys[0]),)
         keys["user"] = ClientKey(id="user", name="user", secrets=secrets, grants=("session",))
     (gateway.home / "project").mkdir()

@@ -8,6 +8,7 @@ import tempfile
 import time
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import trustme
@@ -27,7 +28,9 @@ from benchmarks.tables import cell, table
 from benchmarks.upstream import GAP_SECONDS, Upstream
 from benchmarks.web import web
 from benchmarks.workloads import AGENT, CLIENTS, MODEL, OTHER, SMALL, STREAM, USUAL, request
-from shepherd_svc.metering.ledger import ledger_at, read_totals
+from shepherd_svc.metering.tables import ledger_at, read_totals
+from shepherd_svc.store.folder import Folder
+from tests.support.postgres import Postgres
 from tests.support.replies import DIALECTS
 
 _CROWD = 5000
@@ -88,6 +91,28 @@ async def relay(bench):
             ]
     columns = ["small", "agent", "stream", "round trip µs", "resident MB", "start s"]
     table(["Chat in, Chat out: CPU µs", *columns], [*rows, _ratios(cpu, "SMG")])
+
+
+async def stores(bench):
+    """The relay on each store, and with workers. The database's own CPU is not counted."""
+    with tempfile.TemporaryDirectory() as folder:
+        postgres = await asyncio.to_thread(Postgres, Path(folder))
+        variants = {
+            "Shepherd": gateways.shepherd,
+            "Shepherd, PostgreSQL": partial(gateways.shepherd, store=postgres.url),
+            "Shepherd, two workers": partial(gateways.shepherd, workers=2),
+            "SMG": gateways.smg,
+        }
+        try:
+            async with AsyncExitStack() as stack:
+                cpu = await bench.cpu(
+                    await _start(stack, variants, bench.upstream, "openai"), USUAL
+                )
+        finally:
+            postgres.stop()
+    rows = [[name, *figures] for name, figures in cpu.items()]
+    rows += [_ratios(cpu, each) for each in ("Shepherd, PostgreSQL", "SMG")]
+    table(["Chat in, Chat out: CPU µs", "small", "agent", "stream"], rows)
 
 
 async def translation(bench):
@@ -166,16 +191,16 @@ async def crowd(bench):
 async def commands(_):
     """How long a command takes, from start to exit. `usage` reads ten million calls."""
     with tempfile.TemporaryDirectory() as home:
-        with ledger_at(Path(home, gateways.DATA, "ledger.db")) as db:
+        with ledger_at(Folder(Path(home, gateways.DATA))) as db:
             for start in range(0, _CALLS, _CALLS // 20):
-                db.execute(_MANY_CALLS, (start, start + _CALLS // 20, time.time()))
+                db.execute(_MANY_CALLS, start, start + _CALLS // 20, time.time())
                 read_totals(db, ["key"], 0, 0, None)  # as a server does while they come in
         lines = ("--help", "usage", "usage --by model", "usage --by day", "usage --since 45d --csv")
         rows = [[f"`shepherd {line}`", f"{_timed(line, home):.2f}"] for line in lines]
     table(["Command", "s"], rows)
 
 
-_OF_THE_GATEWAY = (relay, translation, pairs, sizes, crowd, commands, single, engine)
+_OF_THE_GATEWAY = (relay, stores, translation, pairs, sizes, crowd, commands, single, engine)
 _OF_THE_ASSISTANT = (assistant, recall, million, sessions, mcp, lanes, features, web)
 SUITES = {each.__name__: each for each in (*_OF_THE_GATEWAY, *_OF_THE_ASSISTANT)}
 

@@ -17,7 +17,8 @@ from shepherd_svc.commands.apikeys import Keys
 from shepherd_svc.commands.home import Home
 from shepherd_svc.commands.key_rules import KeyChange
 from shepherd_svc.frontends.web.rendering import static_files
-from shepherd_svc.metering.ledger import ledger_at, read_totals
+from shepherd_svc.metering.tables import ledger_at, read_totals
+from shepherd_svc.store.folder import Folder
 from tests.support.web import chromium, signed_in
 
 _MESSAGES, _KEYS, _LANES = 100_000, 1000, 100
@@ -52,8 +53,8 @@ def _fill(yard):
         keys = Keys(Home(), None)
         for n in range(_KEYS):
             keys.add(f"user{n}", KeyChange(budget=["5/day"]))
-    with ledger_at(yard.home.data / "ledger.db") as db:
-        db.execute(_CALLS, (time.time(),))
+    with ledger_at(Folder(yard.home.data)) as db:
+        db.execute(_CALLS, time.time())
         read_totals(db, ["key"], 0, 0, None)  # as a server does while they come in
     said = {"speaker": "user", "time": "2026-01-01T00:00:00Z"}
     lines = (

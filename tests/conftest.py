@@ -4,8 +4,11 @@ import subprocess
 import pytest
 from hypothesis import HealthCheck, settings
 
+from shepherd_svc.store import postgres as postgres_store
+from shepherd_svc.store.folder import Folder
 from tests.support.assistant import Desk
 from tests.support.azure import Azure
+from tests.support.postgres import Postgres
 from tests.support.replies import DIALECTS
 from tests.support.shepherd import NO_IDENTITY, Home, provider
 from tests.support.upstream import Mock
@@ -102,3 +105,27 @@ def azure(home):
     home.env |= azure.env
     yield azure
     azure.stop()
+
+
+@pytest.fixture(scope="session")
+def postgres(tmp_path_factory):
+    server = Postgres(tmp_path_factory.mktemp("postgres"))
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def own_postgres(tmp_path_factory):
+    """For a test that stops it."""
+    server = Postgres(tmp_path_factory.mktemp("postgres"))
+    yield server
+    server.stop()
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def either_store(request, home):
+    """Has `home` use each in turn. Returns its place."""
+    if request.param == "sqlite":
+        return Folder(home.data)
+    home.configure(store=(url := request.getfixturevalue("postgres").empty_store()))
+    return postgres_store.Postgres(url)

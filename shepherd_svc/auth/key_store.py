@@ -1,7 +1,7 @@
-"""Where client keys are kept: our database of hashes, and the C++ Shepherd's two stores."""
+"""Where client keys are kept: our database of hashes, and the C++ Shepherd's three stores."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,8 @@ from shepherd_svc.auth.keys import ClientKey, secret_of
 from shepherd_svc.config.file import get
 from shepherd_svc.config.values import read_value
 from shepherd_svc.config.vault import Vaults
-from shepherd_svc.store.sqlite import opened, transaction
+from shepherd_svc.store.database import Database, Format, Place
+from shepherd_svc.store.folder import Folder
 from shepherd_svc.system.errors import SetupError
 from shepherd_svc.system.files import (
     fingerprint,
@@ -25,43 +26,76 @@ from shepherd_svc.system.files import (
 MIGRATIONS = [
     "CREATE TABLE client_keys (id TEXT PRIMARY KEY, record TEXT NOT NULL) WITHOUT ROWID",
 ]
+# Not in WAL mode, so that every change shows in the one file's fingerprint.
+KEYS = Format("keys", MIGRATIONS, wal=False)
 _KEY = json.Decoder(ClientKey)
 
 
 class KeyDatabase:
-    """Not in WAL mode, so that every change shows in the one file's fingerprint."""
+    table, format = "client_keys", KEYS
 
-    def __init__(self, path: Path) -> None:
-        self.path = self.where = path
+    def __init__(self, place: Place) -> None:
+        self.place = place
+        self._file = place.file_of(KEYS) if isinstance(place, Folder) else None
+        self.where = self._file or place
 
     def mark(self) -> tuple[int, ...]:
-        return fingerprint(self.path)
+        return fingerprint(self._file) if self._file else ()
 
     def read(self) -> list[ClientKey]:
-        if not self.path.exists():
+        if self._file and not self._file.exists():
             return []
-        with opened(self.path, MIGRATIONS, wal=False) as db:
-            return self._decoded(db.execute("SELECT record FROM client_keys").fetchall())
+        with closing(self.place.open(KEYS)) as db:
+            return self.keys_in(db)
 
     @contextmanager
     def editing(self) -> Iterator[dict[str, ClientKey]]:
         """All keys by id. What is added, replaced or removed there is saved as one change."""
-        with opened(self.path, MIGRATIONS, wal=False) as db, transaction(db):
-            rows = db.execute("SELECT record FROM client_keys").fetchall()
-            before = {key.id: key for key in self._decoded(rows)}
+        with closing(self.place.open(KEYS)) as db, db.transaction():
+            before = {key.id: key for key in self.keys_in(db)}
             after = dict(before)
             yield after
-            gone = [(key_id,) for key_id in before.keys() - after.keys()]
-            db.executemany("DELETE FROM client_keys WHERE id = ?", gone)
             changed = [key for key in after.values() if before.get(key.id) != key]
-            records = [(key.id, _encoded(key)) for key in changed]
-            db.executemany("INSERT OR REPLACE INTO client_keys VALUES (?, ?)", records)
+            stale = [*(before.keys() - after.keys()), *(key.id for key in changed)]
+            db.for_each("DELETE FROM client_keys WHERE id = ?1", [(each,) for each in stale])
+            db.insert("client_keys", ("id", "record"), [(x.id, _encoded(x)) for x in changed])
 
-    def _decoded(self, rows: list[Any]) -> list[ClientKey]:
+    def keys_in(self, db: Database) -> list[ClientKey]:
         try:
-            return [_KEY.decode(record) for (record,) in rows]
+            return [
+                _KEY.decode(record) for (record,) in db.execute("SELECT record FROM client_keys")
+            ]
         except DecodeError as error:
-            raise SetupError(f"{self.path} holds a damaged key: {error}. Restore it.") from None
+            raise SetupError(f"{self.where} holds a damaged key: {error}. Restore it.") from None
+
+
+class KeyTable:
+    """The C++ Shepherd's table in PostgreSQL, which has the keys in clear."""
+
+    table, format = "api_keys", Format("api_keys", ())
+
+    def __init__(self, place: Place) -> None:
+        self.place = self.where = place
+
+    def mark(self) -> tuple[int, ...]:
+        return ()
+
+    def read(self) -> list[ClientKey]:
+        with closing(self.place.open(self.format)) as db:
+            return self.keys_in(db)
+
+    def keys_in(self, db: Database) -> list[ClientKey]:
+        rows = db.execute("SELECT key, name, notes, created::text FROM api_keys WHERE key > ''")
+        return _keys_in({row[0]: dict(row) for row in rows}, self.where)
+
+    def check_changeable(self, key: ClientKey) -> None:
+        """Any can be."""
+
+    def remove(self, key: ClientKey) -> None:
+        with closing(self.place.open(self.format)) as db:
+            for (token,) in db.execute("SELECT key FROM api_keys WHERE key > ''"):
+                if secret_of(token.strip()).digest in (secret.digest for secret in key.secrets):
+                    db.execute("DELETE FROM api_keys WHERE key = ?1", token)
 
 
 class KeyFile:
@@ -114,6 +148,9 @@ class VaultKeys:
 
     def _parsed(self, text: str) -> list[ClientKey]:
         return _keys_in(json_object(text.encode(errors="replace"), self.where), self.where)
+
+
+CppKeys = KeyFile | KeyTable | VaultKeys
 
 
 def _keys_in(entries: dict[str, Any], where: object) -> list[ClientKey]:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from msgspec import structs
 
@@ -25,9 +25,16 @@ class KeySource(Protocol):
     def read(self) -> list[ClientKey]: ...
 
 
+@runtime_checkable
+class RemoteSource(Protocol):
+    async def look(self) -> None:
+        """Brings its mark up to date."""
+
+
 class Keyring:
     def __init__(self, built_in: Sequence[ClientKey]) -> None:
-        self.stored = 0
+        self.stored: Sequence[ClientKey] = ()
+        self._remote: Sequence[RemoteSource] = ()
         self._problems: set[str] = set()
         self._sources: Sequence[KeySource] = ()
         self._built_in = built_in
@@ -40,6 +47,7 @@ class Keyring:
     def read_from(self, sources: Sequence[KeySource]) -> None:
         """Where two sources hold the same key, the later one's rules apply."""
         self._sources, self._seen = sources, None
+        self._remote = [each for each in sources if isinstance(each, RemoteSource)]
 
     def find(self, digest: str) -> ClientKey | None:
         """The key, whether or not it has expired."""
@@ -63,6 +71,7 @@ class Keyring:
 
     async def catch_up(self) -> None:
         """For a key that is not known, which may have been made this instant."""
+        await self._look()
         if self._marks() != self._tried:
             self._catching_up = self._catching_up or asyncio.create_task(self.refresh())
             await asyncio.shield(self._catching_up)
@@ -71,7 +80,12 @@ class Keyring:
     async def follow(self) -> None:
         while True:
             await next_tick()
+            await self._look()
             await self.refresh()
+
+    async def _look(self) -> None:
+        if self._remote:
+            await asyncio.gather(*(each.look() for each in self._remote))
 
     def _marks(self) -> list[tuple[int, ...]]:
         return [source.mark() for source in self._sources]
@@ -83,7 +97,7 @@ class Keyring:
                 keys += source.read()
             except (SetupError, OSError) as error:
                 problems.add(f"No key in {source.where} is accepted until it can be read. {error}")
-        self.stored = len(keys)
+        self.stored = keys
         self._by_digest = {
             secret.digest: _as_opened_by(key, secret)
             for key in (*keys, *self._built_in)

@@ -11,8 +11,9 @@ from shepherd_svc.backends.backend import Call
 from shepherd_svc.backends.factory import Connected
 from shepherd_svc.chat.errors import ChatError, Fault
 from shepherd_svc.chat.events import Usage
-from shepherd_svc.metering.accounts import Hold
-from shepherd_svc.metering.meter import LiveAccount, Meter
+from shepherd_svc.metering.accounts import Hold, SliceUsedError
+from shepherd_svc.metering.live import LiveAccount
+from shepherd_svc.metering.meter import Meter
 from shepherd_svc.metering.records import CHAINED, Entry
 from shepherd_svc.wire.body import TRUE, value_at
 from shepherd_svc.wire.replies import Progress
@@ -75,8 +76,10 @@ class Bill(Struct, gc=False):
     async def visit_provider(self) -> None:
         if self.provider.has_budget:
             await self.reserve(self.provider, holder=self.call.key.id)
-        self.meter.visit(self.provider, self.call.key, self.call.input_estimate, self.began)
-        self.visited = True
+        try:
+            self._visit()
+        except SliceUsedError:
+            await self.meter.with_a_larger_slice(self.provider.name, self._visit)
 
     def settle(self, error: BaseException | None) -> None:
         try:
@@ -90,6 +93,11 @@ class Bill(Struct, gc=False):
                 )
             for account, held in self.holds:
                 self.meter.release(account, held)
+
+    def _visit(self) -> None:
+        self.began = time.monotonic()
+        self.meter.visit(self.provider, self.call.key, self.call.input_estimate, self.began)
+        self.visited = True
 
     def _most_input(self) -> int:
         call = self.call

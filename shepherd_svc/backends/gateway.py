@@ -16,7 +16,9 @@ from shepherd_svc.backends.routing import Deployment, Route, Router
 from shepherd_svc.backends.stored import route_by_stored_objects
 from shepherd_svc.chat.errors import ChatError, Fault, UncarriedError
 from shepherd_svc.config.limits import NO_LIMITS
-from shepherd_svc.metering.meter import LiveAccount, Meter
+from shepherd_svc.metering.accounts import SliceUsedError
+from shepherd_svc.metering.live import LiveAccount
+from shepherd_svc.metering.meter import Meter
 from shepherd_svc.wire.replies import Progress
 from shepherd_svc.wire.responses import RESPONSES
 from shepherd_svc.wire.selectors import other_models
@@ -55,7 +57,10 @@ class Gateway:
 
     async def serve(self, call: Call, sink: Sink) -> None:
         entered_at = monotonic()
-        account = self.meter.enter(call.key, call.input_estimate, entered_at)
+        try:
+            account = self.meter.enter(call.key, call.input_estimate, entered_at)
+        except SliceUsedError:
+            account, entered_at = await self._enter_later(call)
         self.open_calls += 1
         try:
             if call.dialect is RESPONSES:
@@ -69,6 +74,13 @@ class Gateway:
         finally:
             self.open_calls -= 1
             self.meter.leave(account, call.input_estimate, entered_at)
+
+    async def _enter_later(self, call: Call) -> tuple[LiveAccount, float]:
+        def enter() -> tuple[LiveAccount, float]:
+            return self.meter.enter(call.key, call.input_estimate, now := monotonic()), now
+
+        with self.held():
+            return await self.meter.with_a_larger_slice(f"key {call.key.id}", enter)
 
     async def _try_in_turn(
         self, route: Route, call: Call, account: LiveAccount, sink: Sink

@@ -14,7 +14,7 @@ async def route_by_stored_objects(call: Call, router: Router, owners: Owners) ->
         references[object_id] = Reference("id")
     owner: Owner | None = None
     for object_id, reference in references.items():
-        found, field = await owners.find(object_id), reference.field
+        found, field = await owners.find(object_id, is_expected=reference.certain), reference.field
         if not reference.certain and (found is None or found.key == call.key.id):
             continue
         owner = found

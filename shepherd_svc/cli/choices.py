@@ -28,7 +28,7 @@ class Choices:
         flags: Mapping[str, Any],
         last_resort: Callable[[], Provider] | None = None,
     ) -> None:
-        self._home = home
+        self.home = home
         self._last_resort = last_resort and cache(last_resort)
         self._given = provider_fields(flags)
         self.keyless = _keyless(self._given)
@@ -41,6 +41,10 @@ class Choices:
             from shepherd_svc.agent.attachments import as_text
 
             self._given["system"] = as_text(file, Path(file).read_bytes())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For a worker, which can't read standard input again."""
+        return _for_a_worker, (self.home.flags, self._given, self.tool_rules)
 
     def has(self, flag: str) -> bool:
         return flag in self._given
@@ -63,13 +67,13 @@ class Choices:
         return None if "model" in given else earlier
 
     def has_provider(self) -> bool:
-        return bool(_providers(self._home.config.load().providers, self._given))
+        return bool(_providers(self.home.config.load().providers, self._given))
 
     def for_sessions(self) -> Config:
         """The chosen provider comes first, and the others are there to switch to."""
         config = self.config()
         chosen = [each.name for each in config.providers]
-        saved = self._home.config.load().providers or from_environment()
+        saved = self.home.config.load().providers or from_environment()
         providers = [*config.providers, *(each for each in saved if each.name not in chosen)]
         return structs.replace(config, providers=providers)
 
@@ -86,7 +90,7 @@ class Choices:
 
     def config(self) -> Config:
         """As the file stands now."""
-        file, given = self._home.config, self._given
+        file, given = self.home.config, self._given
         if given.get("config", "msi") != "msi" and not file.path.exists():
             raise SetupError(f"There is no config file {file.path}.")
         config = file.load()
@@ -142,3 +146,9 @@ def _keyless(given: dict[str, Any]) -> bool:
     if mode not in ("json", "none", "msi"):
         raise unknown("--auth-mode", mode, ("json", "none"))
     return mode == "none"
+
+
+def _for_a_worker(home: tuple[str, ...], given: dict[str, Any], tool_rules: list[str]) -> Choices:
+    choices = Choices(Home(*home), {})
+    choices._given, choices.tool_rules, choices.keyless = given, tool_rules, _keyless(given)
+    return choices

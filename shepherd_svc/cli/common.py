@@ -23,7 +23,7 @@ Decorator = Callable[[Command], Command]
 json_option = option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 # Flags of `shepherd` itself that hold for its subcommands too.
-FILE_FLAGS = ("config", "apikey_store", "memory_database", "scheduler", "kv", "identity")
+FILE_FLAGS = ("config", "store", "apikey_store", "memory_database", "scheduler", "kv", "identity")
 
 # Lets a value begin with a dash, as -1 does.
 TAKES_ANY_VALUE = {"ignore_unknown_options": True}
@@ -103,7 +103,7 @@ def home() -> "Home":
     writes = click.get_current_context().info_name in ("add", "create", "set", "import", "restore")
     if chosen not in ("", "msi") and not writes and not user_path(chosen).exists():
         raise SetupError(f"There is no config file {chosen}.")
-    return Home(chosen, root_flag("kv") or "", root_flag("identity") or "")
+    return Home(chosen, *(root_flag(name) or "" for name in ("kv", "identity", "store")))
 
 
 def provider_fields(flags: Mapping[str, Any]) -> dict[str, Any]:

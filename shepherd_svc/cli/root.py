@@ -27,6 +27,7 @@ _ADDRESS = (
 
 _SERVER = (
     *_ADDRESS,
+    option("--workers", metavar="N", help="Serve the API from this many processes (1)."),
     option("--tls", is_flag=True, help="Serve HTTPS with a certificate that Shepherd makes."),
     option("--ssl-cert", metavar="FILE", help="Serve HTTPS with this PEM certificate."),
     option("--ssl-key", metavar="FILE", help="Its key."),
@@ -83,7 +84,8 @@ _TOOLS = (
 @option("--server", "--apiserver", is_flag=True, help="Run the gateway.")
 @option("--cliserver", is_flag=True, help="Serve one lasting session, and run the schedules.")
 @with_options(_SERVER)
-@option("--apikey-store", metavar="URI", help="More keys: file:///PATH, or msi:// for the vault's.")
+@option("--store", metavar="URL", help="Share keys, usage and limits in postgresql://...")
+@option("--apikey-store", metavar="URI", help="More keys: file:///PATH, msi:// or postgresql://...")
 @option("--log-format", metavar="FORM", help="text or json.")
 @option("--log-level", metavar="LEVEL", help="debug logs each call.")
 @option("-c", "--config", metavar="FILE", help="Use this config.json, or msi for the vault's.")

@@ -1,8 +1,6 @@
 """Wires the gateway together, runs it, and takes it down in order."""
 
 import asyncio
-import gc
-import logging
 import signal
 import socket
 from collections.abc import Callable
@@ -17,24 +15,22 @@ from shepherd_svc.chat.errors import ChatError
 from shepherd_svc.cli.banner import Banner
 from shepherd_svc.cli.choices import Choices
 from shepherd_svc.cli.lazy_web import LazyWeb
+from shepherd_svc.cli.lifetime import Stop, chore, prepare, start_chores
 from shepherd_svc.cli.wiring import Wiring
 from shepherd_svc.commands.home import Home
 from shepherd_svc.frontends.api_server.guard import Guard
 from shepherd_svc.frontends.api_server.server import ApiServer, Offer
 from shepherd_svc.frontends.web.sign_ins import Links
-from shepherd_svc.system import logs, systemd
+from shepherd_svc.system import systemd
 from shepherd_svc.system.addresses import is_loopback
 from shepherd_svc.system.errors import SetupError
-from shepherd_svc.system.listen import allow_many_connections, bind
+from shepherd_svc.system.listen import bind
 from shepherd_svc.system.paths import runtime_dir
 from shepherd_svc.system.terminal import printable
-from shepherd_svc.system.threads import end_task
 
 if TYPE_CHECKING:
     from shepherd_svc.frontends.api_server.tools import ServerTools
     from shepherd_svc.system.certificates import Certificate
-
-log = logging.getLogger(__name__)
 
 # Is given a link that signs in to the web page, once the server is ready.
 ShowLink = Callable[[str], None]
@@ -43,13 +39,9 @@ ShowLink = Callable[[str], None]
 def serve(home: Home, choices: Choices, show_link: ShowLink | None = None) -> None:
     config = choices.config()
     settings = config.settings
-    logs.configure(settings.log_format, settings.log_level)
-    allow_many_connections()
-    certificate = None
-    if files := home.certificate_files(settings, make=settings.tls):
-        from shepherd_svc.system.certificates import Certificate
-
-        certificate = Certificate(*files)
+    if choices.has("workers") and not _has_api(choices):
+        raise SetupError("--workers is for the gateway. Add --server.")
+    certificate = prepare(settings, home.certificate_files(settings, make=settings.tls))
     with systemd.passed_listener() or bind(settings.host, settings.port) as listener:
         if choices.keyless and not is_loopback(listener.getsockname()[0]):
             raise SetupError(
@@ -85,21 +77,24 @@ async def _run(
     address, port = listener.getsockname()[:2]
     certificate_file = str(certificate.path) if certificate else ""
     running = RunningServer.new(address, port, certificate_file, choices.has("cliserver"))
-    keyring, stop = Keyring([*running.keys(), *([ANYONE] if choices.keyless else [])]), _Stop()
+    built_in = [*running.keys(), *([ANYONE] if choices.keyless else [])]
+    keyring, stop = Keyring(built_in), Stop()
     guard = Guard(keyring, loopback=is_loopback(address), keyless=choices.keyless)
-    has_api = choices.has("server") or not choices.has("cliserver")
+    has_api = _has_api(choices)
     wiring = Wiring(
         home, choices.config if has_api else choices.for_sessions, keyring, for_sessions=not has_api
     )
     asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, wiring.ask_for_reload)
 
-    links = Links()
+    links, workers = Links(), None
 
     async def control(action: str) -> dict[str, str]:
         if action == "link":
             return {"link": links.make(running.url)}
         if action == "reload":
             await wiring.reload()
+            if workers:
+                await workers.reload()
             return {"status": "reloaded"}
         stop.ask()
         return {"status": "shutting_down"}
@@ -117,32 +112,41 @@ async def _run(
             routes = await hosting.start(stack)
         tools = _tools(wiring) if has_api else None
         web = LazyWeb(home, wiring, keyring, links, hosting, port)
-        offer = Offer(has_api, routes, control, wiring.status, web.answer)
+        if has_api and (more := wiring.config.settings.workers - 1) and choices.has_provider():
+            from shepherd_svc.cli.workers import Orders, Workers
+
+            files = home.certificate_files(wiring.config.settings, make=bool(certificate))
+            orders = Orders(choices, built_in, files, listener.fileno())
+            workers = Workers(more, orders, wiring.gateway.meter)
+            stack.push_async_callback(workers.close)
+        gather = workers.gather if workers else None
+        offer = Offer(has_api, routes, control, wiring.status, web.answer, gather)
         server = ApiServer(wiring.gateway, tools, guard, offer)
         wiring.on_reload = lambda: server.use(wiring.gateway, _tools(wiring) if has_api else None)
         await server.start(listener, certificate.context if certificate else None)
-        jobs = [keyring.follow, wiring.follow_spending, wiring.follow_config, wiring.follow_vaults]
-        jobs += [certificate.follow] if certificate else []
-        for job in [*jobs, _feed_watchdog] if systemd.watchdog_seconds() else jobs:
-            stack.push_async_callback(end_task, _chore(asyncio.create_task(job())))
+        if workers:
+            await workers.start(server.adopt)
+        watchdog = [_feed_watchdog] if systemd.watchdog_seconds() else []
+        start_chores(stack, wiring, keyring, certificate, watchdog)
         for task in hosting.chores if hosting else ():
-            _chore(task)
+            chore(task)
         banner = Banner(running, header_file, wiring.gateway.router if has_api else None)
         banner.session = hosting.served() if hosting else ""
         print(banner.text(choices.keyless, bool(keyring.stored), bool(tools)), flush=True)
         if show_link:
             show_link(links.make(running.url))
-        # What start-up made lives for ever, and requests leave almost no cycles.
-        gc.freeze()
-        gc.set_threshold(20_000)
         systemd.notify(f"READY=1\nSTATUS=Serving at {running.url}")
         await stop.wait()
         systemd.notify("STOPPING=1")
         await while_listening.aclose()  # the port is about to be anyone's
-        sessions_stopping = (
-            [hosting.stop(wiring.config.settings.drain_timeout, stop.again)] if hosting else []
-        )
-        await asyncio.gather(*sessions_stopping, server.drain(stop.again))
+        stopping = [workers.drain(stop.again)] if workers else []
+        if hosting:
+            stopping.append(hosting.stop(wiring.config.settings.drain_timeout, stop.again))
+        await asyncio.gather(*stopping, server.drain(stop.again))
+
+
+def _has_api(choices: Choices) -> bool:
+    return choices.has("server") or not choices.has("cliserver")
 
 
 async def _feed_watchdog() -> None:
@@ -152,43 +156,9 @@ async def _feed_watchdog() -> None:
         await asyncio.sleep(seconds)
 
 
-def _chore(task: asyncio.Task[None]) -> asyncio.Task[None]:
-    task.add_done_callback(_report_end)
-    return task
-
-
 def _tools(wiring: Wiring) -> "ServerTools | None":
     if not (wiring.config.assistant.server_tools or wiring.config.assistant.use_tools):
         return None
     from shepherd_svc.frontends.api_server.tools import ServerTools
 
     return ServerTools(wiring.assistant())
-
-
-class _Stop:
-    """SIGTERM or Ctrl-C: cancels the start, or begins the drain. A second one ends the drain."""
-
-    def __init__(self) -> None:
-        self.again = asyncio.Event()
-        self._asked = asyncio.Event()
-        self._starting = asyncio.current_task()
-        for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, self.ask)
-
-    async def wait(self) -> None:
-        self._starting = None
-        await self._asked.wait()
-
-    def ask(self) -> None:
-        if self._asked.is_set():
-            self.again.set()
-        elif self._starting:
-            self._starting.cancel()
-        self._asked.set()
-
-
-def _report_end(chore: asyncio.Task[None]) -> None:
-    """Without these tasks a removed key would go on working, so the server stops with them."""
-    if not chore.cancelled():
-        log.error("Stopping, because a background task failed: %r", chore.exception())
-        signal.raise_signal(signal.SIGTERM)

@@ -2,20 +2,23 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from shepherd_svc.auth.keyring import Keyring
-from shepherd_svc.auth.keys import ClientKey
+from shepherd_svc.auth.key_store import CppKeys, KeyDatabase, KeyTable
+from shepherd_svc.auth.keyring import Keyring, KeySource
+from shepherd_svc.auth.keys import ClientKey, digest_of
 from shepherd_svc.auth.owners import Owners
+from shepherd_svc.auth.remote_keys import RemoteKeys
 from shepherd_svc.backends.attempt import Shared
 from shepherd_svc.backends.factory import Connected, connect
 from shepherd_svc.backends.gateway import Gateway
 from shepherd_svc.backends.routing import Router
 from shepherd_svc.backends.signatures import SignatureMemory
 from shepherd_svc.commands.home import Home
+from shepherd_svc.config.presets import LOCAL_TYPES
 from shepherd_svc.config.providers import Provider
 from shepherd_svc.config.settings import Config
 from shepherd_svc.metering.ledger import Ledger
@@ -28,12 +31,13 @@ from shepherd_svc.system.ticks import next_tick
 if TYPE_CHECKING:
     from shepherd_svc.agent.assistant import Assistant
     from shepherd_svc.memory.memory import MemoryFile
+    from shepherd_svc.metering.quota import Quota
     from shepherd_svc.smcp.servers import McpServers
 
 log = logging.getLogger(__name__)
 
 _CATCH_UP_TICKS = 5
-_LISTENER = attrgetter("host", "port", "tls", "ssl_cert", "ssl_key")
+_LISTENER = attrgetter("host", "port", "tls", "ssl_cert", "ssl_key", "workers", "store")
 
 
 class Wiring:
@@ -46,8 +50,10 @@ class Wiring:
         keyring: Keyring,
         *,
         for_sessions: bool = False,
+        is_worker: bool = False,
     ) -> None:
         """For sessions, a provider's trouble is told when that provider is wanted."""
+        self._is_worker = is_worker
         # By name, why a provider can't be used.
         self.left_out: dict[str, str] = {}
         self._for_sessions = for_sessions
@@ -59,10 +65,15 @@ class Wiring:
         self.on_reload: Callable[[], None] = lambda: None
         self._reloading = asyncio.Lock()
         self._keyring = keyring
-        self._owners = Owners(home.data / "objects.db")
+        is_shared = home.store.is_remote or config.settings.workers > 1 or is_worker
+        self._owners = Owners(home.store, is_shared=is_shared)
         self._signatures = SignatureMemory()
-        self._ledger = Ledger(home.ledger, config.settings.ledger_days)
-        self._meter = Meter(self._ledger, config.settings, lambda: keyring.stored)
+        unsent = home.data / "unsent" / digest_of(str(home.store).encode())[:16]
+        self._ledger = Ledger(home.store, unsent, config.settings.ledger_days)
+        quota = _quota(home, self._ledger) if is_shared else None
+        self._meter = Meter(self._ledger, config.settings, lambda: len(keyring.stored), quota)
+        self._remote_keys: dict[tuple[str, str], RemoteKeys] = {}
+        self._covered: Sequence[ClientKey] = ()
         # The last is the one in use. The others still have calls open.
         self._gateways: list[Gateway] = []
         self._secret_files: list[Path] = []
@@ -80,7 +91,7 @@ class Wiring:
     async def start(self) -> None:
         await self._build(self.config)
         await self._keyring.refresh()
-        await self._meter.catch_up()
+        await self._meter.start()
 
     def assistant(self, *, with_mcp: bool = True) -> "Assistant":
         """The first one starts the MCP servers."""
@@ -170,11 +181,28 @@ class Wiring:
 
     async def follow_spending(self) -> None:
         while True:
+            self._take_quota_ahead()
             await next_tick(_CATCH_UP_TICKS)
             try:
                 await self._meter.catch_up()
             except (SetupError, OSError) as error:
                 log.error("%s", error)
+
+    def _take_quota_ahead(self) -> None:
+        if self._meter.quota:
+            for name, connected in self.gateway.router.providers.items():
+                self._meter.provider(name, connected.limits)
+            if self._covered is not self._keyring.stored:
+                self._covered = self._keyring.stored
+                for key in self._covered:
+                    self._meter.take_ahead(key)
+
+    async def _followed(self, keys: CppKeys | KeyDatabase) -> KeySource:
+        if not (isinstance(keys, KeyTable | KeyDatabase) and keys.place.is_remote):
+            return keys
+        if (name := (str(keys.where), keys.table)) not in self._remote_keys:
+            self._remote_keys[name] = await asyncio.to_thread(RemoteKeys, keys)
+        return self._remote_keys[name]
 
     async def close(self) -> None:
         with self._in_use:
@@ -187,14 +215,15 @@ class Wiring:
             await self._retire(self._gateways[0])
         for memory in self._memories.values():
             await memory.close()
-        await self._owners.close()
-        await self._ledger.close()
+        closing = [each.close() for each in self._remote_keys.values()]
+        await asyncio.gather(self._meter.close(), self._owners.close(), *closing)
 
     async def _build(self, config: Config) -> None:
         """Changes nothing unless it succeeds."""
         settings = config.settings
         in_vaults = await asyncio.to_thread(self._home.fetch_from_vaults, config)
-        key_file = self._home.key_file(settings.apikey_store)
+        stores = (self._home.key_file(settings.apikey_store), self._home.key_database)
+        key_sources = [await self._followed(each) for each in stores]
         assistant = config.assistant
         if assistant.memory and (
             self._for_sessions or assistant.server_tools or assistant.use_tools
@@ -211,7 +240,7 @@ class Wiring:
             if not usable:
                 name, reason = next(iter(self.left_out.items()))
                 raise SetupError(f"None of the providers can be served. '{name}': {reason}")
-            if alone:
+            if alone and not (self._is_worker and usable[0].provider.type in LOCAL_TYPES):
                 await usable[0].start()
         except BaseException:
             await self._close_unused(usable)
@@ -221,10 +250,12 @@ class Wiring:
         self._secret_files = secret_files
         self._home.vaults.keep_only(in_vaults)
         if _LISTENER(settings) != _LISTENER(self.config.settings):
-            log.warning("A new host, port or TLS setting takes effect at the next start.")
+            log.warning(
+                "A new host, port, store, workers or TLS setting takes effect at the next start."
+            )
         self.config, self._meter.settings = config, settings
         self._ledger.days_kept = settings.ledger_days
-        self._keyring.read_from([key_file, self._home.key_database])
+        self._keyring.read_from(key_sources)
         logs.configure(settings.log_format, settings.log_level)
 
     def _connect(self, provider: Provider, shared: Shared, alone: bool) -> list[Connected]:
@@ -258,3 +289,9 @@ class Wiring:
     def _fingerprints(self) -> list[tuple[int, ...]]:
         home = self._home
         return [*map(fingerprint, (home.config.path, home.secrets.path)), (home.vaults.version,)]
+
+
+def _quota(home: Home, ledger: Ledger) -> "Quota":
+    from shepherd_svc.metering.quota import Quota
+
+    return Quota(home.store, ledger.run)

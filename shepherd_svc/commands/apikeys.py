@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec import structs
 
-from shepherd_svc.auth.key_store import KeyFile, VaultKeys
+from shepherd_svc.auth.key_store import CppKeys
 from shepherd_svc.auth.keys import ClientKey, new_token, secret_of
 from shepherd_svc.commands.home import Home
 from shepherd_svc.commands.key_rules import KeyChange, whole
@@ -33,7 +33,7 @@ class Keys:
         self._apikey_store = apikey_store
 
     @cached_property
-    def file(self) -> KeyFile | VaultKeys:
+    def file(self) -> CppKeys:
         """Only its own setting is read, so that no other mistake in the config is in the way."""
         store = self._apikey_store or get(self._home.config.read(), "apikey_store")
         return self._home.key_file(str(store or "").strip())

@@ -6,17 +6,20 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 from urllib.parse import unquote
 
 from msgspec import to_builtins
 
-from shepherd_svc.auth.key_store import KeyDatabase, KeyFile, VaultKeys
+from shepherd_svc.auth.key_store import CppKeys, KeyDatabase, KeyFile, KeyTable, VaultKeys
 from shepherd_svc.config.file import ConfigFile, VaultConfig, get
 from shepherd_svc.config.secrets import REFERENCE, SecretStore, file_named
 from shepherd_svc.config.settings import Config, Settings
 from shepherd_svc.config.vault import Place, Vaults, vaults
+from shepherd_svc.store.database import Place as Store
+from shepherd_svc.store.folder import Folder
 from shepherd_svc.system import paths
 from shepherd_svc.system.errors import SetupError
 from shepherd_svc.system.files import private_dir
@@ -29,28 +32,50 @@ if TYPE_CHECKING:
 
 
 class Home:
-    def __init__(self, config: str = "", vault: str = "", identity: str = "") -> None:
+    def __init__(
+        self, config: str = "", vault: str = "", identity: str = "", store: str = ""
+    ) -> None:
         """`config` is a file's path, or "msi"."""
+        self.flags = (config, vault, identity, store)
+        self._store = store
         self.vaults = vaults(vault, identity)
         self.config = _config_named(config, self.vaults)
         self.data = paths.data_dir()
         self.secrets = SecretStore(
             paths.config_dir() / "secrets.json", self.data / "master.key", self.vaults
         )
-        self.ledger = self.data / "ledger.db"
         self.sessions = self.data / "sessions.db"
         self.lanes_database = self.data / "lanes.db"
-        self.key_database = KeyDatabase(self.data / "keys.db")
 
-    def key_file(self, apikey_store: str) -> KeyFile | VaultKeys:
+    @cached_property
+    def store(self) -> Store:
+        """Of the keys, the ledger and the stored objects' owners."""
+        return self.store_at(self._store or str(get(self.config.read(), "store") or ""))
+
+    @property
+    def key_database(self) -> KeyDatabase:
+        return KeyDatabase(self.store)
+
+    def store_at(self, address: str) -> Store:
+        if address.strip().lower() in ("", "sqlite"):
+            return Folder(self.data)
+        from shepherd_svc.store.postgres import Postgres
+
+        return Postgres(self.secrets.expand(address))
+
+    def key_file(self, apikey_store: str) -> CppKeys:
         """The keys in the C++ Shepherd's format, wherever `apikey_store` says that they are."""
         scheme, _, path = apikey_store.partition("://")
         if scheme.lower() == "msi":
             return VaultKeys(self.vaults, path.rstrip("/"))
+        if scheme.lower() in ("postgresql", "postgres"):
+            from shepherd_svc.store.postgres import Postgres
+
+            return KeyTable(Postgres(self.secrets.expand(apikey_store), usual_schema=""))
         if apikey_store and scheme != "file":
             raise SetupError(
-                "apikey_store must be file://, file:///PATH or msi://. Or leave it out, and make "
-                "keys with `shepherd apikey add NAME`."
+                "apikey_store must be file://, file:///PATH, msi:// or postgresql://. Or leave it "
+                "out, and make keys with `shepherd apikey add NAME`."
             )
         return KeyFile(user_path(unquote(path)) if path else paths.config_dir() / "api_keys.json")
 

@@ -38,6 +38,8 @@ def change_setting(home: Home, key: str, text: str | None) -> Any:
     value = None if text is None else storable(read_value(owner, key, text))
     if key == "apikey_store" and value != "msi://":  # whose vault is named at the start
         home.key_file(value or "")
+    if key == "store" and value and "${" not in value:
+        home.store_at(value)
     if key == "memory_database" and value and "$" not in value:
         file = home.memory_file(value)
         value = value if value.startswith(("~", "sqlite:")) else str(file)  # whatever the folder

@@ -14,7 +14,7 @@ from shepherd_svc.auth import key_store, owners
 from shepherd_svc.commands.home import Home
 from shepherd_svc.lanes import book
 from shepherd_svc.memory import entries
-from shepherd_svc.metering import ledger
+from shepherd_svc.metering import tables
 from shepherd_svc.sched import schedules
 from shepherd_svc.store.sqlite import as_it_is, explained
 from shepherd_svc.system.errors import SetupError
@@ -22,7 +22,7 @@ from shepherd_svc.system.errors import SetupError
 FORMATS = {
     "keys.db": key_store.MIGRATIONS,
     "lanes.db": book.MIGRATIONS,
-    "ledger.db": ledger.MIGRATIONS,
+    "ledger.db": tables.MIGRATIONS,
     "memory.db": entries.MIGRATIONS,
     "objects.db": owners.MIGRATIONS,
     "schedules.db": schedules.MIGRATIONS,

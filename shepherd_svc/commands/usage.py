@@ -9,9 +9,9 @@ from typing import Any
 
 from shepherd_svc.commands.home import Home
 from shepherd_svc.metering.days import date_of, day_of
-from shepherd_svc.metering.ledger import FIGURES, ledger_at, read_audit, read_totals, write_audit
 from shepherd_svc.metering.prices import NANO
 from shepherd_svc.metering.records import CHAINED, AuditEvent
+from shepherd_svc.metering.tables import FIGURES, ledger_at, read_audit, read_totals, write_audit
 from shepherd_svc.system.errors import SetupError, unknown
 from shepherd_svc.system.spans import moment
 
@@ -35,7 +35,7 @@ def usage(
     last = _days(until)[1] if until else _FOR_EVER
     if first > last:
         raise SetupError("--since is after --until. Swap them.")
-    with ledger_at(home.ledger) as db:
+    with ledger_at(home.store) as db:
         rows = read_totals(db, by, first, last, key)
     total = {figure: sum(row[figure] for row in rows) for figure in FIGURES}
     return [_described(row) for row in rows], _described(total)
@@ -58,7 +58,7 @@ def spending(home: Home, key: str) -> dict[str, Any]:
 
 
 def audit(home: Home, key: str | None, most: int) -> list[dict[str, Any]]:
-    with ledger_at(home.ledger) as db:
+    with ledger_at(home.store) as db:
         return [row | {"time": moment(row["time"])} for row in read_audit(db, key, most)]
 
 
@@ -67,7 +67,7 @@ def note_key_change(home: Home, event: str, key: str, detail: str, user: str = "
         user = user or getpass.getuser()
     except (KeyError, OSError):  # a container's user may have no name
         user = "?"
-    with ledger_at(home.ledger) as db:
+    with ledger_at(home.store) as db:
         write_audit(db, [AuditEvent(time.time(), event, key, user, detail)])
 
 

@@ -29,6 +29,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     tls: bool = False
     ssl_cert: str = ""
     ssl_key: str = ""
+    workers: Annotated[int, Meta(ge=1, le=256)] = 1
+    store: str = ""
     apikey_store: str = ""
     vault_refresh: Seconds = 60
     default_provider: str = ""

@@ -55,10 +55,10 @@ class MemoryFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         # Reading has a connection to itself, so that a search never waits for a write.
-        self._workers: dict[bool, Worker] = {}
+        self._workers: dict[bool, Worker[apsw.Connection]] = {}
         self._opening = asyncio.Lock()
 
-    async def worker(self, *, writing: bool) -> Worker:
+    async def worker(self, *, writing: bool) -> Worker[apsw.Connection]:
         if writing not in self._workers:
             async with self._opening:
                 if writing not in self._workers:

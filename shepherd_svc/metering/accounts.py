@@ -1,5 +1,6 @@
 """The rules for rates and budgets. They keep no clock and touch no database."""
 
+from collections.abc import Sequence
 from math import inf
 
 from msgspec import Struct
@@ -10,8 +11,20 @@ from shepherd_svc.metering.days import date_of, first_day_of_next_month
 from shepherd_svc.metering.prices import NANO
 from shepherd_svc.metering.windows import Window
 
+# Amounts has a figure for each: money, tokens, requests a second and a minute, tokens a minute,
+# and calls at once.
+KINDS = range(6)
+Amounts = Sequence[float]
+# What a process has said of its use counts for this long.
+FRESH_SECONDS = 1.5
+_NONE, _ALL = (0,) * len(KINDS), (inf,) * len(KINDS)
 
-class Spend(Struct):
+
+class SliceUsedError(ChatError):
+    """The limit itself may not be reached: this process may get more of it."""
+
+
+class Spend(Struct, array_like=True):
     cost_today: int = 0
     cost_this_month: int = 0
     tokens_today: int = 0
@@ -31,6 +44,10 @@ class Budget(Struct, gc=False):
     left: float = inf
     low: float = -inf
     period: str = "day"
+    # Where processes share it, `left` is only of this one's slice, which ends when `spent` is at
+    # the ceiling. So much more remains outside it.
+    ceiling: float = inf
+    beyond: float = 0
     reserved: int = 0
     last_call: int = 0
     # All that this process has spent, and how much of that before today and before this month.
@@ -45,7 +62,13 @@ class Budget(Struct, gc=False):
         by_month = this_month <= max(today, 0)  # with both spent, the month is what renews last
         self.left, self.period = (this_month, "month") if by_month else (today, "day")
         limit = limits[self.period == "month"]
-        self.low = -inf if limit == inf else limit * (1 - warn_at)
+        self.beyond = 0 if limit == inf else max(self.left - (self.ceiling - self.spent), 0)
+        self.left -= self.beyond
+        self.low = -inf if limit == inf else limit * (1 - warn_at) - self.beyond
+
+    @property
+    def is_spent(self) -> bool:
+        return self.left + self.beyond <= 0
 
 
 class Account:
@@ -62,6 +85,11 @@ class Account:
         # For an account that keys share: the cost and tokens that each has reserved.
         self._holders: dict[str, tuple[int, int]] = {}
         self.each_second, self.requests, self.token_rate = Window(1), Window(60), Window(60)
+        # This process's slice of each rate, and what other processes use of it.
+        self._slice: Amounts = _ALL
+        self._others_use: Amounts = _NONE
+        self._heard_at = -inf
+        self._rps = self._rpm = self._tpm = self._concurrency = inf
 
     def set_limits(self, limits: Limits) -> None:
         self.limits, others = limits, self._others
@@ -70,6 +98,38 @@ class Account:
         tokens = (limits.tokens_per_day, limits.tokens_per_month)
         self.tokens.set(tokens, (others.tokens_today, others.tokens_this_month), limits.warn_at)
         self.has_budget = min(*money, *tokens) < inf
+        rates = (limits.rps, limits.rpm, limits.tpm, limits.concurrency)
+        self._rps, self._rpm, self._tpm, self._concurrency = (
+            rate if rate == inf else min(rate, held)
+            for rate, held in zip(rates, self._slice[2:], strict=True)
+        )
+
+    def take(self, most: Amounts, spent: tuple[int, int], others: Spend | None = None) -> None:
+        """A new slice. That of the budgets is on top of `spent`, from `lifetime_spend`."""
+        self._slice = most
+        self.money.ceiling, self.tokens.ceiling = spent[0] + most[0], spent[1] + most[1]
+        self.set_others(others or self._others)
+
+    def hear(self, others_use: Amounts, now: float) -> None:
+        self._others_use, self._heard_at = others_use, now
+
+    def others_use(self, now: float) -> Amounts:
+        return self._others_use if now - self._heard_at < FRESH_SECONDS else _NONE
+
+    def slice_left(self) -> Amounts:
+        money, tokens = self.money, self.tokens
+        return (money.ceiling - money.spent, tokens.ceiling - tokens.spent, *self._slice[2:])
+
+    def in_use(self, now: float) -> Amounts:
+        rates = (self.each_second.used(now), self.requests.used(now), self.token_rate.used(now))
+        return (self.money.reserved, self.tokens.reserved, *rates, self.open_calls)
+
+    def lifetime_spend(self) -> tuple[int, int]:
+        return self.money.spent, self.tokens.spent
+
+    def own_spend(self) -> Spend:
+        budgets = (self.money, self.tokens)
+        return Spend(*(x.spent - y for x in budgets for y in (x.before_today, x.before_this_month)))
 
     def set_others(self, spend: Spend) -> None:
         self._others = spend
@@ -86,14 +146,15 @@ class Account:
     def admit(self, tokens: int, now: float) -> None:
         """Counts a request and its estimated input against the rates, or raises."""
         limits = self.limits
-        if self.open_calls >= limits.concurrency:
-            raise self._too_fast(f"{limits.concurrency:g} calls at once", 1)
-        if self.each_second.at_most >= limits.rps:
-            self._check(self.each_second, limits.rps, "requests a second", now)
-        if self.requests.at_most >= limits.rpm:
-            self._check(self.requests, limits.rpm, "requests a minute", now)
-        if self.token_rate.at_most >= limits.tpm:
-            self._check(self.token_rate, limits.tpm, "tokens a minute", now)
+        if self.open_calls >= self._concurrency:
+            is_sure = self.open_calls >= limits.concurrency
+            raise self._too_fast(f"{limits.concurrency:g} calls at once", 1, is_sure)
+        if self.each_second.at_most >= self._rps:
+            self._check(self.each_second, 2, limits.rps, "requests a second", now)
+        if self.requests.at_most >= self._rpm:
+            self._check(self.requests, 3, limits.rpm, "requests a minute", now)
+        if self.token_rate.at_most >= self._tpm:
+            self._check(self.token_rate, 4, limits.tpm, "tokens a minute", now)
         if limits.rps < inf:
             self.each_second.add(1, now)
         if limits.rpm < inf:
@@ -102,7 +163,8 @@ class Account:
             self.token_rate.add(tokens, now)
 
     def check_not_spent(self, today: int) -> None:
-        if self.money.left <= 0 or self.tokens.left <= 0:
+        money, tokens = self.money, self.tokens
+        if (money.left <= 0 or tokens.left <= 0) and (money.is_spent or tokens.is_spent):
             raise self._spent(today)
 
     def reserve(self, cost: int, tokens: int, today: int, holder: str = "") -> Hold | None:
@@ -150,16 +212,21 @@ class Account:
                 return False
         return True
 
-    def _check(self, window: Window, limit: float, unit: str, now: float) -> None:
-        if window.used(now) >= limit:
-            raise self._too_fast(f"{limit:g} {unit}", window.wait_until_below(limit, now))
+    def _check(self, window: Window, kind: int, limit: float, unit: str, now: float) -> None:
+        if (used := window.used(now)) >= min(limit, self._slice[kind]):
+            own_limit = limit - self.others_use(now)[kind]
+            # When the others' calls will age out is not known, so it goes by their pace.
+            wait = window.wait_until_below(own_limit, now) if own_limit > 0 else 0
+            wait = wait or min(window.span / max(limit, 1), window.span)
+            raise self._too_fast(f"{limit:g} {unit}", wait, used >= own_limit)
 
-    def _too_fast(self, limit: str, wait: float) -> ChatError:
-        return ChatError(Fault.RATE_LIMIT, f"{self.title} is limited to {limit}.", retry_after=wait)
+    def _too_fast(self, limit: str, wait: float, is_sure: bool) -> ChatError:
+        kind = ChatError if is_sure else SliceUsedError
+        return kind(Fault.RATE_LIMIT, f"{self.title} is limited to {limit}.", retry_after=wait)
 
     def _spent(self, today: int) -> ChatError:
         self.set_limits(self.limits)  # works out anew which period has run out
-        if self.money.left <= 0:
+        if self.money.is_spent:
             period = self.money.period
             amount = f"${getattr(self.limits, f'usd_per_{period}'):g}"
         else:

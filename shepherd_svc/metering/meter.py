@@ -5,8 +5,8 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property
 from math import inf
+from typing import TYPE_CHECKING, TypeVar
 
 from msgspec import structs
 
@@ -14,37 +14,40 @@ from shepherd_svc.auth.keys import ClientKey
 from shepherd_svc.chat.errors import ChatError, Fault
 from shepherd_svc.config.limits import NO_LIMITS, Limits
 from shepherd_svc.config.settings import Settings
-from shepherd_svc.metering.accounts import Account, Hold
+from shepherd_svc.metering.accounts import KINDS, Account, Hold, SliceUsedError
 from shepherd_svc.metering.days import DAY, first_day_of_month
 from shepherd_svc.metering.ledger import Ledger
+from shepherd_svc.metering.live import LiveAccount
 from shepherd_svc.metering.metrics import Metrics
 from shepherd_svc.metering.records import REFUSED, TOOL_RUN, AuditEvent, Entry
-from shepherd_svc.metering.windows import Shares, takes_more_than_its_share
+from shepherd_svc.metering.windows import takes_more_than_its_share
+
+if TYPE_CHECKING:
+    from shepherd_svc.metering.quota import Quota
 
 log = logging.getLogger(__name__)
 
 
-class LiveAccount(Account):
-    """An account, with the calls that wait for its reservations to settle."""
+T = TypeVar("T")
 
-    settled: asyncio.Future[None] | None = None
-
-    @cached_property
-    def queue(self) -> asyncio.Lock:
-        return asyncio.Lock()
-
-    @cached_property
-    def shares(self) -> tuple[Shares, Shares]:
-        """For a provider: each key's part in its requests, and in its tokens."""
-        return Shares(), Shares()
+# For other processes to hear that this one is short, and to give up what they can.
+_SLICE_SECONDS = 1
 
 
 class Meter:
-    def __init__(self, ledger: Ledger, settings: Settings, keys_stored: Callable[[], int]) -> None:
+    def __init__(
+        self,
+        ledger: Ledger,
+        settings: Settings,
+        keys_stored: Callable[[], int],
+        quota: "Quota | None" = None,
+    ) -> None:
+        """With a quota, other processes share each limit."""
         self.ledger = ledger
+        self.quota = quota
         self.settings = settings
         self.metrics = Metrics()
-        self.open_calls = 0
+        self.open_calls = self.workers_open_calls = 0
         self.today = int(time.time() // DAY)
         self._keys_stored = keys_stored
         self._busy_keys = 0
@@ -57,7 +60,7 @@ class Meter:
         if self.open_calls * 2 >= self.settings.max_open_calls:
             self._check_crowding(account)
         if account.limits is not key.limits:
-            account.set_limits(key.limits)
+            self._set_limits(account, key.limits)
         if key.limits is not NO_LIMITS:
             if tokens:
                 account.check_not_spent(self.today)  # first, since a 429 would invite a retry
@@ -77,15 +80,16 @@ class Meter:
     def provider(self, name: str, limits: Limits) -> LiveAccount:
         account = self._providers.get(name) or self._account(f"provider {name}")
         if account.limits is not limits:
-            account.set_limits(limits)
+            self._set_limits(account, limits)
         return account
 
     def visit(self, provider: LiveAccount, key: ClientKey, tokens: int, now: float) -> None:
         """Counts one request against a provider's rates, and against the key's share of them."""
         limits, (requests, token_shares) = provider.limits, provider.shares
         if self._keys_stored() > 1:
-            requests.check(key.id, provider.requests, limits.rpm, now)
-            token_shares.check(key.id, provider.token_rate, limits.tpm, now)
+            *_, others_requests, others_tokens, _ = provider.others_use(now)
+            requests.check(key.id, provider.requests, limits.rpm - others_requests, now)
+            token_shares.check(key.id, provider.token_rate, limits.tpm - others_tokens, now)
         provider.admit(tokens, now)
         if limits.rpm < inf:
             requests.of(key.id).add(1, now)
@@ -97,24 +101,43 @@ class Meter:
             provider.token_rate.take_back(tokens, began)
             provider.shares[1].of(key.id).take_back(tokens, began)
 
+    def take_ahead(self, key: ClientKey) -> None:
+        """So that its first call waits for no database, and works while there is none."""
+        if (account := self._account(f"key {key.id}")).limits is not key.limits:
+            self._set_limits(account, key.limits)
+
+    async def with_a_larger_slice(self, name: str, admit: Callable[[], T]) -> T:
+        """For a call that has met a SliceUsedError in this account."""
+        account = self._account(name)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_SLICE_SECONDS), account.rate_queue:
+                while True:
+                    with suppress(SliceUsedError):
+                        return admit()
+                    await self._room_in(account)
+        try:
+            return admit()
+        except SliceUsedError as error:
+            raise self._cut_off(account) or error from None
+
     async def wait_to_reserve(
         self, account: LiveAccount, cost: int, tokens: int, holder: str
     ) -> Hold:
+        patience = max(self.settings.budget_wait, _SLICE_SECONDS if self.quota else 0)
         with suppress(TimeoutError):
-            async with asyncio.timeout(self.settings.budget_wait), account.queue:
+            async with asyncio.timeout(patience), account.budget_queue:
                 while (held := account.reserve(cost, tokens, self.today, holder)) is None:
-                    account.settled = asyncio.get_running_loop().create_future()
-                    await account.settled
+                    await self._room_in(account)
                 return held
         message = f"{account.title} has the rest of its budget held for calls in progress."
-        error = ChatError(Fault.RATE_LIMIT, message, retry_after=1)
+        error = self._cut_off(account) or ChatError(Fault.RATE_LIMIT, message, retry_after=1)
         error.final = True  # the wait has been made
         raise error
 
     def release(self, account: LiveAccount, held: Hold) -> None:
         account.release(held)
-        if account.settled and not account.settled.done():
-            account.settled.set_result(None)
+        if account.changed:
+            account.wake()
 
     def record(self, entry: Entry, key: LiveAccount, provider: LiveAccount) -> None:
         if tokens := entry.input + entry.output:
@@ -128,6 +151,8 @@ class Meter:
             if provider.limits.tpm < inf:
                 provider.token_rate.add(tokens, time.monotonic())
                 provider.shares[1].of(entry.key_id).add(tokens, time.monotonic())
+        if self.quota:
+            self.quota.touched.update((key, provider))
         self.metrics.count(entry)
         self.ledger.add(entry)
         if self.settings.log_level == "debug":
@@ -146,11 +171,40 @@ class Meter:
     async def catch_up(self) -> None:
         """Takes in what earlier and other servers have spent."""
         self._turn_day(time.time())
+        if self.quota:  # which learns that with each slice
+            return await self.ledger.send_backlog()
         today = self.today
         spending = await self.ledger.others_spending(today)
         if spending and today == self.today:
             for name, spend in spending.items():
                 self._account(name).set_others(spend)
+        return None
+
+    async def start(self) -> None:
+        await self.catch_up()
+        if self.quota:
+            await self.quota.start(lambda: self.today)
+
+    async def close(self) -> None:
+        await self.ledger.close()
+        if self.quota:
+            await self.quota.close()
+
+    def _set_limits(self, account: LiveAccount, limits: Limits) -> None:
+        if self.quota and limits != account.limits:
+            self.quota.renew(account)
+        account.set_limits(limits)
+
+    async def _room_in(self, account: LiveAccount) -> None:
+        if self.quota:
+            self.quota.need_more(account)
+        await account.next_change()
+
+    def _cut_off(self, account: LiveAccount) -> ChatError | None:
+        if not (self.quota and self.quota.is_cut_off):
+            return None
+        message = f"{account.title} has used what this server held for it, and its store is down."
+        return ChatError(Fault.RATE_LIMIT, message, retry_after=5)
 
     def _turn_day(self, now: float) -> None:
         if now >= (self.today + 1) * DAY:
@@ -162,7 +216,9 @@ class Meter:
         kind, _, owner = name.partition(" ")
         accounts = self._keys if kind == "key" else self._providers
         if owner not in accounts:
-            accounts[owner] = LiveAccount("This key" if kind == "key" else f"Provider '{owner}'")
+            accounts[owner] = LiveAccount(name)
+            if self.quota:
+                accounts[owner].take([0] * len(KINDS), (0, 0))
         return accounts[owner]
 
     def _check_crowding(self, account: Account) -> None:

@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import accumulate
+from operator import add
 from typing import TYPE_CHECKING
 
 from msgspec import Struct, structs
@@ -38,6 +39,7 @@ class _Durations(Struct):
 
 class Metrics:
     def __init__(self) -> None:
+        self.requests = 0
         self.refusals: Counter[int] = Counter()
         # By provider.
         self.latest: dict[str, Entry] = {}
@@ -47,7 +49,7 @@ class Metrics:
 
     def count(self, entry: Entry) -> None:
         labels = (entry.key, entry.provider, entry.model, entry.outcome)
-        tally = self._tallies.get(labels) or self._new_tally(entry)
+        tally = self._tallies.get(labels) or self._new_tally(*labels)
         self.latest[entry.provider] = entry
         tally.calls += 1
         tally.estimated_calls += entry.estimated
@@ -63,10 +65,24 @@ class Metrics:
         durations.counts[bisect_left(_BUCKETS, entry.seconds)] += 1
         durations.seconds += entry.seconds
 
-    def _new_tally(self, entry: Entry) -> Tally:
-        model = entry.model if len(self._tallies) < _MOST_SERIES else "(other)"
-        self._durations.setdefault(entry.provider, _Durations([0] * (len(_BUCKETS) + 1)))
-        return self._tallies.setdefault((entry.key, entry.provider, model, entry.outcome), Tally())
+    def absorb(self, other: "Metrics") -> None:
+        """A worker's."""
+        self.requests += other.requests
+        self.refusals += other.refusals
+        self.latest |= other.latest
+        for labels, theirs in other._tallies.items():
+            tally = self._tallies.get(labels) or self._new_tally(*labels)
+            for figure in Tally.__struct_fields__:
+                setattr(tally, figure, getattr(tally, figure) + getattr(theirs, figure))
+        for provider, more in other._durations.items():
+            durations = self._durations[provider]
+            durations.counts = list(map(add, durations.counts, more.counts))
+            durations.seconds += more.seconds
+
+    def _new_tally(self, key: str, provider: str, model: str, outcome: str) -> Tally:
+        model = model if len(self._tallies) < _MOST_SERIES else "(other)"
+        self._durations.setdefault(provider, _Durations([0] * (len(_BUCKETS) + 1)))
+        return self._tallies.setdefault((key, provider, model, outcome), Tally())
 
     def of_key(self, name: str) -> Counter[str]:
         figures: Counter[str] = Counter()

@@ -2,9 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import apsw
 
@@ -75,16 +73,6 @@ def snapshot(db: apsw.Connection) -> Iterator[None]:
     finally:
         if db.in_transaction:
             db.execute("ROLLBACK")
-
-
-def insert_many(db: apsw.Connection, table: str, row: str, rows: Sequence[Sequence[Any]]) -> None:
-    """Many rows to a statement: after each one, this thread has to win back Python's lock."""
-    done = 0
-    for size in (256, 16, 1):  # few sizes, so that the statements stay prepared
-        while len(rows) - done >= size:
-            values = list(chain.from_iterable(rows[done : done + size]))
-            db.execute(f"INSERT INTO {table} VALUES {', '.join([row] * size)}", values)
-            done += size
 
 
 @contextmanager

@@ -7,12 +7,9 @@ from contextlib import suppress
 from functools import partial
 from typing import Generic, TypeVar
 
-import apsw
-
-from shepherd_svc.store.sqlite import transaction
+from shepherd_svc.store.database import Database
 from shepherd_svc.store.worker import Worker
 from shepherd_svc.system.errors import SetupError
-from shepherd_svc.system.files import fingerprint
 
 Row = TypeVar("Row")
 
@@ -24,16 +21,10 @@ _RETRY_SECONDS = 2
 _MOST_WAITING = 500_000
 
 
-class BatchWriter(Worker, Generic[Row]):
-    def __init__(
-        self,
-        connect: Callable[[], apsw.Connection],
-        write: Callable[[apsw.Connection, list[Row]], None],
-    ) -> None:
-        super().__init__(connect())
+class BatchWriter(Worker[Database], Generic[Row]):
+    def __init__(self, db: Database, write: Callable[[Database, list[Row]], None]) -> None:
+        super().__init__(db)
         self.failing = False
-        self._connect = connect
-        self._inode = fingerprint(self._path)[-1:]
         self._write = write
         self._waiting: list[Row] = []
         self._writing: asyncio.Task[None] | None = None
@@ -68,15 +59,8 @@ class BatchWriter(Worker, Generic[Row]):
                     "%s %d rows wait for the next try, and %d are lost.", error, len(kept), lost
                 )
             except Exception as error:  # a fault of ours, which must not stop all later rows
-                log.error("%d rows can't be written to %s: %r", len(rows), self._path, error)
+                log.error("%d rows can't be written: %r", len(rows), error)
         self._writing = None
 
-    def _commit(self, rows: list[Row], db: apsw.Connection) -> None:
-        if fingerprint(self._path)[-1:] != self._inode:
-            # Rows would go on into the moved file, where nobody looks for them.
-            log.warning("%s was moved or replaced. Writing to what is there now.", self._path)
-            db.close()
-            self._db = db = self._connect()
-            self._inode = fingerprint(self._path)[-1:]
-        with transaction(db):
-            self._write(db, rows)
+    def _commit(self, rows: list[Row], db: Database) -> None:
+        self._write(db, rows)

@@ -4,21 +4,28 @@ import time
 from collections import Counter
 from datetime import UTC, datetime
 
-import apsw
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shepherd_svc.metering.ledger import ledger_at, read_totals
+from shepherd_svc.metering.tables import ledger_at, read_totals
 from tests.support.replies import Answer, chat_chunk
 from tests.support.shepherd import provider, until
 from tests.support.upstream import refusal, stalled_stream
 
-INSERT = "INSERT INTO calls VALUES (NULL, 0, ?, '', ?2, ?2, 'p', 'm', 'ok', ?3, 0, 0, 0, 0, 1, 0)"
+INSERT = (
+    "INSERT INTO calls (run, time, key_id, key, provider, model, outcome, input, cached, reasoning,"
+    " output, estimated, seconds) VALUES (0, ?1, ?2, ?2, 'p', 'm', 'ok', ?3, 0, 0, 0, 0, 0)"
+)
 
 
-def rows(home, columns):
-    with apsw.Connection(str(home.data / "ledger.db")) as db:
-        return db.execute(f"SELECT {columns} FROM calls").fetchall()
+@pytest.fixture
+def rows(either_store):
+    def rows(columns):
+        with ledger_at(either_store) as db:
+            return list(map(tuple, db.execute(f"SELECT {columns} FROM calls ORDER BY id")))
+
+    return rows
 
 
 @settings(max_examples=40)
@@ -28,10 +35,11 @@ def rows(home, columns):
     by=st.sampled_from([["key"], ["day"], ["day", "key"], ["model"]]),
     key=st.sampled_from([None, "a"]),
 )
-def test_totals_equal_the_calls_for_any_period(tmp_path_factory, calls, ends, by, key):
-    with ledger_at(tmp_path_factory.mktemp("ledger") / "ledger.db") as db:
+def test_totals_equal_the_calls_for_any_period(either_store, calls, ends, by, key):
+    with ledger_at(either_store) as db:
+        db.script("DELETE FROM calls; DELETE FROM totals; UPDATE mark SET rolled_up = 0")
         for number, (day, name, tokens) in enumerate(calls):
-            db.execute(INSERT, (day * 86400 + 86399, name, tokens))
+            db.execute(INSERT, day * 86400 + 86399, name, tokens)
             if number % 4 == 0:
                 read_totals(db, by, 0, 0, None)
         totals = read_totals(db, by, *ends, key)
@@ -42,7 +50,7 @@ def test_totals_equal_the_calls_for_any_period(tmp_path_factory, calls, ends, by
     assert {tuple(row[each] for each in by): row["input"] for row in totals} == expected
 
 
-def test_each_kind_of_call_is_entered_and_no_prompt(home, mock):
+def test_each_kind_of_call_is_entered_and_no_prompt(home, mock, rows):
     key = home.key("ada")
     home.configure(retries=0)
     server = home.relay(mock)
@@ -57,7 +65,7 @@ def test_each_kind_of_call_is_entered_and_no_prompt(home, mock):
     assert mock.closed.acquire(timeout=10)
     assert server.stop() == 0
 
-    entered = rows(home, "key, outcome, input, output, estimated, cost")
+    entered = rows("key, outcome, input, output, estimated, cost")
     cost = 11 * 2500 + 7 * 10_000
     assert entered[:4] == [
         *[("ada", "ok", 11, 7, 0, cost)] * 2,
@@ -72,7 +80,7 @@ def test_each_kind_of_call_is_entered_and_no_prompt(home, mock):
     )
 
 
-def test_usage_as_a_table_json_and_csv(home, mock):
+def test_usage_as_a_table_json_and_csv(home, mock, either_store):
     key = home.key("ada")
     server = home.relay(mock)
     for model in ("gpt-4o", "gpt-4o", '=HYPERLINK("x");@y\x1b[2J'):
@@ -102,14 +110,14 @@ def test_usage_as_a_table_json_and_csv(home, mock):
     assert home.json("usage", "--until", "2020-01") == []
 
 
-def test_a_kill_loses_nothing_that_was_written_and_old_calls_leave_their_totals(home, mock):
-    with ledger_at(home.data / "ledger.db") as db:
-        db.executemany(INSERT, [(time.time() - 100 * 86400, "old", 5)] * 3)
+def test_a_kill_loses_nothing_that_was_written_and_old_calls_leave_their_totals(
+    home, mock, rows, either_store
+):
+    with ledger_at(either_store) as db:
+        db.for_each(INSERT, [(time.time() - 100 * 86400, "old", 5)] * 3)
     server = home.relay(mock)
-    until(
-        lambda: server.chat() and time.sleep(0.2) is None and ("old",) not in rows(home, "key"), 20
-    )
-    until(lambda: len(rows(home, "key")) == len(mock.requests))
+    until(lambda: server.chat() and time.sleep(0.2) is None and ("old",) not in rows("key"), 20)
+    until(lambda: len(rows("key")) == len(mock.requests))
     server.process.kill()
     assert {row["key"]: row["calls"] for row in home.json("usage")} == {
         "old": 3,
@@ -117,7 +125,7 @@ def test_a_kill_loses_nothing_that_was_written_and_old_calls_leave_their_totals(
     }
 
 
-def test_a_local_chains_call_is_counted_once_under_one_request_id(home, mock):
+def test_a_local_chains_call_is_counted_once_under_one_request_id(home, mock, rows):
     key = home.key("ada")
     inner = home.relay(mock)
     outer = home.serve("--api-base", inner.url)
@@ -125,7 +133,7 @@ def test_a_local_chains_call_is_counted_once_under_one_request_id(home, mock):
     assert mock.last.headers["X-Request-Id"] == request_id
     outer.stop()
     inner.stop()
-    assert rows(home, "request_id") == [(request_id,)] * 2
+    assert rows("request_id") == [(request_id,)] * 2
     assert [row["calls"] for row in home.json("usage") + home.json("usage", "--by", "day")] == [
         1,
         1,
@@ -133,7 +141,7 @@ def test_a_local_chains_call_is_counted_once_under_one_request_id(home, mock):
 
 
 def test_totals_equal_the_providers_count_after_cancels_failovers_and_a_restart(
-    home, mock, other_mock
+    home, mock, other_mock, rows
 ):
     home.configure(
         providers=[provider(mock, "openai", "a"), provider(other_mock, "anthropic", "b")]
@@ -156,11 +164,11 @@ def test_totals_equal_the_providers_count_after_cancels_failovers_and_a_restart(
     a, b = home.json("usage", "--by", "provider")
     assert (a["calls"], b["calls"]) == (len(mock.requests), len(other_mock.requests))
     assert (a["failed_calls"], a["estimated_calls"], cancelled) == (failed, 40, 40)
-    exact = [row for row in rows(home, "estimated, input, output") if not row[0]]
+    exact = [row for row in rows("estimated, input, output") if not row[0]]
     assert [sum(column) for column in zip(*exact, strict=True)] == [0, 11 * answered, 7 * answered]
 
 
-def test_what_the_provider_did_not_count_believably_is_estimated(home, mock):
+def test_what_the_provider_did_not_count_believably_is_estimated(home, mock, rows):
     home.configure(retries=0)
     server = home.relay(mock)
 
@@ -183,7 +191,7 @@ def test_what_the_provider_did_not_count_believably_is_estimated(home, mock):
         server.chat(stream=stream)
     server.chat(model="my secret")
     assert server.stop() == 0
-    *estimates, refused = rows(home, "estimated, input, output, model")
+    *estimates, refused = rows("estimated, input, output, model")
     assert all(estimated and 0 < tokens_in < 100 for estimated, tokens_in, _, _ in estimates)
     assert 4000 < estimates[3][2] < 6000
     assert estimates[4][2] == 50

@@ -9,11 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support.replicas import DOLLAR_A_CALL
 from tests.support.shepherd import HELLO, provider, read_all, until
 from tests.support.upstream import Seen, refusal, stalled_stream
 
-# The mock's 11 tokens in and 7 out then cost a dollar.
-DOLLAR_A_CALL = {"prompt_per_million": 0, "completion_per_million": 10**6 / 7}
+pytestmark = pytest.mark.usefixtures("either_store")
 
 
 @pytest.fixture

@@ -69,11 +69,41 @@ def test_a_chat_with_markdown_tools_an_attachment_an_approval_and_a_stop(desk, m
     mock.once(stalled_stream)
     say(page, "Go on for ever")
     expect(page.locator(".turn .reply")).to_have_text("a")
+    say(page, "Never mind this one")
+    expect(page.locator("#queue")).to_contain_text("Never mind this one")
+    press(page, "Withdraw")
+    expect(page.locator("#queue")).to_be_empty()
     press(page, "Stop")
     expect(page.get_by_text("Stopped.")).to_be_visible()
     assert mock.closed.acquire(timeout=10)
     say(page, "/help")
     expect(page.locator("pre.note")).to_contain_text("/clear")
+    say(page, "/clear")
+    expect(page.get_by_text("The conversation was cleared.")).to_be_visible()
+    page.reload()
+    expect(page.locator(".stored > :last-child")).to_contain_text("no longer sees it")
+
+
+def test_hidden_tabs_leave_room_and_catch_up_and_no_key_gets_into_an_address(desk, visit):
+    server = desk.host()
+    tabs = [visit(server)]
+    hide = """(value) => { Object.defineProperty(document, "hidden", {value, configurable: true});
+        document.dispatchEvent(new Event("visibilitychange")) }"""
+    for _ in range(7):
+        expect(tabs[-1].locator("#doing")).to_have_text("main-1")
+        tabs[-1].evaluate(hide, True)
+        tabs.append(tabs[0].context.new_page())
+        tabs[-1].goto("/web/")
+    say(tabs[-1], "Hi")
+    tabs[0].evaluate(hide, False)
+    for tab in (tabs[0], tabs[-1]):
+        expect(tab.locator(".reply")).to_have_text(["Hello there"])
+    page = tabs[0].context.browser.new_page(java_script_enabled=False)
+    page.goto(f"{server.url}/web/sign-in")
+    page.get_by_label("Key", exact=True).fill("made-up")
+    page.keyboard.press("Enter")
+    expect(page.get_by_text("script has not loaded")).to_be_visible()
+    assert "made-up" not in page.url
 
 
 def test_the_chat_resumes_after_a_reload_and_after_a_lost_connection(desk, mock, visit):
@@ -131,6 +161,7 @@ def test_lanes_from_the_rail_to_a_merge(yard, visit):
     for change in ("approve-3", "defer-1", "drop-2"):
         page.locator(f"#{change}").click()
         expect(page.locator(f"#{change}")).to_have_count(0)
+        expect(page.locator("#items :focus")).to_have_count(1)
     states = {row["id"]: row["state"] for row in yard.json("next", "list", "--all")}
     assert states == {1: "deferred", 2: "dropped", 3: "approved"}
 
@@ -155,10 +186,11 @@ def test_usage_keys_schedules_and_memory_on_a_phone(yard, visit):
     assert server.chat(key).status_code == 200
     row = page.locator("details", has_text="newcomer")
     row.locator("summary").click()
+    yard.ok("apikey", "set", "newcomer", "--budget", "50/month")
     row.get_by_label("Requests a minute").fill("7")
     press(row, "Save")
     expect(row).to_contain_text("7 requests a minute")
-    row.locator("summary").click()
+    assert yard.home.json("apikey", "newcomer", "show")["limits"] == {"rpm": 7, "usd_per_month": 50}
     press(row, "Revoke")
     until(lambda: server.chat(key).status_code == 401)
     page.goto("/web/schedules")

@@ -6,7 +6,8 @@ import time
 import apsw
 
 from shepherd_svc.lanes.flow.specs import EXAMPLES
-from shepherd_svc.metering.ledger import ledger_at
+from shepherd_svc.metering.tables import ledger_at
+from shepherd_svc.store.folder import Folder
 from tests.support.assistant import calling
 from tests.support.replies import Answer
 from tests.support.shepherd import until
@@ -78,9 +79,9 @@ def _spend(home, keys):
         outcome = "ok" if dice.random() > 0.01 else "rate_limited"
         cost = tokens * (3000 if model == "large" else 400)
         calls.append((now - ago * 86400, key, key, model, outcome, tokens, cost, dice.random() * 4))
-    with ledger_at(home.data / "ledger.db") as db, db:
+    with ledger_at(Folder(home.data)) as db, db.transaction():
         values = "NULL, 0, ?, '', ?, ?, 'main', ?, ?, ?, 0, 0, 400, 0, ?, ?"
-        db.executemany(f"INSERT INTO calls VALUES ({values})", calls)
+        db.for_each(f"INSERT INTO calls VALUES ({values})", calls)
 
 
 def _spread_the_runs(home):

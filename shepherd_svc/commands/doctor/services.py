@@ -20,6 +20,7 @@ from shepherd_svc.commands.home import Home
 from shepherd_svc.commands.mcp import probe
 from shepherd_svc.config.providers import Provider, from_environment
 from shepherd_svc.config.settings import Config
+from shepherd_svc.store.folder import Folder
 from shepherd_svc.system import command
 from shepherd_svc.system.errors import SetupError
 from shepherd_svc.system.sandbox.jail import Jail, UnconfinedError
@@ -33,7 +34,7 @@ def providers(home: Home, config: Config) -> list[Finding]:
 
     async def check_all() -> list[Finding]:
         with tempfile.TemporaryDirectory() as scratch:
-            shared = Shared(config.settings, Owners(Path(scratch, "unused")), SignatureMemory())
+            shared = Shared(config.settings, Owners(Folder(Path(scratch))), SignatureMemory())
             chosen = config.providers or from_environment()
             return await asyncio.gather(*(_provider(home, each, shared) for each in chosen))
 

@@ -6,7 +6,7 @@ request its timers.
 
 import asyncio
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from time import monotonic
 from typing import cast
 
@@ -50,7 +50,10 @@ class Connection(asyncio.Protocol):
         handle: Callable[["Connection", Request], Awaitable[None]],
         settings: Settings,
         everyone: set["Connection"],
+        peer: str = "",
     ) -> None:
+        """`peer` is for a connection that stands for another."""
+        self._peer = peer
         self.exchange: Exchange | None = None
         self._handle = handle
         self.settings = settings
@@ -83,9 +86,20 @@ class Connection(asyncio.Protocol):
             self._body_wanted = False
         return request.body()
 
+    async def pieces(self, request: Request) -> AsyncIterator[bytes]:
+        """The body as it was sent, taken in no faster than it is passed on."""
+        while request.chunks or not request.complete:
+            if request.problem:
+                raise request.problem
+            if request.chunks:
+                piece, request.chunks = b"".join(request.chunks), []
+                yield piece
+            else:
+                await self._more_input()
+
     @property
     def peer(self) -> str:
-        return str((self.transport.get_extra_info("peername") or "?")[0])
+        return self._peer or str((self.transport.get_extra_info("peername") or "?")[0])
 
     @property
     def is_lagging(self) -> bool:
@@ -104,8 +118,8 @@ class Connection(asyncio.Protocol):
     def close_when_done(self) -> None:
         if self.exchange:
             self.exchange.request.keep_alive = False
-        elif not self._waiting:
-            self.transport.close()
+        elif not (self._waiting or (self._head_began and monotonic() - self._head_began < 1)):
+            self.transport.close()  # but not one whose request is just on its way
 
     def check_deadlines(self, now: float) -> None:
         settings = self.settings
@@ -156,6 +170,7 @@ class Connection(asyncio.Protocol):
             self._unasked_bytes += len(data)
             if self._unasked_bytes > _MOST_UNASKED_BYTES and not self._closing_since:
                 self.transport.pause_reading()
+                self._wake()
 
     def pause_writing(self) -> None:
         self._lagging_since = monotonic()
@@ -206,7 +221,7 @@ class Connection(asyncio.Protocol):
         if self._arriving:
             self._arriving.complete, self._arriving = True, None
             self._headers = {}  # trailers are not headers, of this request or the next
-            if self._body_wanted:
+            if self.exchange:
                 self._wake()
 
     async def _serve(self) -> None:
@@ -231,7 +246,8 @@ class Connection(asyncio.Protocol):
 
     def _more_input(self) -> asyncio.Future[None]:
         self._read_on()
-        self._news = self._loop.create_future()
+        if not self._news or self._news.done():
+            self._news = self._loop.create_future()
         return self._news
 
     def _wake(self) -> None:

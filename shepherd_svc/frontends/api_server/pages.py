@@ -30,20 +30,25 @@ def is_ready(gateway: Gateway) -> bool:
 async def metrics(gateway: Gateway, key: ClientKey) -> bytes:
     key.require("metrics", "read metrics")
     gauges = {
-        "open_calls": ("Calls in progress.", gateway.meter.open_calls),
+        "open_calls": (
+            "Calls in progress.",
+            gateway.meter.open_calls + gateway.meter.workers_open_calls,
+        ),
         "ready": ("Whether /ready answers 200.", is_ready(gateway)),
     }
+    if quota := gateway.meter.quota:
+        gauges["store_up"] = ("Whether the shared store answers.", not quota.is_cut_off)
     return await asyncio.to_thread(gateway.meter.metrics.exposition, gauges)
 
 
-def status(gateway: Gateway, key: ClientKey, started: float, answered: int) -> dict[str, Any]:
+def status(gateway: Gateway, key: ClientKey, started: float) -> dict[str, Any]:
     default = gateway.router.default
     return {
         "status": "ok",
         "version": __version__,
         "pid": os.getpid(),
         "uptime_seconds": int(time.monotonic() - started),
-        "requests_processed": answered,
+        "requests_processed": gateway.meter.metrics.requests,
         "model": default.model,
         "context_size": default.provider.context_size,
         "usage": gateway.meter.metrics.of_key(key.name),

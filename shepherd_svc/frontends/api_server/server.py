@@ -6,6 +6,7 @@ import socket
 import ssl
 import traceback
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
@@ -29,6 +30,7 @@ from shepherd_svc.wire.gemini import GEMINI
 from shepherd_svc.wire.overflow import with_numbers
 
 if TYPE_CHECKING:
+    from shepherd_svc.frontends.api_server.forwarding import Forwarder
     from shepherd_svc.frontends.api_server.tools import ServerTools
     from shepherd_svc.frontends.cli_server.routes import SessionRoutes
 
@@ -51,6 +53,9 @@ class Offer(Struct, frozen=True):
     status: Callable[[ClientKey], dict[str, Any]] = lambda _: {}
     # It has a sign-in of its own.
     web: Callable[[Connection, Exchange], Awaitable[None]] | None = None
+    # In the main process of several: takes in the workers' figures. In a worker: leads to that one.
+    gather: Callable[[], Awaitable[None]] | None = None
+    forwarder: "Forwarder | None" = None
 
 
 class ApiServer:
@@ -62,7 +67,8 @@ class ApiServer:
         self._kind = {"server_type": "cli" if offer.sessions else "api"}
         self._connections: set[Connection] = set()
         self._started = monotonic()
-        self._answered = 0
+        self._forwarder = offer.forwarder
+        self._adopting: set[asyncio.Task[Any]] = set()
         self.use(gateway, tools)
 
     def use(self, gateway: Gateway, tools: "ServerTools | None") -> None:
@@ -73,6 +79,7 @@ class ApiServer:
             connection.settings = gateway.settings
 
     async def start(self, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
+        self._socket, self._tls = listener, tls
         self._listener = await asyncio.get_running_loop().create_server(
             lambda: Connection(self._handle, self._settings, self._connections),
             sock=listener,
@@ -82,9 +89,17 @@ class ApiServer:
         )
         self._sweeping = asyncio.create_task(self._sweep())
 
+    def adopt(self, line: socket.socket, peer: str) -> None:
+        """A request that a worker has passed on."""
+        self._take_on(line, peer, None)
+
     async def drain(self, hurry: asyncio.Event) -> None:
         """Takes no new requests, and lets open ones end until drain_timeout or `hurry`."""
-        self._listener.close()
+        with self._socket.dup() as last, suppress(OSError):
+            self._listener.close()
+            while True:  # or those that have just connected would be reset
+                line, address = last.accept()
+                self._take_on(line, address[0], self._tls)
         await self._close_as_they_finish(self._settings.drain_timeout, hurry)
         for connection in self._connections:
             connection.interrupt(ChatError(Fault.OUTAGE, "The gateway is stopping.", status=503))
@@ -92,6 +107,17 @@ class ApiServer:
         self._sweeping.cancel()
         for connection in list(self._connections):
             connection.transport.abort()
+
+    def _take_on(self, line: socket.socket, peer: str, tls: ssl.SSLContext | None) -> None:
+        connection = Connection(self._handle, self._settings, self._connections, peer)
+
+        async def connect() -> None:
+            with suppress(OSError):  # its client has left
+                loop = asyncio.get_running_loop()
+                await loop.connect_accepted_socket(lambda: connection, line, ssl=tls)
+
+        self._adopting.add(task := asyncio.create_task(connect()))
+        task.add_done_callback(self._adopting.discard)
 
     async def _handle(self, connection: Connection, request: Request) -> None:
         endpoint = routes.match(request.target)
@@ -140,6 +166,8 @@ class ApiServer:
         request, reply = exchange.request, exchange.reply
         self._guard.check_site(request)
         if endpoint and endpoint.page and request.method in endpoint.methods:
+            if self._forwarder:
+                return await self._forwarder.forward(connection, exchange)
             if endpoint.page == "health":
                 return reply.send_json(pages.HEALTH | self._kind)
             if endpoint.page == "ready":
@@ -160,11 +188,13 @@ class ApiServer:
         hops = hops_of(request, self._settings.max_hops)
         if endpoint.page or not self._offer.api:
             return await self._other(connection, exchange, endpoint, dialect, key, hops)
-        call = exchange.call = read_call(
-            request, await connection.body(request), endpoint, dialect, key
-        )
+        content = await connection.body(request)
+        call = exchange.call = read_call(request, content, endpoint, dialect, key)
         call.hops, call.request_id = hops, reply.request_id
-        self._answered += 1
+        if self._forwarder and self._forwarder.takes(call):
+            return await self._forwarder.forward(connection, exchange, content)
+        del content  # a stream is long
+        self._gateway.meter.metrics.requests += 1
         if self._tools or "use_tools" in call.body:
             return await self._serve_with_tools(exchange, call)
         return await self._gateway.serve(call, reply)
@@ -192,18 +222,20 @@ class ApiServer:
     ) -> None:
         """All but the calls of a model."""
         gateway, sessions, reply = self._gateway, self._offer.sessions, exchange.reply
+        if self._offer.gather and endpoint.page in ("metrics", "status"):
+            await self._offer.gather()
         match endpoint.page:
             case "metrics":
                 reply.send(await pages.metrics(gateway, key), kind=_PROMETHEUS_TEXT)
             case "status":
-                status = pages.status(gateway, key, self._started, self._answered) | self._kind
+                status = pages.status(gateway, key, self._started) | self._kind
                 status |= self._offer.status(key)
                 reply.send_json(status | (sessions.status(key) if sessions else {}))
             case "control" if self._offer.control:
                 await connection.body(exchange.request)
                 reply.send_json(await pages.control(self._offer.control, endpoint.named, key))
             case "session" if sessions:
-                self._answered += endpoint.named == "request"
+                gateway.meter.metrics.requests += endpoint.named == "request"
                 await sessions.answer(connection, exchange, endpoint.named, key, hops)
             case "tools" | "execute" if self._offer.api and self._tools and self._tools.published:
                 content = await connection.body(exchange.request)
@@ -239,7 +271,9 @@ class ApiServer:
 
     async def _close_as_they_finish(self, patience: float, hurry: asyncio.Event) -> None:
         deadline = monotonic() + patience
-        while self._connections and monotonic() < deadline and not hurry.is_set():
+        while (
+            (self._connections or self._adopting) and monotonic() < deadline and not hurry.is_set()
+        ):
             await asyncio.sleep(0.02)  # first, so that a request that has just arrived is seen
             for connection in list(self._connections):
                 connection.close_when_done()

@@ -25,6 +25,8 @@ from shepherd_svc.tools.access import Approver, Need
 _MOST_WAITING, _MOST_WAITING_BYTES = 1000, 256 * 1024 * 1024
 # A prompt that brings the server down must not do so for ever.
 _MOST_STARTS = 5
+_PREVIEW = 300
+_CLEARED = "The conversation was cleared."
 _TAKEN_UP = "The server was restarted. It goes on with this turn, and begins its reply again."
 
 
@@ -107,13 +109,15 @@ class Hosted:
     async def clear(self) -> None:
         async with self.room.floor:
             await self.room.session.clear()
-        self._publish("notice", {"text": "The conversation was cleared."})
+        self.notify(_CLEARED)
 
     async def command(self, line: str, key: ClientKey) -> str | None:
-        before = self.room.session.model
+        before, had_messages = self.room.session.model, bool(self.log.kept)
         output = await self._host.command(self.room, line, key)
         if self.room.session.model != before:  # the other viewers' prompts now go there too
             self.notify(f"The session now uses {self.room.session.model}.")
+        if had_messages and not self.log.kept:
+            self.notify(_CLEARED)
         return output
 
     async def stop(self) -> None:
@@ -129,6 +133,7 @@ class Hosted:
         self._prompts[ticket] = prompt
         if must_wait:
             position = {"sender": prompt.sender, "queue_position": self.position_of(ticket)}
+            position["preview"] = posted.prompt[:_PREVIEW]
             self.feed.publish("queued", position | _marks(prompt), prompt.id)
 
     async def _begin(self, prompt: Accepted, ask: Ask) -> None:

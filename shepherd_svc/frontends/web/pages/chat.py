@@ -26,7 +26,7 @@ _MOST_FILES, _LONGEST_KEY = 20, 200
 
 
 class Entry(Struct):
-    """`kind` is user, assistant, tool or attachment."""
+    """`kind` is user, assistant, tool, attachment, or the edge of the model's context."""
 
     kind: str
     title: str
@@ -56,7 +56,13 @@ async def thread(visit: Visit) -> View:
     messages = [each for each in messages if each[0] > after]
     await hosted.feed.flush()
     earlier = messages[0][0] if has_more and messages and after < 0 else None
-    values = {"entries": entries_of(messages), "covered": covered, "last": last, "earlier": earlier}
+    # The model is shown those from this one on.
+    edge = log.kept[0].number if log.kept else log.newest + 1
+    entries = entries_of([each for each in messages if each[0] < edge])
+    is_here = entries and after < 0 and (messages[-1][0] >= edge or before in (0, edge))
+    entries += [Entry("edge", "")] * bool(is_here)
+    entries += entries_of([each for each in messages if each[0] >= edge])
+    values = {"entries": entries, "covered": covered, "last": last, "earlier": earlier}
     return View("thread", values)
 
 
@@ -72,6 +78,8 @@ async def send(visit: Visit) -> Done:
         lambda: [read_attachment(each.name, io.BytesIO(each.content)) for each in uploads]
     )
     async with _sessions(visit).using("") as hosted:
+        if prompt.lower() == "/clear" and hosted.room.is_busy:
+            raise bad_request("A turn is in progress. Stop it, or wait for its end.")
         if not uploads and (output := await hosted.command(prompt, visit.key)) is not None:
             return Done(output)
         once = visit.text("once")[:_LONGEST_KEY] or None
@@ -102,8 +110,13 @@ def entries_of(messages: Sequence[tuple[int, str, Message]]) -> list[Entry]:
                 name = heading.removeprefix("Contents of ")[:200]
                 entries.append(Entry("attachment", name, content[:_LONGEST_RESULT]))
             elif type(part) is Text and part.text.strip():
-                entries.append(Entry(message.role, sender, part.text[:_LONGEST_TEXT]))
+                entries.append(Entry(message.role, sender, _cut(part.text)))
     return entries
+
+
+def _cut(text: str) -> str:
+    mark = "\n\n(Cut short. `shepherd session show` has all of it.)"
+    return text[:_LONGEST_TEXT] + mark * (len(text) > _LONGEST_TEXT)
 
 
 def _sessions(visit: Visit) -> "Sessions":

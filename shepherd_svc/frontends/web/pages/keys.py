@@ -4,7 +4,13 @@ from shepherd_svc.commands.apikeys import Keys, described
 from shepherd_svc.commands.key_rules import KeyChange
 from shepherd_svc.frontends.web.visit import Done, View, Visit
 
-GRANTS = ("session", "metrics", "tools", "network", "admin")
+GRANTS = {
+    "session": "The assistant and lanes",
+    "metrics": "Usage and metrics",
+    "tools": "The server's tools",
+    "network": "Tools that reach the network",
+    "admin": "Everything",
+}
 _KEYS_A_PAGE = 25
 
 
@@ -24,9 +30,9 @@ def create(visit: Visit) -> Done:
 
 
 def limit(visit: Visit) -> Done:
-    return Done(
-        f"Saved the limits of {_keys(visit).change(visit.text('name'), _rules(visit)).name}."
-    )
+    if (change := _rules(visit)) == KeyChange():
+        return Done("Nothing was changed.")
+    return Done(f"Saved the limits of {_keys(visit).change(visit.text('name'), change).name}.")
 
 
 def revoke(visit: Visit) -> Done:
@@ -40,16 +46,21 @@ def _keys(visit: Visit) -> Keys:
 
 
 def _rules(visit: Visit) -> KeyChange:
-    """A field that is left empty lifts its limit."""
+    """Only the fields that were edited are sent. One that was emptied lifts its limit."""
 
-    def amount(name: str) -> str:
-        return visit.text(name) or "none"
+    def given(name: str, if_empty: str = "none") -> str | None:
+        return visit.text(name) or if_empty if name in visit.fields else None
+
+    def budgets(unit: str) -> list[str]:
+        amounts = {period: given(f"{unit}_per_{period}") for period in ("day", "month")}
+        return [f"{amount}/{period}" for period, amount in amounts.items() if amount]
 
     return KeyChange(
-        models=[visit.text("models") or "all"],
+        models=list(filter(None, [given("models", "all")])),
         expires=visit.text("expires") or None,
-        rpm=amount("rpm"),
-        tpm=amount("tpm"),
-        budget=[f"{amount(f'usd_per_{each}')}/{each}" for each in ("day", "month")],
-        token_budget=[f"{amount(f'tokens_per_{each}')}/{each}" for each in ("day", "month")],
+        rpm=given("rpm"),
+        tpm=given("tpm"),
+        concurrency=given("concurrency"),
+        budget=budgets("usd"),
+        token_budget=budgets("tokens"),
     )

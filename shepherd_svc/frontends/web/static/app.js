@@ -2,6 +2,7 @@
 // The only HTML that is inserted comes from the server, which has escaped all text in it.
 
 const REFRESH_MS = 2500;
+const CONTROLS = "a, button, summary, textarea, input:not([type=hidden])";
 const all = (selector, root = document) => [...root.querySelectorAll(selector)];
 const parse = (html) => new DOMParser().parseFromString(html, "text/html");
 
@@ -57,7 +58,11 @@ function localise() {
 
 // Keeps what the viewer has unfolded, focused or had loaded.
 function swap(region, fresh) {
-  const focused = region.contains(document.activeElement) && document.activeElement.id;
+  const focused = document.activeElement;
+  const place = all(CONTROLS, region).indexOf(focused);
+  for (const field of all("textarea[id]", region).filter((each) => each.value !== each.defaultValue)) {
+    Object.assign(all("textarea[id]", fresh).find((each) => each.id === field.id) ?? {}, { value: field.value });
+  }
   region.shown = fresh.innerHTML;
   for (const fold of all("details[id]", fresh)) {
     fold.open = document.getElementById(fold.id)?.open ?? fold.open;
@@ -67,7 +72,11 @@ function swap(region, fresh) {
     if (loaded?.dataset.load === lazy.dataset.load) lazy.replaceWith(loaded);
   }
   region.replaceChildren(...fresh.childNodes);
-  if (focused) document.getElementById(focused)?.focus();
+  if (place >= 0) {
+    const controls = all(CONTROLS, region);
+    const isSame = (each) => (focused.id ? each.id === focused.id : focused.href && each.href === focused.href);
+    (controls.find(isSame) ?? controls[place] ?? controls.at(-1))?.focus({ preventScroll: true });
+  }
   settle();
 }
 
@@ -94,7 +103,10 @@ async function refresh(selector, isForced) {
   for (const region of all(selector)) {
     const url = region.dataset.live || location.href;
     const fresh = (await (pages[url] ??= read(url))).getElementById(region.id);
-    if (fresh && (isForced || (fresh.innerHTML !== region.shown && !isInUse(region)))) swap(region, fresh);
+    const [seen, now] = [region, fresh].map((each) => each?.querySelector("[name=seen]"));
+    if (seen && now && seen.value !== now.value && !isForced && region.querySelector("[value=approve]")) {
+      toast("It has new commits. Reload to see them.", true); // an approval is for what was shown
+    } else if (fresh && (isForced || (fresh.innerHTML !== region.shown && !isInUse(region)))) swap(region, fresh);
   }
 }
 
@@ -103,6 +115,10 @@ async function submit(form, button) {
   if (question && !confirm(question)) return;
   const fields = Object.fromEntries(new FormData(form, button));
   for (const box of all("[type=checkbox]", form)) fields[box.name] = box.checked;
+  // What was not edited may have been changed elsewhere since.
+  for (const field of all("[data-if-edited] input", form)) {
+    if (field.value === field.defaultValue) delete fields[field.name];
+  }
   form.ariaBusy = "true";
   try {
     const done = await post(url, fields);
@@ -113,6 +129,7 @@ async function submit(form, button) {
     if (done.secret) showSecret(done);
     else if (done.message) toast(done.message);
   } catch (error) {
+    form.hasFailed = true;
     toast(error.message, true);
   } finally {
     form.ariaBusy = null;
@@ -147,10 +164,15 @@ document.querySelector("[data-theme-switch]")?.addEventListener("click", () => {
 
 function useLink() {
   const form = document.getElementById("sign-in");
+  document.getElementById("no-script")?.remove();
   if (!(form && location.hash)) return;
   form.elements.key.value = location.hash.slice(1);
   history.replaceState(null, "", location.pathname);
-  submit(form).then(() => form.reset());
+  submit(form).then(async () => {
+    form.reset();
+    // A link that has been used, in a browser that it has signed in.
+    if (form.hasFailed && (await ask("/web/")).status !== 401) location.assign("/web/");
+  });
 }
 
 async function stayFresh(selector) {

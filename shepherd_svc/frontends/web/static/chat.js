@@ -5,7 +5,8 @@ const { all, parse, post, read, toast } = window.shepherd;
 const byId = (id) => document.getElementById(id);
 const [thread, scroller, composer] = ["thread", "scroller", "composer"].map(byId);
 const [prompt, picker] = [composer.elements.prompt, composer.querySelector("[type=file]")];
-const LARGEST_FILE = 20 * 1024 * 1024;
+const [LARGEST_FILE, LARGEST_SUM] = [20, 45].map((each) => each * 1024 * 1024);
+const TAB = String(Math.random());
 const NEEDS = { read: "read", write: "write to", net: "connect to", unconfined: "run with no sandbox:" };
 
 const first = thread.querySelector(".stored").dataset;
@@ -13,7 +14,7 @@ const first = thread.querySelector(".stored").dataset;
 let [covered, last, cursor] = [+first.covered, +first.last, +first.covered];
 let [turn, reply, files, once] = [null, null, [], null];
 let [isConnected, isPinned, syncing] = [true, true, Promise.resolve()];
-const waiting = new Set();
+let [source, leaving] = [null, 0];
 
 function add(parent, tag, className, text = "") {
   const made = Object.assign(document.createElement(tag), { className, textContent: text });
@@ -21,8 +22,9 @@ function add(parent, tag, className, text = "") {
 }
 
 function showState() {
-  const queued = waiting.size ? `, ${waiting.size} waiting` : "";
-  const doing = turn ? `Working${queued}…` : byId("doing").dataset.model;
+  const isAsking = thread.querySelector(".decision");
+  const doing = isAsking ? "Waiting for you" : turn ? "Working…" : byId("doing").dataset.model;
+  document.title = `${isAsking ? "Waiting for you" : "Chat"} · Shepherd`;
   byId("doing").textContent = isConnected ? doing : "The connection is lost. Trying again…";
   byId("stop").hidden = !turn;
 }
@@ -50,8 +52,13 @@ async function sync() {
 }
 
 const ON = {
-  queued: (data) => waiting.add(data.prompt_id),
-  withdrawn: (data) => waiting.delete(data.prompt_id),
+  queued(data) {
+    const bubble = Object.assign(add(byId("queue"), "div", "prompt"), { id: `queued-${data.prompt_id}` });
+    add(bubble, "small", "", "Waiting for its turn");
+    add(bubble, "p", "typed", data.preview);
+    add(bubble, "button", "quiet", "Withdraw").onclick = () => act("cancel", { prompt_id: data.prompt_id });
+  },
+  withdrawn: (data) => byId(`queued-${data.prompt_id}`)?.remove(),
   reset: () => location.reload(),
   error: (data) => add(thread, "p", "note bad typed", data.error),
   notice(data) {
@@ -59,7 +66,7 @@ const ON = {
     add(thread, "p", "note typed", data.text);
   },
   message_added(data, id) {
-    waiting.delete(data.prompt_id);
+    ON.withdrawn(data);
     byId("welcome")?.remove();
     [turn, reply] = [Object.assign(add(thread, "div", "turn"), { began: id }), null];
     const bubble = add(turn, "div", "prompt");
@@ -106,7 +113,8 @@ const ON = {
 };
 
 function connect() {
-  const source = new EventSource(`/web/session/updates?approvals=1&after=${cursor}&token=${localStorage.csrf}`);
+  source?.close();
+  source = new EventSource(`/web/session/updates?approvals=1&after=${cursor}&token=${localStorage.csrf}`);
   source.onopen = () => ((isConnected = true), showState());
   source.onmessage = (message) => {
     const { type, data } = JSON.parse(message.data);
@@ -123,18 +131,30 @@ function connect() {
     isConnected = false;
     showState();
     read(`/web/chat/thread?after=${last}`).catch(() => {}); // which notices a sign-in that has ended
-    setTimeout(connect, 1500);
+    setTimeout(() => document.hidden || connect(), 1500);
   };
 }
 
+// A browser has six connections to a server, so a hidden tab gives its own up once no turn runs.
+function followVisibility() {
+  clearInterval(leaving);
+  const leave = () => (turn && localStorage.lastTab === TAB) || source?.close();
+  if (document.hidden) return (leaving = setInterval(leave, 1000));
+  localStorage.lastTab = TAB;
+  if (!source || source.readyState === EventSource.CLOSED) connect();
+}
+
 function act(name, fields) {
+  prompt.focus();
   post(`/web/session/${name}`, fields).catch((error) => toast(error.message, true));
 }
 
 function attach(more) {
   for (const file of more) {
     if (file.size > LARGEST_FILE) toast(`${file.name} is over 20 MiB.`, true);
-    else files.push(file);
+    else if (files.reduce((sum, each) => sum + each.size, file.size) > LARGEST_SUM) {
+      toast(`With ${file.name}, the message would be over 45 MiB.`, true);
+    } else files.push(file);
   }
   once = null;
   byId("files").replaceChildren();
@@ -166,7 +186,7 @@ composer.onsubmit = async (event) => {
     const { message } = await post("/web/chat/send", sent);
     if (message) add(thread, "pre", "note", message);
     prompt.value = prompt.value.startsWith(text) ? prompt.value.slice(text.length) : prompt.value;
-    [files, isPinned] = [[], true];
+    [files, isPinned, sessionStorage.draft] = [[], true, prompt.value];
     attach([]);
   } catch (error) {
     toast(error.message, true);
@@ -174,7 +194,8 @@ composer.onsubmit = async (event) => {
   composer.ariaBusy = null;
 };
 
-prompt.oninput = () => (once = null);
+prompt.value = sessionStorage.draft ?? "";
+prompt.oninput = () => ([once, sessionStorage.draft] = [null, prompt.value]);
 prompt.onkeydown = (event) => {
   const hasKeyboard = matchMedia("(hover: hover)").matches;
   if (event.key === "Enter" && hasKeyboard && !event.shiftKey && !event.isComposing) {
@@ -187,7 +208,7 @@ composer.ondragover = (event) => event.preventDefault();
 composer.ondrop = (event) => (event.preventDefault(), attach(event.dataTransfer.files));
 picker.onchange = () => (attach(picker.files), (picker.value = ""));
 byId("attach").onclick = () => picker.click();
-byId("stop").onclick = () => (act("cancel", {}), prompt.focus());
+byId("stop").onclick = () => act("cancel", {});
 
 thread.onclick = async ({ target }) => {
   if (!target.dataset.before) return;
@@ -213,4 +234,5 @@ const follower = new ResizeObserver(() => isPinned && (scroller.scrollTop = scro
 for (const each of [scroller, ...scroller.children]) follower.observe(each);
 
 showState();
-connect();
+document.addEventListener("visibilitychange", followVisibility);
+followVisibility();

@@ -1,0 +1,81 @@
+"""One of `--workers`. It answers model calls on the shared port, and ends with the main process."""
+
+import asyncio
+import socket
+import sys
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, suppress
+from typing import Any
+
+import uvloop
+from setproctitle import setproctitle
+
+from shepherd_svc.auth.keyring import Keyring
+from shepherd_svc.cli.lifetime import Stop, prepare, start_chores
+from shepherd_svc.cli.wiring import Wiring
+from shepherd_svc.cli.workers import Orders
+from shepherd_svc.frontends.api_server.forwarding import Forwarder
+from shepherd_svc.frontends.api_server.guard import Guard
+from shepherd_svc.frontends.api_server.server import ApiServer, Offer
+from shepherd_svc.metering.metrics import Metrics
+from shepherd_svc.system.addresses import is_loopback
+from shepherd_svc.system.channel import Channel
+from shepherd_svc.system.errors import SetupError
+
+
+def main() -> None:
+    line = socket.socket(fileno=int(sys.argv[1]))
+    setproctitle("shepherd worker")
+    try:
+        with suppress(asyncio.CancelledError, StopAsyncIteration):  # stopped as it started
+            uvloop.run(_run(line))
+    except (SetupError, OSError) as error:
+        sys.exit(f"A worker can't start: {error}")
+
+
+async def _run(line: socket.socket) -> None:
+    stop, channel = Stop(), await Channel.over(line)
+    orders: Orders = await anext(questions := channel.received())
+    choices, keyring, listener = (
+        orders.choices,
+        Keyring(orders.built_in_keys),
+        _own(orders.listener),
+    )
+    wiring = Wiring(choices.home, choices.config, keyring, is_worker=True)
+    async with AsyncExitStack() as stack:
+        stack.push_async_callback(wiring.close)
+        certificate = prepare(wiring.config.settings, orders.certificate_files)
+        await wiring.start()
+        loopback, forwarder = is_loopback(listener.getsockname()[0]), Forwarder(_own(orders.door))
+        guard = Guard(keyring, loopback=loopback, keyless=choices.keyless)
+        server = ApiServer(wiring.gateway, None, guard, Offer(api=True, forwarder=forwarder))
+
+        def use_gateway() -> None:
+            server.use(wiring.gateway, None)
+            forwarder.use(wiring.gateway.router, has_tools=wiring.config.assistant.use_tools)
+
+        use_gateway()
+        wiring.on_reload = use_gateway
+        await server.start(listener, certificate.context if certificate else None)
+        start_chores(stack, wiring, keyring, certificate, [])
+        channel.send("ready")
+        answering = asyncio.create_task(_answer(questions, channel, wiring))
+        answering.add_done_callback(lambda _: stop.ask())
+        await stop.wait()
+        await server.drain(stop.again)
+
+
+async def _answer(questions: AsyncIterator[Any], channel: Channel, wiring: Wiring) -> None:
+    """Each answer has the figures since the last one."""
+    async for question in questions:
+        if question == "reload":
+            with suppress(SetupError, OSError):  # the main process has told of it
+                await wiring.reload()
+        meter = wiring.gateway.meter
+        channel.send((meter.metrics, meter.open_calls))
+        meter.metrics = Metrics()
+
+
+def _own(descriptor: int) -> socket.socket:
+    (found := socket.socket(fileno=descriptor)).set_inheritable(False)
+    return found

@@ -1,0 +1,146 @@
+"""The main process's side of `--workers`: it keeps them running, and adds up their figures."""
+
+import asyncio
+import logging
+import socket
+import subprocess
+import sys
+from collections.abc import Callable
+from contextlib import closing, suppress
+from pathlib import Path
+from time import monotonic
+
+from msgspec import Struct, structs
+
+from shepherd_svc.auth.keys import ClientKey
+from shepherd_svc.cli.choices import Choices
+from shepherd_svc.metering.meter import Meter
+from shepherd_svc.system.channel import Channel
+from shepherd_svc.system.threads import end_task, in_thread
+
+log = logging.getLogger(__name__)
+
+_START = "import sys; sys.path[:] = sys.argv[2:]; from shepherd_svc.cli.worker import main; main()"
+_REPORT_SECONDS, _SILENCE_SECONDS, _LONGEST_REST = 2, 30, 10
+
+
+class Orders(Struct, frozen=True):
+    """They hold keys, so they go over a socket and not in arguments."""
+
+    choices: Choices
+    built_in_keys: list[ClientKey]
+    certificate_files: tuple[Path, Path] | None
+    # The descriptors that it inherits.
+    listener: int
+    door: int = -1
+
+
+class Workers:
+    def __init__(self, count: int, orders: Orders, meter: Meter) -> None:
+        self._count, self._meter = count, meter
+        self._door, self._their_door = socket.socketpair(type=socket.SOCK_DGRAM)
+        self._orders = structs.replace(orders, door=self._their_door.fileno())
+        self._ready: dict[Channel, subprocess.Popen[bytes]] = {}
+        self._open_calls: dict[Channel, int] = {}
+        self._keeping: list[asyncio.Task[None]] = []
+        self._is_stopping = False
+
+    async def start(self, adopt: Callable[[socket.socket, str], None]) -> None:
+        """Returns when each has started, or failed to."""
+
+        def take_from_the_door() -> None:
+            peer, descriptors, _, _ = socket.recv_fds(self._door, 256, 1)
+            for descriptor in descriptors:
+                adopt(socket.socket(fileno=descriptor), peer.decode())
+
+        asyncio.get_running_loop().add_reader(self._door, take_from_the_door)
+        tried = [asyncio.Event() for _ in range(self._count)]
+        self._keeping = [asyncio.create_task(self._keep_one(each)) for each in tried]
+        await asyncio.gather(*(each.wait() for each in tried))
+
+    async def gather(self) -> None:
+        """Brings the meter's figures up to date."""
+        reports = [asyncio.create_task(self._ask(each, "report")) for each in self._ready]
+        if reports:
+            await asyncio.wait(reports, timeout=_REPORT_SECONDS)
+
+    async def reload(self) -> None:
+        await asyncio.gather(*(self._ask(each, "reload") for each in list(self._ready)))
+
+    async def drain(self, hurry: asyncio.Event) -> None:
+        self._is_stopping = True
+
+        for process in self._ready.values():
+            process.terminate()
+        has_hurried = False
+        while self._ready:
+            if hurry.is_set() and not has_hurried:
+                has_hurried = True
+                for process in self._ready.values():
+                    process.terminate()
+            await asyncio.sleep(0.02)
+
+    async def close(self) -> None:
+        await asyncio.gather(*map(end_task, self._keeping))
+        asyncio.get_running_loop().remove_reader(self._door)
+        self._door.close()
+        self._their_door.close()
+
+    async def _keep_one(self, tried: asyncio.Event) -> None:
+        rest = 0.0
+        while True:
+            began = monotonic()
+            try:
+                ending = f"ended with code {await self._run_one(tried)}"
+            except OSError as error:
+                ending = f"could not start ({error.strerror})"
+            tried.set()
+            if self._is_stopping:
+                return
+            rest = 0 if monotonic() - began > _LONGEST_REST else min(rest * 2 + 0.1, _LONGEST_REST)
+            log.error("A worker %s. Another takes its place.", ending)
+            await asyncio.sleep(rest)
+
+    async def _run_one(self, tried: asyncio.Event) -> int:
+        ours, theirs = socket.socketpair()
+        with closing(channel := await Channel.over(ours)):
+            with theirs:
+                process = subprocess.Popen(  # noqa: ASYNC220 (it returns at the exec)
+                    [sys.executable, "-P", "-c", _START, str(theirs.fileno()), *sys.path],
+                    stdin=subprocess.DEVNULL,
+                    pass_fds=(theirs.fileno(), self._orders.listener, self._orders.door),
+                    start_new_session=True,  # so that only this process hears Ctrl-C
+                )
+            try:
+                with suppress(EOFError, OSError):
+                    await channel.ask(self._orders)
+                    self._ready[channel] = process
+                    if self._is_stopping:
+                        process.terminate()
+                    tried.set()
+                    while not self._is_stopping and await self._ask(channel, "report"):
+                        await channel.closes_within(_REPORT_SECONDS)
+                    if self._is_stopping:
+                        await channel.closes_within(None)
+            finally:
+                self._ready.pop(channel, None)
+                self._note_open_calls(channel, 0)
+                process.kill()
+                await in_thread(lambda _: process.wait())
+        return process.returncode
+
+    async def _ask(self, channel: Channel, question: str) -> bool:
+        """False if it has ended, or is stuck."""
+        try:
+            async with asyncio.timeout(_SILENCE_SECONDS):
+                metrics, open_calls = await channel.ask(question)
+        except (EOFError, OSError):
+            return False
+        self._meter.metrics.absorb(metrics)
+        self._note_open_calls(channel, open_calls)
+        return True
+
+    def _note_open_calls(self, channel: Channel, count: int) -> None:
+        self._meter.workers_open_calls += count - self._open_calls.pop(channel, 0)
+        if count:
+            self._open_calls[channel] = count

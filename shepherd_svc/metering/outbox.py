@@ -1,0 +1,77 @@
+"""Keeps usage on disk while the database can't be reached, and delivers it exactly once.
+
+A run's batches are numbered and go in order, and the ledger keeps the last number that it has
+had. So a batch can be sent again when its answer was lost, and by any later process.
+"""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+from msgspec import DecodeError, Struct, msgpack
+
+from shepherd_svc.metering.records import AuditEvent, Entry
+from shepherd_svc.store.database import Database
+from shepherd_svc.system.errors import StoreError
+from shepherd_svc.system.files import write_private
+
+log = logging.getLogger(__name__)
+
+
+class Batch(Struct, frozen=True):
+    run: int
+    number: int
+    calls: list[Entry]
+    events: list[AuditEvent]
+
+
+class Outbox:
+    """It blocks."""
+
+    def __init__(self, folder: Path, write: Callable[[Database, Batch], None]) -> None:
+        self._folder, self._write = folder, write
+        # At first, because an earlier process may have left some.
+        self.has_backlog = True
+        self._has_complained = False
+
+    def send(self, db: Database, batch: Batch | None = None) -> None:
+        try:
+            if self.has_backlog:
+                self._send_backlog(db)
+            if batch:
+                self._deliver(db, batch)
+        except StoreError as error:
+            if batch:
+                name = f"{batch.run:x}-{batch.number:012}.batch"
+                write_private(self._folder / name, msgpack.encode(batch))
+            if not self._has_complained:
+                log.error("%s Until then, usage is kept in %s.", error, self._folder)
+            self.has_backlog = self._has_complained = True
+
+    def _send_backlog(self, db: Database) -> None:
+        for file in sorted(self._folder.glob("*.batch")):
+            try:
+                self._deliver(db, msgpack.decode(file.read_bytes(), type=Batch))
+                file.unlink()
+            except FileNotFoundError:
+                continue  # another process has delivered it
+            except DecodeError:
+                log.error("%s is damaged, and is set aside.", file.rename(f"{file}.damaged"))
+        if self._has_complained:
+            db.execute("SELECT 1")
+            log.info("The usage that was kept has been delivered.")
+        self.has_backlog = self._has_complained = False
+
+    def _deliver(self, db: Database, batch: Batch) -> None:
+        with db.transaction():
+            if is_new(db, batch.run, batch.number):
+                self._write(db, batch)
+
+
+def is_new(db: Database, run: int, number: int) -> bool:
+    """From now on it is not."""
+    query = (
+        "INSERT INTO deliveries VALUES (?1, ?2) ON CONFLICT (run)"
+        " DO UPDATE SET batch = ?2 WHERE deliveries.batch < ?2 RETURNING 1"
+    )
+    return bool(db.execute(query, run, number))

@@ -1,0 +1,145 @@
+"""Keeps this process's slices topped up, ahead of the calls that will need them."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from math import inf
+from time import monotonic
+
+from msgspec import Struct
+
+from shepherd_svc.metering import slice_table, tables
+from shepherd_svc.metering.live import LiveAccount
+from shepherd_svc.metering.slices import Slice, claim_of, is_running_low
+from shepherd_svc.store.database import Database, Place
+from shepherd_svc.store.worker import Worker
+from shepherd_svc.system.errors import SetupError
+from shepherd_svc.system.threads import end_task
+from shepherd_svc.system.ticks import next_tick, until_tick
+
+log = logging.getLogger(__name__)
+
+# While a limit is nearly reached, slices change hands this often.
+_BRISK_SECONDS = 0.05
+_CHECK_SECONDS, _LIFE_SECONDS, _REPORT_SECONDS = 1, 10, 120
+_EVERY_KIND = -1
+
+
+class _Held(Struct):
+    slice: Slice | None = None
+    reported: float = -inf
+
+
+class Quota:
+    def __init__(self, place: Place, run: int) -> None:
+        self.is_cut_off = False
+        # Accounts that have had a call lately.
+        self.touched: set[LiveAccount] = set()
+        self._worker: Worker[Database] = Worker(place.open(tables.LEDGER))
+        self._run, self._holders = run, 1
+        self._accounts: dict[str, LiveAccount] = {}
+        self._held: dict[str, _Held] = {}
+        self._due: set[str] = set()
+        # Those that this process or another is short of.
+        self._contested: set[str] = set()
+        self._needed = asyncio.Event()
+        self._checked = self._showed_life = self._cut_off_at = -inf
+        self._following: asyncio.Task[None] | None = None
+
+    async def start(self, today: Callable[[], int]) -> None:
+        self._today = today
+        await self._worker.run(lambda db: tables.read_totals(db, ["day"], 0, 0, None))
+        await self._round()
+        self._following = asyncio.create_task(self._follow())
+
+    def renew(self, account: LiveAccount) -> None:
+        """Soon, as when it is new or its limits have changed."""
+        self._accounts[account.name] = account
+        self._held.setdefault(account.name, _Held())
+        self._due.add(account.name)
+
+    def need_more(self, account: LiveAccount) -> None:
+        """Its calls are woken after the next try."""
+        self.renew(account)
+        self._needed.set()
+
+    async def close(self) -> None:
+        """Gives back all that is not in use."""
+        if self._following:
+            await end_task(self._following)
+            with suppress(SetupError):
+                await self._take(dict.fromkeys(self._held, _EVERY_KIND))
+        await self._worker.close()
+
+    async def _follow(self) -> None:
+        while True:
+            if self.is_cut_off:
+                await next_tick()
+            elif self._contested:
+                await asyncio.sleep(_BRISK_SECONDS)
+            else:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(until_tick()):
+                        await self._needed.wait()
+            self._needed.clear()
+            try:
+                await self._round()
+            except (SetupError, OSError) as error:
+                if not self.is_cut_off:
+                    log.error("%s Keys go on within the quota that is held.", error)
+                # Its slices may have expired by the time it is back.
+                self.is_cut_off, self._cut_off_at, self._showed_life = True, monotonic(), -inf
+                self._due |= self._held.keys()
+            else:
+                self.is_cut_off = False
+
+    async def _round(self) -> None:
+        now, run = monotonic(), self._run
+        if now - self._showed_life > slice_table.LIFETIME / 2:  # as after a suspension
+            self._due |= self._held.keys()
+        if now - self._showed_life > _LIFE_SECONDS:
+            # After an outage, the others too need time to show that they live.
+            is_steady = now - self._cut_off_at > slice_table.LIFETIME
+            self._holders = await self._worker.run(
+                lambda db: slice_table.show_life(db, run, may_expire_others=is_steady)
+            )
+            self._showed_life = now
+        wanted = await self._worker.run(lambda db: slice_table.others_wants(db, run))
+        wanted = {name: kinds for name, kinds in wanted.items() if name in self._held}
+        if now - self._checked > _CHECK_SECONDS:
+            self._checked = now
+            self._due |= {each.name for each in self.touched if self._is_due(each, now)}
+            self.touched.clear()
+        names, self._due = self._due | self._contested, set()
+        await self._take(dict.fromkeys(names, 0) | wanted)
+        self._contested = wanted.keys() | {
+            name for name in names if (held := self._held[name].slice) and held.wants
+        }
+
+    def _is_due(self, account: LiveAccount, now: float) -> bool:
+        held = self._held.get(account.name)
+        if not (held and held.slice):
+            return False
+        return now - held.reported > _REPORT_SECONDS or is_running_low(account, held.slice, now)
+
+    async def _take(self, forgone: dict[str, int]) -> None:
+        now, today, claims = monotonic(), self._today(), []
+        accounts = [self._accounts[name] for name in forgone]
+        for account in accounts:
+            needs = account.changed is not None  # a call is waiting
+            claims.append(claim_of(account.name, account, today, now, needs, forgone[account.name]))
+        if not claims:
+            return
+        spends = [account.lifetime_spend() for account in accounts]
+        grants = await self._worker.run(
+            lambda db: slice_table.take(db, self._run, claims, self._holders)
+        )
+        for account, grant, spent in zip(accounts, grants, spends, strict=True):
+            held = self._held[account.name]
+            held.slice, held.reported = grant.slice, now
+            account.hear(grant.others_use, now)
+            account.take(
+                grant.slice.most, spent, grant.others_spent if today == self._today() else None
+            )
+            account.wake()

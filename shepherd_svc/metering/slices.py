@@ -1,0 +1,114 @@
+"""How processes divide an account's limits. The rules keep no clock and touch no database.
+
+Each holds a slice of every limit, and the slices never add up to more than the limit. A slice is
+never less than what its holder is using, so what holds in each process holds over all of them.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from math import ceil, floor, inf
+
+from msgspec import Struct, structs
+
+from shepherd_svc.config.limits import Limits
+from shepherd_svc.metering.accounts import FRESH_SECONDS, KINDS, Account, Amounts, Spend
+from shepherd_svc.metering.prices import NANO
+
+
+class Slice(Struct, frozen=True, array_like=True):
+    day: int
+    spent: Spend
+    # For each of KINDS. Of a budget, these are on top of what is spent.
+    used: Amounts
+    most: Amounts
+    # A bit for each kind of which it needs more.
+    wants: int = 0
+
+    def spent_by(self, today: int, first_of_month: int) -> Spend:
+        if self.day == today:
+            return self.spent
+        spent = self.spent if self.day >= first_of_month else Spend()
+        return Spend(0, spent.cost_this_month, 0, spent.tokens_this_month)
+
+
+class Claim(Struct, frozen=True):
+    account: str
+    limits: Limits
+    held: Slice
+    # A bit for each kind of which it takes nothing to spare.
+    forgoes: int = 0
+
+
+class Grant(Struct, frozen=True):
+    slice: Slice
+    others_spent: Spend
+    others_use: Amounts
+
+
+def claim_of(
+    name: str, account: Account, today: int, now: float, needs: bool, forgoes: int
+) -> Claim:
+    """What it forgoes is given up here and now, before any other can be granted it."""
+    used, limited = account.in_use(now), _limits(account.limits, Spend())
+    most = [
+        min(held, use) if forgoes >> kind & 1 else held
+        for kind, (use, held) in enumerate(zip(used, account.slice_left(), strict=True))
+    ]
+    spent = account.own_spend()
+    account.take(most, account.lifetime_spend())
+    wants = sum(1 << x for x in KINDS if needs and limited[x] < inf and used[x] >= most[x])
+    return Claim(name, account.limits, Slice(today, spent, used, most, wants), forgoes)
+
+
+def granted(
+    claim: Claim,
+    others: Mapping[int, tuple[Slice, float]],
+    ledger: Mapping[int, Spend],
+    holders: int,
+    first_of_month: int,
+) -> Grant:
+    """`others` has each other run's slice and its age, and `ledger` what each is known to owe."""
+    held, spends = claim.held, dict(ledger)
+    for run, (other, _) in others.items():
+        spends[run] = _each(max, other.spent_by(held.day, first_of_month), ledger.get(run, Spend()))
+    others_spent = _each(lambda *each: sum(each), Spend(), *spends.values())
+    limits = _limits(claim.limits, _each(int.__add__, others_spent, held.spent))
+    most, wants = [], 0
+    for kind, limit in enumerate(limits):
+        used = held.used[kind]
+        if limit == inf:
+            most.append(0.0)
+            continue
+        unheld = ceil(limit) - sum(other.most[kind] for other, _ in others.values())
+        free = max(unheld - used, 0)
+        is_wanted = held.wants >> kind & 1
+        spare = ceil(free / 2) if is_wanted else floor(free / (2 * max(holders, 2)))
+        spare *= is_wanted or not claim.forgoes >> kind & 1
+        most.append(used + min(max(spare, held.most[kind] - used), free))
+        # After a large call, or a lower limit, others hold what is no longer there.
+        is_overdrawn = unheld < 0 and any(x.most[kind] > x.used[kind] for x, _ in others.values())
+        wants |= ((is_wanted and not free) or is_overdrawn) << kind
+    fresh = [other.used for other, age in others.values() if age < FRESH_SECONDS]
+    others_use = [sum(each[kind] for each in fresh) for kind in KINDS]
+    return Grant(structs.replace(held, most=most, wants=wants), others_spent, others_use)
+
+
+def is_running_low(account: Account, last: Slice, now: float) -> bool:
+    """Half of what it had to spare is used."""
+    pairs = zip(account.slice_left(), account.in_use(now), last.most, last.used, strict=True)
+    return any(most and left - use < (most - used) / 2 for left, use, most, used in pairs)
+
+
+def _limits(limits: Limits, spent: Spend) -> Sequence[float]:
+    dollars = (round(limits.usd_per_day * NANO, 0), round(limits.usd_per_month * NANO, 0))
+    return (
+        min(dollars[0] - spent.cost_today, dollars[1] - spent.cost_this_month),
+        min(
+            limits.tokens_per_day - spent.tokens_today,
+            limits.tokens_per_month - spent.tokens_this_month,
+        ),
+        *(limits.rps, limits.rpm, limits.tpm, limits.concurrency),
+    )
+
+
+def _each(combine: Callable[..., int], *spends: Spend) -> Spend:
+    return Spend(*(combine(*each) for each in zip(*map(structs.astuple, spends), strict=True)))

@@ -1,0 +1,202 @@
+"""The ledger's SQL: calls, their totals by day and month, and the audit log.
+
+Calls are only appended as they come. Every few seconds, and before any reading, those past a mark
+are added to the totals. So a report never scans calls, and old calls can be deleted.
+"""
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import closing
+from typing import Any
+
+from msgspec import json, structs
+
+from shepherd_svc.metering.accounts import Spend
+from shepherd_svc.metering.days import DAY, first_day_of_month, first_day_of_next_month
+from shepherd_svc.metering.records import CHAINED, REFUSED, TOOL_RUN, UNFAILED, AuditEvent, Entry
+from shepherd_svc.store.database import Database, Format, Place
+
+FIGURES = (
+    *("calls", "failed", "estimated", "unpriced"),
+    *("input", "cached", "reasoning", "output", "cost", "seconds"),
+)
+CALL_COLUMNS, AUDIT_COLUMNS = (*Entry.__struct_fields__, "run"), (*AuditEvent._fields, "times")
+MIGRATIONS = [
+    """
+    CREATE TABLE calls (
+        id INTEGER PRIMARY KEY, run INTEGER NOT NULL, time REAL NOT NULL, request_id TEXT,
+        key_id TEXT, key TEXT, provider TEXT, model TEXT, outcome TEXT,
+        input INTEGER, cached INTEGER, reasoning INTEGER, output INTEGER,
+        estimated INTEGER, cost INTEGER, seconds REAL
+    );
+    CREATE TABLE mark (rolled_up INTEGER NOT NULL);
+    INSERT INTO mark VALUES (0);
+    -- `day` counts from 1970 in UTC. The grain is a day, a month (under its first day),
+    -- or a day of all keys together.
+    CREATE TABLE totals (
+        grain TEXT, day INTEGER, key TEXT, provider TEXT, model TEXT,
+        calls INTEGER, failed INTEGER, estimated INTEGER, unpriced INTEGER,
+        input INTEGER, cached INTEGER, reasoning INTEGER, output INTEGER,
+        cost INTEGER, seconds REAL,
+        PRIMARY KEY (grain, day, key, provider, model)
+    ) WITHOUT ROWID;
+    -- What budgets are checked against, by the run of a server that spent it.
+    CREATE TABLE spending (
+        day INTEGER, account TEXT, run INTEGER, cost INTEGER, tokens INTEGER,
+        PRIMARY KEY (day, account, run)
+    ) WITHOUT ROWID;
+    CREATE TABLE audit (
+        id INTEGER PRIMARY KEY, time REAL NOT NULL, event TEXT, key TEXT, actor TEXT,
+        detail TEXT, request_id TEXT, times INTEGER
+    );
+    CREATE INDEX audit_by_event ON audit (event, id);
+    """,
+    """
+    -- The last batch that has come from each run.
+    CREATE TABLE deliveries (run INTEGER PRIMARY KEY, batch INTEGER NOT NULL);
+    -- The runs that share limits, and the slice that each has of an account's.
+    CREATE TABLE holders (run INTEGER PRIMARY KEY, seen REAL NOT NULL);
+    CREATE TABLE slices (
+        account TEXT, run INTEGER, time REAL NOT NULL, wants INTEGER NOT NULL, slice TEXT NOT NULL,
+        PRIMARY KEY (account, run)
+    ) WITHOUT ROWID;
+    CREATE INDEX slices_that_want ON slices (time) WHERE wants > 0;
+    """,
+]
+LEDGER = Format("ledger", MIGRATIONS)
+_SUMS = ", ".join(f"sum({name})" for name in FIGURES)
+ADD_TO_TOTALS = "ON CONFLICT (grain, day, key, provider, model) DO UPDATE SET " + ", ".join(
+    f"{name} = totals.{name} + excluded.{name}" for name in FIGURES
+)
+_ROLL_UP = f"""
+    CREATE TEMP TABLE fresh AS
+        SELECT CAST(floor(time / {DAY}) AS INTEGER) AS day, run, key_id, key, provider, model,
+            count(*) AS calls, count(*) FILTER (WHERE outcome NOT IN {UNFAILED}) AS failed,
+            sum(estimated) AS estimated, count(*) - count(cost) AS unpriced,
+            sum(input) AS input, sum(cached) AS cached, sum(reasoning) AS reasoning,
+            sum(output) AS output, coalesce(sum(cost), 0) AS cost, sum(seconds) AS seconds
+        FROM calls WHERE id BETWEEN {{}} AND {{}}
+        GROUP BY key_id, model, provider, key, run, day;
+    INSERT INTO totals SELECT 'day', day, key, provider, model, {_SUMS}
+        FROM fresh GROUP BY day, key, provider, model {ADD_TO_TOTALS};
+    INSERT INTO totals SELECT 'month', month_of(day), key, provider, model, {_SUMS}
+        FROM fresh GROUP BY 2, key, provider, model {ADD_TO_TOTALS};
+    INSERT INTO totals SELECT 'all keys', day, '', provider, model, {_SUMS}
+        FROM fresh WHERE key != '{CHAINED}' GROUP BY day, provider, model {ADD_TO_TOTALS};
+    INSERT INTO spending SELECT day, account, run, sum(cost), sum(input + output) FROM (
+            SELECT day, 'key ' || key_id AS account, run, cost, input, output FROM fresh UNION ALL
+            SELECT day, 'provider ' || provider, run, cost, input, output FROM fresh
+        ) AS both_kinds GROUP BY day, account, run
+        ON CONFLICT (day, account, run) DO UPDATE
+        SET cost = spending.cost + excluded.cost, tokens = spending.tokens + excluded.tokens;
+    DROP TABLE fresh;
+"""
+_SPENT = (
+    "coalesce(sum(cost) FILTER (WHERE day = ?1), 0), sum(cost),"
+    " coalesce(sum(tokens) FILTER (WHERE day = ?1), 0), sum(tokens)"
+)
+_DELETED_AT_ONCE = 200_000
+_EVENTS_KEPT = 1_000_000
+
+
+def ledger_at(place: Place) -> closing[Database]:
+    return closing(place.open(LEDGER))
+
+
+def write_calls(db: Database, run: int, calls: Sequence[Entry]) -> None:
+    own = (run,)
+    db.insert("calls", CALL_COLUMNS, [structs.astuple(call) + own for call in calls])
+
+
+def write_audit(db: Database, events: Sequence[AuditEvent]) -> None:
+    """Like events of one batch become one row, so that a flood of refusals can't fill the disk."""
+    times = Counter(event.kind for event in events)
+    firsts = {event.kind: event for event in reversed(events)}
+    db.insert("audit", AUDIT_COLUMNS, [(*firsts[kind], count) for kind, count in times.items()])
+
+
+def roll_up(db: Database) -> None:
+    """In a transaction."""
+    ((mark, last),) = db.execute("SELECT rolled_up, (SELECT max(id) FROM calls) FROM mark")
+    if (last or 0) > mark:
+        db.script(_ROLL_UP.format(mark + 1, last))
+        db.execute("UPDATE mark SET rolled_up = ?1", last)
+
+
+def forget_the_old(db: Database, days_kept: int) -> None:
+    cutoff = time.time() - days_kept * DAY
+    if any(row[0] < cutoff for row in db.execute("SELECT time FROM calls ORDER BY id LIMIT 1")):
+        # The newest call stays, so that ids never start again below the mark.
+        db.execute(
+            "DELETE FROM calls WHERE time < ?1 AND id < (SELECT rolled_up FROM mark)"
+            " AND id < (SELECT min(id) FROM calls) + ?2",
+            *(cutoff, _DELETED_AT_ONCE),
+        )
+    db.execute("DELETE FROM spending WHERE day < ?1", int(time.time() // DAY) - 62)
+    db.execute(
+        "DELETE FROM audit WHERE event IN (?1, ?2) AND id < (SELECT max(id) FROM audit) - ?3",
+        *(REFUSED, TOOL_RUN, _EVENTS_KEPT),
+    )
+
+
+def others_spending(db: Database, run: int, today: int) -> dict[str, Spend]:
+    rows = db.execute(
+        f"SELECT account, {_SPENT} FROM spending WHERE day >= ?2 AND run != ?3 GROUP BY account",
+        *(today, first_day_of_month(today), run),
+    )
+    return {account: Spend(*figures) for account, *figures in rows}
+
+
+def spending_by_run(
+    db: Database, accounts: Sequence[str], today: int
+) -> dict[str, dict[int, Spend]]:
+    days = ", ".join(map(str, range(first_day_of_month(today), today + 1)))
+    found: dict[str, dict[int, Spend]] = {account: {} for account in accounts}
+    for account, run, *figures in db.execute(
+        f"SELECT account, run, {_SPENT} FROM spending WHERE day IN ({days})"
+        " AND account IN (SELECT value FROM json_each(?2)) GROUP BY account, run",
+        *(today, json.encode(accounts).decode()),
+    ):
+        found[account][run] = Spend(*figures)
+    return found
+
+
+def read_audit(db: Database, key: str | None, most: int) -> list[dict[str, Any]]:
+    query = f"SELECT {', '.join(AUDIT_COLUMNS)} FROM audit"
+    query += " WHERE lower(key) = lower(coalesce(?1, key)) ORDER BY id DESC LIMIT ?2"
+    return [dict(zip(AUDIT_COLUMNS, row, strict=True)) for row in db.execute(query, key, most)][
+        ::-1
+    ]
+
+
+def read_totals(
+    db: Database, by: Sequence[str], first: int, last: int, key: str | None
+) -> list[dict[str, Any]]:
+    """`by` holds names of columns, never a user's text. Both days are included."""
+    with db.transaction():
+        roll_up(db)
+    # Each day is read from the coarsest totals that can answer.
+    if key is None and "key" not in by:
+        spans = [("all keys", first, last)]
+    elif "day" in by:
+        spans = [("day", first, last)]
+    else:
+        start = first_day_of_next_month(first - 1)
+        end = max(first_day_of_month(last + 1), start)
+        spans = [
+            ("day", first, min(start - 1, last)),
+            ("month", start, end - 1),
+            ("day", end, last),
+        ]
+    whose = "key != ?1" if key is None else "lower(key) = lower(?1)"
+    chosen = " UNION ALL ".join(
+        f"SELECT * FROM totals WHERE grain = '{grain}' AND day BETWEEN {a:d} AND {b:d} AND {whose}"
+        for grain, a, b in spans
+    )
+    groups = ", ".join(["month_of(day)" if name == "month" else name for name in by])
+    rows = db.execute(
+        f"SELECT {groups}, {_SUMS} FROM ({chosen}) AS chosen GROUP BY {groups} ORDER BY {groups}",
+        CHAINED if key is None else key,
+    )
+    return [dict(zip((*by, *FIGURES), row, strict=True)) for row in rows]

@@ -1,0 +1,88 @@
+"""A folder of SQLite files, as a place for the stores that could be in PostgreSQL."""
+
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from itertools import chain
+from pathlib import Path
+
+import apsw
+from msgspec import Struct
+
+from shepherd_svc.store.database import Format, Row
+from shepherd_svc.store.sqlite import connect, explained, transaction
+from shepherd_svc.system.files import fingerprint
+
+log = logging.getLogger(__name__)
+
+
+class Folder(Struct, frozen=True):
+    path: Path
+    is_remote: bool = False
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def file_of(self, wanted: Format) -> Path:
+        return self.path / f"{wanted.name}.db"
+
+    def open(self, wanted: Format) -> "_File":
+        return _File(self.file_of(wanted), wanted)
+
+
+class _File:
+    def __init__(self, path: Path, wanted: Format) -> None:
+        self._path, self._format = path, wanted
+        self._connect()
+
+    def execute(self, sql: str, *values: object) -> list[Row]:
+        with explained(self._path):
+            return list(self._db.execute(sql, values))
+
+    def script(self, sql: str) -> None:
+        self.execute(sql)
+
+    def for_each(self, sql: str, rows: Sequence[Row]) -> None:
+        with explained(self._path):
+            self._db.executemany(sql, rows)
+
+    def insert(self, table: str, columns: Sequence[str], rows: Sequence[Row]) -> None:
+        """Many rows to a statement: after each one, this thread has to win back Python's lock."""
+        start, row = f"INSERT INTO {table} ({', '.join(columns)})", f"({'?,' * len(columns)}"[:-1]
+        done = 0
+        for size in (256, 16, 1):  # few sizes, so that the statements stay prepared
+            while len(rows) - done >= size:
+                values = chain.from_iterable(rows[done : done + size])
+                self.execute(f"{start} VALUES {'), '.join([row] * size)})", *values)
+                done += size
+
+    @contextmanager
+    def transaction(self, lock: str = "") -> Iterator[None]:
+        if fingerprint(self._path)[-1:] != self._inode:
+            # Rows would go on into the moved file, where nobody looks for them.
+            log.warning("%s was moved or replaced. Writing to what is there now.", self._path)
+            self._db.close()
+            self._connect()
+        with explained(self._path), transaction(self._db):
+            yield
+
+    def fingerprint(self, table: str) -> tuple[int, ...]:
+        return (self.execute("PRAGMA data_version")[0][0],)
+
+    def close(self) -> None:
+        self._db.close()
+
+    def _connect(self) -> None:
+        self._db: apsw.Connection = connect(
+            self._path, self._format.migrations, wal=self._format.wal
+        )
+        self._inode = fingerprint(self._path)[-1:]
+        self._db.create_scalar_function("clock", lambda *_: time.time(), 0)
+        self._db.create_scalar_function("month_of", _month_of, 1, deterministic=True)
+
+
+@cache
+def _month_of(day: int) -> int:
+    return day - time.gmtime(day * 86400).tm_mday + 1

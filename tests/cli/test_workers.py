@@ -1,0 +1,112 @@
+import gzip
+import json
+import re
+import signal
+import time
+from collections import Counter
+from contextlib import contextmanager
+
+import psutil
+
+from tests.support.replicas import DOLLAR_A_CALL
+from tests.support.shepherd import HELLO, is_gone, provider, read_all, until
+from tests.support.upstream import KEY
+from tests.support.web import Visitor
+
+
+def workers_of(server):
+    return [each for each in psutil.Process(server.process.pid).children() if not is_gone(each.pid)]
+
+
+@contextmanager
+def only(process, server):
+    """Connections that are made meanwhile go to this process."""
+    others = [x for x in (psutil.Process(server.process.pid), *workers_of(server)) if x != process]
+    for each in others:
+        each.suspend()
+    try:
+        yield
+    finally:
+        for each in others:
+            each.resume()
+
+
+def line_to(process, server):
+    with only(process, server):
+        line = server.connect()
+        own = line.getsockname()
+        until(lambda: own in [each.raddr for each in process.net_connections()])
+    return line
+
+
+def test_budgets_rates_and_metrics_stay_whole(home, mock, either_store):
+    home.configure(providers=[provider(mock, "openai", pricing=DOLLAR_A_CALL)], budget_wait=20)
+    keys = home.key("ada", "--budget", "10.5/day"), home.key("bob", "--rpm", 8)
+    server = home.serve("--workers", 3)
+    processes, answers = [psutil.Process(server.process.pid), *workers_of(server)], []
+    mock.always(lambda seen: (time.sleep(0.02), seen.answer()))
+    for server.key in keys:
+        lines = [line_to(processes[number % 3], server) for number in range(30)]
+        for line in lines:
+            line.sendall(
+                server.raw_request(HELLO | {"max_tokens": 7}, extra="Connection: close\r\n")
+            )
+        answers.append(Counter(int(read_all(line)[9:12]) for line in lines))
+    assert (set(answers[0]), 11 <= answers[0][200] <= 13) == ({200, 402}, True)
+    assert answers[1] == {200: 8, 429: 22}
+    metrics = server.get("/metrics", server.record["owner_key"]).text
+    counted = sum(map(float, re.findall(r"^shepherd_calls_total\S+ (\S+)", metrics, re.M)))
+    assert server.stop() == 0
+    assert counted == sum(row["calls"] for row in home.json("usage")) == len(mock.requests)
+
+
+def test_a_worker_is_replaced_and_none_outlives_the_main_process(home, mock):
+    server = home.relay(mock, "--workers", 2)
+    (first,) = workers_of(server)
+    assert KEY not in " ".join(first.cmdline())
+    first.kill()
+    (second,) = until(lambda: [each for each in workers_of(server) if each != first])
+    until(lambda: second.net_connections() and second.cmdline()[0].startswith("shepherd"))
+    line = line_to(second, server)
+    line.sendall(server.raw_request(extra="Connection: close\r\n"))
+    assert b"Hello there" in read_all(line)
+    server.process.send_signal(signal.SIGKILL)
+    until(lambda: is_gone(second.pid))
+
+
+def test_a_stop_lets_a_workers_call_end(home, mock):
+    server = home.relay(mock, "--workers", 2)
+    mock.once(lambda seen: (server.process.terminate(), time.sleep(0.5), seen.answer()))
+    line = line_to(*workers_of(server), server)
+    line.sendall(server.raw_request())
+    assert b"Hello there" in read_all(line)
+    assert (server.process.wait(10), home.json("usage")[0]["calls"]) == (0, 1)
+
+
+def test_what_has_one_owner_is_passed_to_the_main_process(desk, mock):
+    server = desk.host("--server", "--use-tools", "--workers", 2)
+    (worker,) = workers_of(server)
+
+    def ask(start, body=b"", extra=""):
+        line = line_to(worker, server)
+        head = f"{start} HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {server.key}\r\n"
+        extra += "" if "chunked" in extra else f"Content-Length: {len(body)}\r\n"
+        line.sendall(f"{head}{extra}\r\n".encode() + body)
+        return read_all(line)
+
+    long = json.dumps({"prompt": "Hi", "padding": "x" * 3_000_000}).encode()
+    assert b"Hello there" in ask("POST /request", long)
+    chunks = b"%x\r\n%b\r\n0\r\n\r\n" % (len(long), long)
+    assert b"Hello there" in ask("POST /request", chunks, "Transfer-Encoding: chunked\r\n")
+    assert b'"pid":%d' % server.process.pid in ask("GET /status")
+    packed = gzip.compress(json.dumps(HELLO).encode())
+    assert b"Hello there" in ask("POST /v1/chat/completions", packed, "Content-Encoding: gzip\r\n")
+    assert mock.last.body["tools"]
+    assert b" 401 " in ask("POST /web/sign-in", b'{"key": "wrong"}')
+    until(lambda: [row["actor"] for row in desk.home.json("audit")] == ["127.0.0.1"])
+    assert "Hello there" in Visitor(server).get("/chat").text
+
+
+def test_workers_need_the_gateway(desk):
+    assert "Add --server" in desk.home.error("--cliserver", "--workers", 2)
+    assert "workers" in desk.home.error("--server", "--workers", 0)

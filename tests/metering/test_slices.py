@@ -1,0 +1,96 @@
+"""Three processes' accounts, with the rules between them and no database."""
+
+from contextlib import suppress
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from shepherd_svc.chat.errors import ChatError
+from shepherd_svc.config.limits import Limits
+from shepherd_svc.metering.accounts import Account
+from shepherd_svc.metering.slices import claim_of, granted
+
+STEPS = st.lists(
+    st.tuples(
+        st.sampled_from(["call", "call", "end", "claim", "need", "forgo", "grant", "grant"]),
+        st.integers(0, 2),
+        st.floats(0, 9),
+    ),
+    min_size=60,
+    max_size=200,
+)
+
+
+class Group:
+    def __init__(self, limits):
+        self.accounts, self.table, self.claims = [Account("It") for _ in range(3)], {}, {}
+        for account in self.accounts:
+            account.take([0] * 6, (0, 0))
+            account.set_limits(limits)
+
+    def claim(self, run, now, needs=False, forgoes=0):
+        if run not in self.claims:
+            account = self.accounts[run]
+            claim = claim_of("it", account, 0, now, needs, forgoes)
+            self.claims[run] = claim, account.lifetime_spend()
+
+    def grant(self, run):
+        if run in self.claims:
+            claim, spent = self.claims.pop(run)
+            others = {other: (held, 0) for other, held in self.table.items() if other != run}
+            grant = granted(claim, others, {}, 3, 0)
+            self.table[run] = grant.slice
+            self.accounts[run].take(grant.slice.most, spent, grant.others_spent)
+
+    def step(self, action, run, now):
+        if action == "grant":
+            self.grant(run)
+        else:
+            self.claim(run, now, action == "need", -1 if action == "forgo" else 0)
+
+
+@given(rpm=st.integers(1, 9), at_once=st.integers(1, 5), steps=STEPS)
+def test_rates_hold_over_all_processes_whenever_grants_arrive(rpm, at_once, steps):
+    group, now, times = Group(Limits(rpm=rpm, concurrency=at_once)), 0, []
+    for action, run, gap in steps:
+        account, now = group.accounts[run], now + gap
+        if action == "call":
+            with suppress(ChatError):
+                account.admit(0, now)
+                account.open_calls += 1
+                times.append(now)
+        elif action == "end":
+            account.open_calls = max(account.open_calls - 1, 0)
+        else:
+            group.step(action, run, now)
+        assert sum(each.open_calls for each in group.accounts) <= at_once
+        assert sum(each > now - 60 + 1e-6 for each in times) <= rpm
+
+
+@given(budget=st.integers(1, 80), steps=STEPS)
+def test_a_budget_is_overspent_by_less_than_a_call_a_process_and_none_is_stranded(budget, steps):
+    group, holds = Group(Limits(tokens_per_day=budget)), [[], [], []]
+
+    def end(run):
+        group.accounts[run].charge(0, 7)
+        group.accounts[run].release(holds[run].pop())
+
+    for action, run, _ in steps:
+        if action == "call":
+            with suppress(ChatError):
+                holds[run] += filter(None, [group.accounts[run].reserve(0, 10, 0)])
+        elif action != "end":
+            group.step(action, run, 0)
+        elif holds[run]:
+            end(run)
+    for run in range(3):
+        while holds[run]:
+            end(run)
+        for action in ("grant", "forgo", "grant"):
+            group.step(action, run, 0)
+    spent = sum(each.tokens.spent for each in group.accounts)
+    assert spent < budget + 3 * 10
+    for action in ("need", "grant"):
+        group.step(action, 0, 0)
+    last = group.accounts[0].tokens
+    assert (last.left > 0, last.is_spent) == (spent < budget, spent >= budget)

@@ -1,0 +1,55 @@
+"""A real PostgreSQL, on loopback, in a folder of its own."""
+
+import os
+import shutil
+import signal
+import subprocess
+from itertools import count
+from pathlib import Path
+
+from tests.support.shepherd import free_port, until
+
+PASSWORD = "made-up-db-password"
+_schemas = count()
+
+
+def _command(name, *words):
+    path = os.pathsep.join(
+        [*map(str, Path("/usr/lib/postgresql").glob("*/bin")), *os.get_exec_path()]
+    )
+    program = shutil.which(name, path=path)
+    assert program, "The tests need PostgreSQL's server."
+    # It does not run as root.
+    as_another = ["unshare", "--map-user=1000", "--map-group=1000"] * (os.geteuid() == 0)
+    return [*as_another, program, *map(str, words)]
+
+
+class Postgres:
+    def __init__(self, folder):
+        self.folder, self.port = folder / "pg", free_port()
+        self.url = f"postgresql://shepherd:{PASSWORD}@127.0.0.1:{self.port}/postgres"
+        (folder / "password").write_text(PASSWORD)
+        flags = ("-U", "shepherd", "-A", "scram-sha-256", "--pwfile", folder / "password", "-N")
+        subprocess.run(
+            _command("initdb", self.folder, *flags, "-E", "UTF8", "--no-locale"),
+            check=True,
+            capture_output=True,
+        )
+        self.start()
+
+    def start(self):
+        flags = ("-D", self.folder, "-p", self.port, "-h", "127.0.0.1", "-k", "", "-F")
+        self.process = subprocess.Popen(_command("postgres", *flags), stderr=subprocess.DEVNULL)
+        pid_file = self.folder / "postmaster.pid"
+        until(lambda: pid_file.exists() and "ready" in pid_file.read_text(), 30)
+
+    def stop(self):
+        self.process.send_signal(signal.SIGINT)  # which ends its sessions
+        self.process.wait(30)
+
+    def empty_store(self):
+        return f"{self.url}?schema=test{next(_schemas)}"
+
+    def sql(self, text):
+        command = _command("psql", "-XAtq", "-v", "ON_ERROR_STOP=1", self.url, "-c", text)
+        return subprocess.run(command, check=True, capture_output=True, text=True).stdout.strip()

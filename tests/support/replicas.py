@@ -1,0 +1,31 @@
+"""Gateways that share a store and nothing else."""
+
+from tests.support.shepherd import Home, provider
+
+# The mock's 11 tokens in and 7 out then cost a dollar.
+DOLLAR_A_CALL = {"prompt_per_million": 0, "completion_per_million": 10**6 / 7}
+
+
+class Replicas:
+    """`home` is the operator's."""
+
+    def __init__(self, folder, mock, url):
+        self.folder, self.url, self._homes = folder, url, []
+        self.provider = provider(mock, "openai", "p", pricing=DOLLAR_A_CALL)
+        self.settings = {"retries": 0}
+        self.home = self._new_home()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for home in self._homes:
+            home.close()
+
+    def start(self, count):
+        return [self._new_home().serve() for _ in range(count)]
+
+    def _new_home(self):
+        self._homes.append(home := Home(self.folder / f"replica{len(self._homes)}"))
+        home.configure(store=self.url, providers=[self.provider], **self.settings)
+        return home
