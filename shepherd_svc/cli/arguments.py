@@ -27,7 +27,7 @@ _OTHER_SPELLINGS = {"ls": "list", "delete": "del"}
 def rewritten(arguments: list[str], root: click.Group) -> list[str]:
     """A flag that picks files may stand anywhere, and a name may come before its action."""
     config, words = _without(_command_set_apart(arguments), "-c", "--config")
-    for flag in ("--memory-db", "--scheduler", "--kv", "--apikey-store", "--identity"):
+    for flag in ("--memory-db", "--scheduler", "--kv", "--store", "--apikey-store", "--identity"):
         # `provider add` has an --identity of its own.
         if flag != "--identity" or words[:1] != ["provider"] or "add" not in words:
             given, words = _without(words, flag)

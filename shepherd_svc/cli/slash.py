@@ -159,6 +159,7 @@ def _interruptible() -> Iterator[None]:
 
 @click.group(commands=SUBCOMMANDS, context_settings={"help_option_names": ["-h", "--help"]})
 @option("-c", "--config", hidden=True)
+@option("--store", hidden=True)
 @option("--apikey-store", hidden=True)
 @option("--memory-database", "--memory-db", hidden=True)
 @option("--scheduler", hidden=True)
