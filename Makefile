@@ -3,13 +3,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: run test test-real test-dist test-vm drills dist reference lint format bench lock
+.PHONY: run test test-lanes test-real test-dist test-vm drills dist reference lint format bench lock
 
 run: .venv/.run
 	$(BIN)/shepherd quickstart $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/pytest -n 3
+	$(BIN)/pytest -n 3 --ignore tests/lanes
+
+# Each of these makes git repositories and runs agents in them.
+test-lanes: .venv/.dev
+	$(BIN)/pytest -n 3 tests/lanes
 
 # Linux only. Other people's programs run in a network namespace that has nothing but loopback.
 test-real: .venv/.dev
@@ -32,7 +36,7 @@ reference: .venv/.dev
 	$(BIN)/python -m scripts.reference > docs/reference.md
 
 drills: .venv/.dev
-	$(BIN)/pytest -m drill --timeout 900 -s
+	$(BIN)/pytest -m drill --timeout 900 -s $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check

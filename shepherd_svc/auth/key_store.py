@@ -51,7 +51,7 @@ class KeyDatabase:
     @contextmanager
     def editing(self) -> Iterator[dict[str, ClientKey]]:
         """All keys by id. What is added, replaced or removed there is saved as one change."""
-        with closing(self.place.open(KEYS)) as db, db.transaction():
+        with closing(self.place.open(KEYS, patient=True)) as db, db.transaction():
             before = {key.id: key for key in self.keys_in(db)}
             after = dict(before)
             yield after

@@ -42,9 +42,9 @@ class Choices:
 
             self._given["system"] = as_text(file, Path(file).read_bytes())
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __getstate__(self) -> dict[str, Any]:
         """For a worker, which can't read standard input again."""
-        return _for_a_worker, (self.home.flags, self._given, self.tool_rules)
+        return vars(self) | {"_last_resort": None}
 
     def has(self, flag: str) -> bool:
         return flag in self._given
@@ -146,9 +146,3 @@ def _keyless(given: dict[str, Any]) -> bool:
     if mode not in ("json", "none", "msi"):
         raise unknown("--auth-mode", mode, ("json", "none"))
     return mode == "none"
-
-
-def _for_a_worker(home: tuple[str, ...], given: dict[str, Any], tool_rules: list[str]) -> Choices:
-    choices = Choices(Home(*home), {})
-    choices._given, choices.tool_rules, choices.keyless = given, tool_rules, _keyless(given)
-    return choices

@@ -114,7 +114,7 @@ def shepherd(context: click.Context, /, **flags: Any) -> None:
         from shepherd_svc.cli import choices, serve
 
         run = serve.list_models if flags["list_models"] else serve.serve
-        run(home(), choices.Choices(home(), given))
+        run(own := home(), choices.Choices(own, given))
     else:
         _refuse(_SERVER, given, "is for a server. Add --server or --cliserver.")
         from shepherd_svc.cli.chat import chat

@@ -24,7 +24,7 @@ from shepherd_svc.frontends.web.sign_ins import Links
 from shepherd_svc.system import systemd
 from shepherd_svc.system.addresses import is_loopback
 from shepherd_svc.system.errors import SetupError
-from shepherd_svc.system.listen import bind
+from shepherd_svc.system.listen import bind, listen
 from shepherd_svc.system.paths import runtime_dir
 from shepherd_svc.system.terminal import printable
 
@@ -102,7 +102,10 @@ async def _run(
     async with AsyncExitStack() as stack, AsyncExitStack() as while_listening:
         stack.push_async_callback(wiring.close)
         await wiring.start()
-        listener.listen()  # from here on the port is ours, so its keys can be published
+        more = wiring.config.settings.workers - 1 if has_api else 0
+        # The model that `quickstart` falls back on is this process's alone.
+        twins = listen(listener, more and more * choices.has_provider())
+        # from here on the port is ours, so its keys can be published
         header_file = while_listening.enter_context(published(running, runtime_dir()))
         hosting, routes = None, None
         if choices.has("cliserver"):
@@ -112,12 +115,12 @@ async def _run(
             routes = await hosting.start(stack)
         tools = _tools(wiring) if has_api else None
         web = LazyWeb(home, wiring, keyring, links, hosting, port)
-        if has_api and (more := wiring.config.settings.workers - 1) and choices.has_provider():
+        if twins:
             from shepherd_svc.cli.workers import Orders, Workers
 
             files = home.certificate_files(wiring.config.settings, make=bool(certificate))
-            orders = Orders(choices, built_in, files, listener.fileno())
-            workers = Workers(more, orders, wiring.gateway.meter)
+            orders = Orders(choices, built_in, files)
+            workers = Workers(twins, orders, wiring.gateway.meter)
             stack.push_async_callback(workers.close)
         gather = workers.gather if workers else None
         offer = Offer(has_api, routes, control, wiring.status, web.answer, gather)
@@ -139,9 +142,9 @@ async def _run(
         await stop.wait()
         systemd.notify("STOPPING=1")
         await while_listening.aclose()  # the port is about to be anyone's
-        stopping = [workers.drain(stop.again)] if workers else []
-        if hosting:
-            stopping.append(hosting.stop(wiring.config.settings.drain_timeout, stop.again))
+        patience = wiring.config.settings.drain_timeout
+        stopping = [workers.drain(patience, stop.again)] if workers else []
+        stopping += [hosting.stop(patience, stop.again)] if hosting else []
         await asyncio.gather(*stopping, server.drain(stop.again))
 
 

@@ -45,6 +45,8 @@ def install(
 
     if root_flag("config"):
         raise SetupError("A service uses the usual config file. Leave out --config.")
+    if root_flag("store"):
+        raise SetupError("A service takes its store from the config: shepherd config store URL")
     manager = Manager(for_user=for_user)
     units = manager.as_installed(
         Units(role or "assistant", program_for(for_user=for_user), for_user)

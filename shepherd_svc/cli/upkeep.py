@@ -3,7 +3,7 @@
 import json
 import sys
 import time
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -54,7 +54,12 @@ def backup(context: click.Context, file: str) -> None:
             if code not in (0, _INCOMPLETE):
                 context.exit(code)
         else:
-            problems = write_backup(home(), output)
+            problems = write_backup(own := home(), output)
+            with suppress(SetupError):  # a config that can't be read is saved all the same
+                if own.store_address.strip().lower() != "sqlite":
+                    click.echo(
+                        "Keys and usage are in PostgreSQL. Save them with pg_dump.", err=True
+                    )
             for problem in problems:
                 click.echo(f"The backup is not complete. {printable(problem)}", err=True)
             code = _INCOMPLETE if problems else 0

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from shepherd_svc.auth.key_store import CppKeys, KeyDatabase, KeyTable
 from shepherd_svc.auth.keyring import Keyring, KeySource
-from shepherd_svc.auth.keys import ClientKey, digest_of
+from shepherd_svc.auth.keys import ClientKey
 from shepherd_svc.auth.owners import Owners
 from shepherd_svc.auth.remote_keys import RemoteKeys
 from shepherd_svc.backends.attempt import Shared
@@ -68,8 +68,7 @@ class Wiring:
         is_shared = home.store.is_remote or config.settings.workers > 1 or is_worker
         self._owners = Owners(home.store, is_shared=is_shared)
         self._signatures = SignatureMemory()
-        unsent = home.data / "unsent" / digest_of(str(home.store).encode())[:16]
-        self._ledger = Ledger(home.store, unsent, config.settings.ledger_days)
+        self._ledger = Ledger(home.store, home.unsent, config.settings.ledger_days)
         quota = _quota(home, self._ledger) if is_shared else None
         self._meter = Meter(self._ledger, config.settings, lambda: len(keyring.stored), quota)
         self._remote_keys: dict[tuple[str, str], RemoteKeys] = {}

@@ -58,7 +58,7 @@ async def _run(line: socket.socket) -> None:
         wiring.on_reload = use_gateway
         await server.start(listener, certificate.context if certificate else None)
         start_chores(stack, wiring, keyring, certificate, [])
-        channel.send("ready")
+        channel.send(wiring.gateway.meter.ledger.run)
         answering = asyncio.create_task(_answer(questions, channel, wiring))
         answering.add_done_callback(lambda _: stop.ask())
         await stop.wait()

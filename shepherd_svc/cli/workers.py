@@ -21,7 +21,7 @@ from shepherd_svc.system.threads import end_task, in_thread
 log = logging.getLogger(__name__)
 
 _START = "import sys; sys.path[:] = sys.argv[2:]; from shepherd_svc.cli.worker import main; main()"
-_REPORT_SECONDS, _SILENCE_SECONDS, _LONGEST_REST = 2, 30, 10
+_REPORT_SECONDS, _SILENCE_SECONDS, _LONGEST_REST, _LAST_SECONDS = 2, 30, 10, 8
 
 
 class Orders(Struct, frozen=True):
@@ -31,13 +31,14 @@ class Orders(Struct, frozen=True):
     built_in_keys: list[ClientKey]
     certificate_files: tuple[Path, Path] | None
     # The descriptors that it inherits.
-    listener: int
+    listener: int = -1
     door: int = -1
 
 
 class Workers:
-    def __init__(self, count: int, orders: Orders, meter: Meter) -> None:
-        self._count, self._meter = count, meter
+    def __init__(self, listeners: list[socket.socket], orders: Orders, meter: Meter) -> None:
+        """A listener outlives its worker, so that the next finds whoever has connected since."""
+        self._listeners, self._meter = listeners, meter
         self._door, self._their_door = socket.socketpair(type=socket.SOCK_DGRAM)
         self._orders = structs.replace(orders, door=self._their_door.fileno())
         self._ready: dict[Channel, subprocess.Popen[bytes]] = {}
@@ -54,9 +55,9 @@ class Workers:
                 adopt(socket.socket(fileno=descriptor), peer.decode())
 
         asyncio.get_running_loop().add_reader(self._door, take_from_the_door)
-        tried = [asyncio.Event() for _ in range(self._count)]
-        self._keeping = [asyncio.create_task(self._keep_one(each)) for each in tried]
-        await asyncio.gather(*(each.wait() for each in tried))
+        tried = {listener: asyncio.Event() for listener in self._listeners}
+        self._keeping = [asyncio.create_task(self._keep_one(*each)) for each in tried.items()]
+        await asyncio.gather(*(each.wait() for each in tried.values()))
 
     async def gather(self) -> None:
         """Brings the meter's figures up to date."""
@@ -67,18 +68,17 @@ class Workers:
     async def reload(self) -> None:
         await asyncio.gather(*(self._ask(each, "reload") for each in list(self._ready)))
 
-    async def drain(self, hurry: asyncio.Event) -> None:
+    async def drain(self, patience: float, hurry: asyncio.Event) -> None:
+        """One that outstays this is killed by `close`."""
         self._is_stopping = True
-
-        for process in self._ready.values():
-            process.terminate()
-        has_hurried = False
-        while self._ready:
-            if hurry.is_set() and not has_hurried:
-                has_hurried = True
-                for process in self._ready.values():
-                    process.terminate()
-            await asyncio.sleep(0.02)
+        for listener in self._listeners:
+            listener.close()
+        for seconds, sign in ((patience, hurry), (_LAST_SECONDS, asyncio.Event())):
+            for process in self._ready.values():
+                process.terminate()  # the second time, it ends its own drain
+            deadline = monotonic() + seconds
+            while self._ready and monotonic() < deadline and not sign.is_set():  # noqa: ASYNC110
+                await asyncio.sleep(0.02)
 
     async def close(self) -> None:
         await asyncio.gather(*map(end_task, self._keeping))
@@ -86,12 +86,12 @@ class Workers:
         self._door.close()
         self._their_door.close()
 
-    async def _keep_one(self, tried: asyncio.Event) -> None:
+    async def _keep_one(self, listener: socket.socket, tried: asyncio.Event) -> None:
         rest = 0.0
-        while True:
+        while not self._is_stopping:
             began = monotonic()
             try:
-                ending = f"ended with code {await self._run_one(tried)}"
+                ending = f"ended with code {await self._run_one(listener, tried)}"
             except OSError as error:
                 ending = f"could not start ({error.strerror})"
             tried.set()
@@ -101,19 +101,20 @@ class Workers:
             log.error("A worker %s. Another takes its place.", ending)
             await asyncio.sleep(rest)
 
-    async def _run_one(self, tried: asyncio.Event) -> int:
+    async def _run_one(self, listener: socket.socket, tried: asyncio.Event) -> int:
         ours, theirs = socket.socketpair()
+        orders, run = structs.replace(self._orders, listener=listener.fileno()), 0
         with closing(channel := await Channel.over(ours)):
             with theirs:
                 process = subprocess.Popen(  # noqa: ASYNC220 (it returns at the exec)
                     [sys.executable, "-P", "-c", _START, str(theirs.fileno()), *sys.path],
                     stdin=subprocess.DEVNULL,
-                    pass_fds=(theirs.fileno(), self._orders.listener, self._orders.door),
+                    pass_fds=(theirs.fileno(), orders.listener, orders.door),
                     start_new_session=True,  # so that only this process hears Ctrl-C
                 )
             try:
                 with suppress(EOFError, OSError):
-                    await channel.ask(self._orders)
+                    run = await channel.ask(orders)
                     self._ready[channel] = process
                     if self._is_stopping:
                         process.terminate()
@@ -127,6 +128,8 @@ class Workers:
                 self._note_open_calls(channel, 0)
                 process.kill()
                 await in_thread(lambda _: process.wait())
+        if self._meter.quota and process.returncode:
+            await self._meter.quota.release(run)
         return process.returncode
 
     async def _ask(self, channel: Channel, question: str) -> bool:

@@ -35,6 +35,9 @@ def _found(document: Document, providers: list[Any]) -> Iterator[tuple[str, Any,
         for key in (each for each in forge if plain_key(each) == "token"):
             if not REFERENCE.search(str(forge[key])):
                 yield f"{host}'s token", forge, key
+    for key in (each for each in document if plain_key(each) in ("store", "apikey_store")):
+        if is_secret("", address := str(document[key])) and not REFERENCE.search(address):
+            yield f"{key}'s password", document, key
     for entry in (document, *providers, *servers):
         owner = "" if entry is document else f"{get(entry, 'name')}'s "
         fields: list[tuple[Any, Any]] = [(entry, key) for key in entry if plain_key(key) in _KEYS]

@@ -9,11 +9,12 @@ from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from msgspec import to_builtins
 
 from shepherd_svc.auth.key_store import CppKeys, KeyDatabase, KeyFile, KeyTable, VaultKeys
+from shepherd_svc.auth.keys import digest_of
 from shepherd_svc.config.file import ConfigFile, VaultConfig, get
 from shepherd_svc.config.secrets import REFERENCE, SecretStore, file_named
 from shepherd_svc.config.settings import Config, Settings
@@ -30,14 +31,15 @@ if TYPE_CHECKING:
     from shepherd_svc.lanes.site import Site
     from shepherd_svc.sched.sets import ScheduleSet
 
+_REFERRED_PASSWORD = re.compile(r"(?<=:)\$\{[^}]+\}(?=@)")
+
 
 class Home:
     def __init__(
         self, config: str = "", vault: str = "", identity: str = "", store: str = ""
     ) -> None:
         """`config` is a file's path, or "msi"."""
-        self.flags = (config, vault, identity, store)
-        self._store = store
+        self._flags, self._store = (config, vault, identity), store
         self.vaults = vaults(vault, identity)
         self.config = _config_named(config, self.vaults)
         self.data = paths.data_dir()
@@ -47,10 +49,23 @@ class Home:
         self.sessions = self.data / "sessions.db"
         self.lanes_database = self.data / "lanes.db"
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """For a worker, which must use this store whatever the config says by then."""
+        return Home, (*self._flags, self.store_address)
+
+    @cached_property
+    def store_address(self) -> str:
+        return self._store or str(get(self.config.read(), "store") or "sqlite")
+
     @cached_property
     def store(self) -> Store:
         """Of the keys, the ledger and the stored objects' owners."""
-        return self.store_at(self._store or str(get(self.config.read(), "store") or ""))
+        return self.store_at(self.store_address)
+
+    @property
+    def unsent(self) -> Path:
+        """Usage that the store has yet to take."""
+        return self.data / "unsent" / digest_of(str(self.store).encode())[:16]
 
     @property
     def key_database(self) -> KeyDatabase:
@@ -61,7 +76,7 @@ class Home:
             return Folder(self.data)
         from shepherd_svc.store.postgres import Postgres
 
-        return Postgres(self.secrets.expand(address))
+        return Postgres(self._expanded(address))
 
     def key_file(self, apikey_store: str) -> CppKeys:
         """The keys in the C++ Shepherd's format, wherever `apikey_store` says that they are."""
@@ -71,13 +86,18 @@ class Home:
         if scheme.lower() in ("postgresql", "postgres"):
             from shepherd_svc.store.postgres import Postgres
 
-            return KeyTable(Postgres(self.secrets.expand(apikey_store), usual_schema=""))
+            return KeyTable(Postgres(self._expanded(apikey_store), usual_schema=""))
         if apikey_store and scheme != "file":
             raise SetupError(
                 "apikey_store must be file://, file:///PATH, msi:// or postgresql://. Or leave it "
                 "out, and make keys with `shepherd apikey add NAME`."
             )
         return KeyFile(user_path(unquote(path)) if path else paths.config_dir() / "api_keys.json")
+
+    def _expanded(self, address: str) -> str:
+        """A password that comes from elsewhere may hold any character."""
+        expand = self.secrets.expand
+        return expand(_REFERRED_PASSWORD.sub(lambda x: quote(expand(x[0]), safe=""), address))
 
     def in_use(self) -> BinaryIO:
         """While this is open, nothing is restored."""

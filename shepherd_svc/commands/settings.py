@@ -2,6 +2,7 @@
 
 import re
 from typing import Any
+from urllib.parse import unquote
 
 from msgspec import Struct, structs
 
@@ -14,7 +15,9 @@ from shepherd_svc.config.settings import KEPT_KEYS, AssistantSettings, Settings,
 from shepherd_svc.config.values import fields_of, plain_key, read_value, storable
 from shepherd_svc.system.errors import SetupError, unknown
 
-_PASSWORD = re.compile(r"(://[^:/@]*:)[^/]*(?=@)|(password=)[^&]*")
+_PASSWORD = re.compile(r"(://[^:/@]*:)(?!\$\{[^}]*\}@)[^/]*(?=@)|(password=)[^&]*")
+_IN_USER = re.compile(r"(://[^:/@]*:)([^/@]+)(?=@)")
+_ADDRESSES = ("store", "apikey_store")
 _SECRET = "web_search_api_key"
 _OWNERS = (Settings, AssistantSettings, SharedSettings)
 
@@ -47,8 +50,10 @@ def change_setting(home: Home, key: str, text: str | None) -> Any:
         find_provider(home.config.load().providers, value)
     with home.config.editing() as document:
         before = get(document, key)
+        if key in _ADDRESSES and value:
+            value = _IN_USER.sub(lambda x: x[1] + stored_secret(home, unquote(x[2])), value)
         put(document, key, stored_secret(home, value) if key == _SECRET else value)
-    if key == _SECRET:
+    if key in (_SECRET, *_ADDRESSES):
         forget_secrets(home, [str(before)])
     return one_setting(home, key)
 

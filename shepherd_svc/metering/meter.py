@@ -186,9 +186,7 @@ class Meter:
             await self.quota.start(lambda: self.today)
 
     async def close(self) -> None:
-        await self.ledger.close()
-        if self.quota:
-            await self.quota.close()
+        await asyncio.gather(self.ledger.close(), *([self.quota.close()] if self.quota else []))
 
     def _set_limits(self, account: LiveAccount, limits: Limits) -> None:
         if self.quota and limits != account.limits:

@@ -32,21 +32,26 @@ class Outbox:
         self._folder, self._write = folder, write
         # At first, because an earlier process may have left some.
         self.has_backlog = True
-        self._has_complained = False
+        self._is_cut_off = False
 
     def send(self, db: Database, batch: Batch | None = None) -> None:
+        """In an outage a batch goes straight to disk, and only a call with none tries again."""
+        if batch and self._is_cut_off:
+            return self._keep(batch)
         try:
             if self.has_backlog:
                 self._send_backlog(db)
-            if batch:
-                self._deliver(db, batch)
+            return self._deliver(db, batch) if batch else None
         except StoreError as error:
-            if batch:
-                name = f"{batch.run:x}-{batch.number:012}.batch"
-                write_private(self._folder / name, msgpack.encode(batch))
-            if not self._has_complained:
+            if not self._is_cut_off:
                 log.error("%s Until then, usage is kept in %s.", error, self._folder)
-            self.has_backlog = self._has_complained = True
+            self.has_backlog = self._is_cut_off = True
+            return self._keep(batch) if batch else None
+
+    def _keep(self, batch: Batch) -> None:
+        write_private(
+            self._folder / f"{batch.run:x}-{batch.number:012}.batch", msgpack.encode(batch)
+        )
 
     def _send_backlog(self, db: Database) -> None:
         for file in sorted(self._folder.glob("*.batch")):
@@ -57,10 +62,10 @@ class Outbox:
                 continue  # another process has delivered it
             except DecodeError:
                 log.error("%s is damaged, and is set aside.", file.rename(f"{file}.damaged"))
-        if self._has_complained:
+        if self._is_cut_off:
             db.execute("SELECT 1")
             log.info("The usage that was kept has been delivered.")
-        self.has_backlog = self._has_complained = False
+        self.has_backlog = self._is_cut_off = False
 
     def _deliver(self, db: Database, batch: Batch) -> None:
         with db.transaction():

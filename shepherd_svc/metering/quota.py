@@ -37,7 +37,7 @@ class Quota:
         # Accounts that have had a call lately.
         self.touched: set[LiveAccount] = set()
         self._worker: Worker[Database] = Worker(place.open(tables.LEDGER))
-        self._run, self._holders = run, 1
+        self._place, self._run, self._holders = place, run, 1
         self._accounts: dict[str, LiveAccount] = {}
         self._held: dict[str, _Held] = {}
         self._due: set[str] = set()
@@ -49,7 +49,7 @@ class Quota:
 
     async def start(self, today: Callable[[], int]) -> None:
         self._today = today
-        await self._worker.run(lambda db: tables.read_totals(db, ["day"], 0, 0, None))
+        await asyncio.to_thread(self._roll_up)
         await self._round()
         self._following = asyncio.create_task(self._follow())
 
@@ -64,13 +64,23 @@ class Quota:
         self.renew(account)
         self._needed.set()
 
+    async def release(self, run: int) -> None:
+        """For a process that is known to have died."""
+        with suppress(SetupError):  # then its slices expire
+            await self._worker.run(lambda db: slice_table.release(db, run))
+
     async def close(self) -> None:
         """Gives back all that is not in use."""
         if self._following:
             await end_task(self._following)
             with suppress(SetupError):
-                await self._take(dict.fromkeys(self._held, _EVERY_KIND))
+                await self._take(dict.fromkeys(() if self.is_cut_off else self._held, _EVERY_KIND))
         await self._worker.close()
+
+    def _roll_up(self) -> None:
+        """What earlier processes have spent last."""
+        with tables.ledger_at(self._place) as db, db.transaction():
+            tables.roll_up(db)
 
     async def _follow(self) -> None:
         while True:

@@ -31,6 +31,17 @@ def show_life(db: Database, run: int, *, may_expire_others: bool) -> int:
     return int(db.execute("SELECT count(*) FROM holders")[0][0])
 
 
+def release(db: Database, run: int) -> None:
+    with db.transaction():
+        tables.roll_up(db)
+    with db.transaction("slices"):
+        rows = db.execute("SELECT account, slice FROM slices WHERE run = ?1", run)
+        db.for_each(
+            "UPDATE slices SET wants = 0, slice = ?3 WHERE account = ?1 AND run = ?2",
+            [(x, run, json.encode(_SLICE.decode(y).left_behind()).decode()) for x, y in rows],
+        )
+
+
 def others_wants(db: Database, run: int) -> dict[str, int]:
     found: dict[str, int] = {}
     query = "SELECT account, wants FROM slices WHERE wants > 0 AND run != ?1"

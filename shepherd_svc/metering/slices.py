@@ -13,6 +13,8 @@ from shepherd_svc.config.limits import Limits
 from shepherd_svc.metering.accounts import FRESH_SECONDS, KINDS, Account, Amounts, Spend
 from shepherd_svc.metering.prices import NANO
 
+_BUDGETS, _BY_THE_MINUTE = (0, 1), (3, 4)
+
 
 class Slice(Struct, frozen=True, array_like=True):
     day: int
@@ -22,6 +24,11 @@ class Slice(Struct, frozen=True, array_like=True):
     most: Amounts
     # A bit for each kind of which it needs more.
     wants: int = 0
+
+    def left_behind(self) -> "Slice":
+        """A dead holder's calls count on in the minute's windows, and nothing else does."""
+        most = [self.most[kind] * (kind in _BY_THE_MINUTE) for kind in KINDS]
+        return Slice(self.day, self.spent, [0] * len(KINDS), most)
 
     def spent_by(self, today: int, first_of_month: int) -> Spend:
         if self.day == today:
@@ -81,7 +88,9 @@ def granted(
         unheld = ceil(limit) - sum(other.most[kind] for other, _ in others.values())
         free = max(unheld - used, 0)
         is_wanted = held.wants >> kind & 1
-        spare = ceil(free / 2) if is_wanted else floor(free / (2 * max(holders, 2)))
+        spare: float = ceil(free / 2) if is_wanted else floor(free / (2 * max(holders, 2)))
+        if kind not in _BUDGETS:  # a rate renews itself, so each can hold an even share
+            spare = max(spare, ceil(limit / (max(holders, 2) + 1)) - used)
         spare *= is_wanted or not claim.forgoes >> kind & 1
         most.append(used + min(max(spare, held.most[kind] - used), free))
         # After a large call, or a lower limit, others hold what is no longer there.

@@ -96,12 +96,12 @@ _SPENT = (
     "coalesce(sum(cost) FILTER (WHERE day = ?1), 0), sum(cost),"
     " coalesce(sum(tokens) FILTER (WHERE day = ?1), 0), sum(tokens)"
 )
-_DELETED_AT_ONCE = 200_000
+_DELETED_AT_ONCE = 50_000
 _EVENTS_KEPT = 1_000_000
 
 
 def ledger_at(place: Place) -> closing[Database]:
-    return closing(place.open(LEDGER))
+    return closing(place.open(LEDGER, patient=True))
 
 
 def write_calls(db: Database, run: int, calls: Sequence[Entry]) -> None:

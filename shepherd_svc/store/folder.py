@@ -28,7 +28,7 @@ class Folder(Struct, frozen=True):
     def file_of(self, wanted: Format) -> Path:
         return self.path / f"{wanted.name}.db"
 
-    def open(self, wanted: Format) -> "_File":
+    def open(self, wanted: Format, *, patient: bool = False) -> "_File":
         return _File(self.file_of(wanted), wanted)
 
 

@@ -25,7 +25,8 @@ _URL = re.compile(
     r"(?:\?(?P<query>[^#]*))?",
     re.IGNORECASE,
 )
-_CONNECT_SECONDS, _STATEMENT_SECONDS = 5, 30
+# A server soon takes silence for an outage, and falls back. A command has nothing else to do.
+_BRISK_SECONDS, _PATIENT_SECONDS = 3, 300
 # Or a replica that is cut off in a transaction would keep its lock from all the others.
 _SESSION = {"application_name": "shepherd", "idle_in_transaction_session_timeout": "10s"}
 _FOUNDATION = """
@@ -60,6 +61,7 @@ class Postgres:
             )
         query, user = dict(parse_qsl(found["query"] or "")), found["user"] or ""
         self.schema = query.pop("schema", usual_schema)
+        query.pop("connect_timeout", None)  # libpq's, which asyncpg would pass to the server
         self._name = f"postgresql://{found['place']}"
         self._url = f"postgresql://{user}{'@' * bool(user)}{found['place']}?{urlencode(query)}"
         self._password = unquote(user.partition(":")[2]) or query.get("password", "")
@@ -67,8 +69,8 @@ class Postgres:
     def __str__(self) -> str:
         return self._name
 
-    def open(self, wanted: Format) -> "_Connection":
-        db = _Connection(self, wanted.name)
+    def open(self, wanted: Format, *, patient: bool = False) -> "_Connection":
+        db = _Connection(self, wanted.name, _PATIENT_SECONDS if patient else _BRISK_SECONDS)
         try:
             db.migrate(wanted)
         except BaseException:
@@ -79,7 +81,7 @@ class Postgres:
     async def connect(self) -> Any:
         path = {"search_path": _quoted(self.schema)} if self.schema else {}
         line = await asyncpg.connect(
-            self._url, timeout=_CONNECT_SECONDS, server_settings=_SESSION | path
+            self._url, timeout=_BRISK_SECONDS, server_settings=_SESSION | path
         )
         # Which is what a sum of whole numbers is.
         await line.set_type_codec("numeric", schema="pg_catalog", encoder=str, decoder=int)
@@ -97,8 +99,8 @@ class Postgres:
 
 
 class _Connection:
-    def __init__(self, place: Postgres, lock: str) -> None:
-        self._place, self._lock = place, lock
+    def __init__(self, place: Postgres, lock: str, seconds: float) -> None:
+        self._place, self._lock, self._seconds = place, lock, seconds
         self._line: Any = None
         self._is_in_transaction = False
 
@@ -138,7 +140,7 @@ class _Connection:
         if line := self._line:
             self._line = None
             with suppress(Exception):  # it may be lost already
-                asyncio.run_coroutine_threadsafe(line.close(timeout=1), _loop()).result()
+                asyncio.run_coroutine_threadsafe(line.close(timeout=0.2), _loop()).result()
 
     def migrate(self, wanted: Format) -> None:
         if self._version() == len(wanted.migrations):
@@ -170,7 +172,7 @@ class _Connection:
         async def run() -> Any:
             if not self._is_in_transaction and (not self._line or self._line.is_closed()):
                 self._line = await self._place.connect()
-            async with asyncio.timeout(_STATEMENT_SECONDS):
+            async with asyncio.timeout(self._seconds):
                 return await job(self._line)
 
         try:

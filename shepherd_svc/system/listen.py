@@ -3,6 +3,7 @@
 import errno
 import resource
 import socket
+import sys
 from contextlib import suppress
 
 from shepherd_svc.system.errors import SetupError
@@ -27,6 +28,29 @@ def bind(host: str, port: int) -> socket.socket:
         message = f"Can't listen on {host}, port {port}: {error.strerror}. Choose another {flag}."
         raise SetupError(message) from None
     return listener
+
+
+def listen(listener: socket.socket, twins: int) -> list[socket.socket]:
+    """Returns that many more on its port, over which Linux spreads connections evenly.
+
+    The option comes after the bind, which has thus shown that the port was free.
+    """
+    is_passed = sys.platform != "linux" or listener.getsockopt(
+        socket.SOL_SOCKET, socket.SO_ACCEPTCONN
+    )
+    if twins and not is_passed:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+    listener.listen()
+    if is_passed:  # by systemd. Whoever is free first then takes a connection
+        return [listener.dup() for _ in range(twins)]
+    is_dual = listener.family == socket.AF_INET6 and not listener.getsockopt(
+        socket.IPPROTO_IPV6, socket.IPV6_V6ONLY
+    )
+    place, family = listener.getsockname(), listener.family
+    return [
+        socket.create_server(place, family=family, reuse_port=True, dualstack_ipv6=is_dual)
+        for _ in range(twins)
+    ]
 
 
 def allow_many_connections() -> None:

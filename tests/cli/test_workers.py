@@ -4,7 +4,6 @@ import re
 import signal
 import time
 from collections import Counter
-from contextlib import contextmanager
 
 import psutil
 
@@ -18,25 +17,19 @@ def workers_of(server):
     return [each for each in psutil.Process(server.process.pid).children() if not is_gone(each.pid)]
 
 
-@contextmanager
-def only(process, server):
-    """Connections that are made meanwhile go to this process."""
-    others = [x for x in (psutil.Process(server.process.pid), *workers_of(server)) if x != process]
-    for each in others:
-        each.suspend()
-    try:
-        yield
-    finally:
-        for each in others:
-            each.resume()
-
-
 def line_to(process, server):
-    with only(process, server):
+    """The kernel picks a process for each connection, at random."""
+    everyone = [psutil.Process(server.process.pid), *workers_of(server)]
+    for _ in range(200):
         line = server.connect()
-        own = line.getsockname()
-        until(lambda: own in [each.raddr for each in process.net_connections()])
-    return line
+
+        def holders(own=line.getsockname()):  # noqa: B008
+            return [x for x in everyone if own in [each.raddr for each in x.net_connections()]]
+
+        if until(holders) == [process]:
+            return line
+        line.close()
+    raise AssertionError("it gets no connections")
 
 
 def test_budgets_rates_and_metrics_stay_whole(home, mock, either_store):
@@ -46,24 +39,32 @@ def test_budgets_rates_and_metrics_stay_whole(home, mock, either_store):
     processes, answers = [psutil.Process(server.process.pid), *workers_of(server)], []
     mock.always(lambda seen: (time.sleep(0.02), seen.answer()))
     for server.key in keys:
-        lines = [line_to(processes[number % 3], server) for number in range(30)]
+        lines = [line_to(processes[number % 3], server) for number in range(15)]
         for line in lines:
             line.sendall(
                 server.raw_request(HELLO | {"max_tokens": 7}, extra="Connection: close\r\n")
             )
         answers.append(Counter(int(read_all(line)[9:12]) for line in lines))
     assert (set(answers[0]), 11 <= answers[0][200] <= 13) == ({200, 402}, True)
-    assert answers[1] == {200: 8, 429: 22}
+    assert answers[1] == {200: 8, 429: 7}
     metrics = server.get("/metrics", server.record["owner_key"]).text
     counted = sum(map(float, re.findall(r"^shepherd_calls_total\S+ (\S+)", metrics, re.M)))
     assert server.stop() == 0
     assert counted == sum(row["calls"] for row in home.json("usage")) == len(mock.requests)
 
 
-def test_a_worker_is_replaced_and_none_outlives_the_main_process(home, mock):
-    server = home.relay(mock, "--workers", 2)
+def test_a_worker_is_replaced_and_none_outlives_the_main_process(home, mock, postgres):
+    home.configure(store=postgres.empty_store())
+    key, server = home.key("ada", "--concurrency", 1), home.relay(mock, "--workers", 2)
     (first,) = workers_of(server)
     assert KEY not in " ".join(first.cmdline())
+    assert "Choose another --port" in home.error(
+        "--server", "--api-base", mock.url, "--workers", 2, "--port", server.port
+    )
+    server.key, line = key, line_to(first, server)
+    line.sendall(server.raw_request(extra="Connection: close\r\n"))
+    assert b"Hello there" in read_all(line)
+    home.configure(store="sqlite")  # which is for the next start
     first.kill()
     (second,) = until(lambda: [each for each in workers_of(server) if each != first])
     until(lambda: second.net_connections() and second.cmdline()[0].startswith("shepherd"))
@@ -81,6 +82,15 @@ def test_a_stop_lets_a_workers_call_end(home, mock):
     line.sendall(server.raw_request())
     assert b"Hello there" in read_all(line)
     assert (server.process.wait(10), home.json("usage")[0]["calls"]) == (0, 1)
+
+
+def test_a_hung_worker_does_not_keep_it_from_stopping(home, mock):
+    home.configure(drain_timeout=0.1)
+    server = home.relay(mock, "--workers", 2)
+    (worker,) = workers_of(server)
+    worker.suspend()
+    server.process.terminate()
+    assert (server.process.wait(30), is_gone(worker.pid)) == (0, True)
 
 
 def test_what_has_one_owner_is_passed_to_the_main_process(desk, mock):

@@ -3,8 +3,10 @@
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import cycle, islice
 
+import psutil
 import pytest
 
 from tests.support.postgres import PASSWORD
@@ -91,3 +93,23 @@ def test_a_stored_response_is_known_to_the_next_replica_and_to_no_other_key(repl
     asked = {"model": "m", "input": "Hi"}
     asked["previous_response_id"] = first.post("/v1/responses", asked, ada).json()["id"]
     assert [second.post("/v1/responses", asked, x).status_code for x in (ada, eve)] == [200, 404]
+
+
+def test_a_database_that_hangs_is_an_outage_too(tmp_path, mock, own_postgres):
+    with Replicas(tmp_path, mock, own_postgres.url) as replicas:
+        key = replicas.home.key("ada", "--concurrency", 2)
+        (server,) = replicas.start(1)
+        until(lambda: own_postgres.sql("SELECT count(*) FROM shepherd.slices") == "1")
+        processes = [main := psutil.Process(own_postgres.process.pid), *main.children()]
+        for each in processes:
+            with suppress(psutil.NoSuchProcess):
+                each.suspend()
+        try:
+            assert statuses([server], key, 3) == [200] * 3
+            assert server.stop() == 0
+        finally:
+            for each in processes:
+                with suppress(psutil.NoSuchProcess):
+                    each.resume()
+        server.home.serve().stop()
+        assert replicas.home.json("usage")[0]["calls"] == 3

@@ -12,7 +12,7 @@ import pytest
 from tests.packaging.roots import DIST, bare_root
 from tests.support import mcp_server
 from tests.support.screen import Screen
-from tests.support.shepherd import Server, provider, until
+from tests.support.shepherd import HELLO, Server, provider, until
 from tests.support.web import Visitor
 from tests.support.yard import Yard
 
@@ -78,6 +78,15 @@ def test_the_web_pages_a_feature_and_the_hook_work_from_it(single):
     page = owner.get("/lanes/1").text
     assert "Begun" in page
     assert owner.get(re.search(r"/web(/static/\S+css)", page)[1]).status_code == 200
+
+
+def test_workers_and_postgresql_work_from_it(single, postgres):
+    single.ok("config", "store", postgres.empty_store())
+    key, server = single.home.key("ada", "--rpm", 12), single.home.serve("--workers", 2)
+    answers = [server.post("/v1/messages", HELLO, key, Connection="close") for _ in range(13)]
+    assert [each.status_code for each in answers] == [200] * 12 + [429]
+    assert "A worker" not in server.log
+    assert (server.stop(), single.home.json("usage")[0]["calls"]) == (0, 12)
 
 
 def test_it_unpacks_once_into_a_private_folder_and_clears_old_ones(single):

@@ -72,3 +72,19 @@ def test_a_newer_format_is_left_alone(home, postgres):
     home.key("ada")
     postgres.sql(f"UPDATE {url.partition('=')[2]}.formats SET version = 99")
     assert "newer Shepherd" in home.error("apikey", "list")
+
+
+def test_its_password_goes_to_the_secret_store_and_doctor_tries_it(desk, postgres):
+    home, url = desk.home, postgres.empty_store()
+    postgres.sql("CREATE USER odd SUPERUSER PASSWORD 'made/up@#'")
+    home.configure(store=url.replace(f"shepherd:{PASSWORD}", "odd:${PW}") + "&connect_timeout=5")
+    assert (
+        "${PW}" in home.ok("config", "store"),
+        "answers" in home.run("doctor", PW="made/up@#").stdout,
+    ) == (True, True)
+    assert "authentication failed" in home.run("doctor", PW="wrong").stdout
+    home.configure(store=url)
+    assert "store's password" in home.run("doctor").stdout
+    home.ok("config", "store", url)
+    assert (PASSWORD in home.config.read_text(), home.json("usage")) == (False, [])
+    assert "config store" in home.error("service", "install", "--print", "--store", url)

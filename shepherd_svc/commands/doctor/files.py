@@ -81,6 +81,14 @@ def databases(home: Home, config: Config) -> Iterator[Finding]:
                 yield from _search_index(store.path)
 
 
+def shared_store(home: Home, _: Config) -> Iterator[Finding]:
+    if home.store.is_remote:
+        yield Finding("ok", f"{home.store} answers, and has {len(home.key_database.read())} keys.")
+        if count := len(list(home.unsent.glob("*.batch"))):
+            text = f"{count:,} batches of usage wait in {home.unsent}."
+            yield Finding("warn", text, "A server that is started here delivers them.")
+
+
 def certificate(home: Home, config: Config) -> Iterator[Finding]:
     has_own = (home.data / "tls/cert.pem").exists()
     if files := home.certificate_files(config.settings, make=has_own):
