@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from math import inf
+from operator import attrgetter
 from typing import Any
 
 from msgspec import Struct
@@ -95,6 +96,9 @@ def _charts(
 def _budgets(visit: Visit, by: str, limits: dict[str, Limits]) -> list[Budget]:
     found = []
     for period, since in (("day", "today"), ("month", f"{datetime.now(UTC):%Y-%m}")):
+        kinds = attrgetter(f"usd_per_{period}", f"tokens_per_{period}")
+        if all(min(kinds(own)) == inf for own in limits.values()):
+            continue
         spent = {row[by]: row for row in usage(visit.parts.home, [by], since, None, None)[0]}
         for name, own in limits.items():
             for unit, figure, words in (("usd", _spend, money), ("tokens", _tokens, count)):
