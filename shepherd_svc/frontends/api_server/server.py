@@ -100,6 +100,7 @@ class ApiServer:
             while True:  # or those that have just connected would be reset
                 line, address = last.accept()
                 self._take_on(line, address[0], self._tls)
+        await asyncio.sleep(0.01)  # one that the loop has accepted is not yet among the connections
         await self._close_as_they_finish(self._settings.drain_timeout, hurry)
         for connection in self._connections:
             connection.interrupt(ChatError(Fault.OUTAGE, "The gateway is stopping.", status=503))
