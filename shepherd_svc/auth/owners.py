@@ -77,7 +77,7 @@ class Owners:
         return Owner(*rows[0]) if rows else None
 
 
-def write_objects(db: Database, rows: Sequence[Row]) -> None:
+def write_objects(rows: Sequence[Row], db: Database) -> None:
     with db.transaction():
         db.for_each("INSERT INTO objects VALUES (?1, ?2, ?3, ?4) ON CONFLICT DO NOTHING", rows)
         db.execute("DELETE FROM objects WHERE expires < ?1", time.time())

@@ -102,10 +102,8 @@ async def _run(
     async with AsyncExitStack() as stack, AsyncExitStack() as while_listening:
         stack.push_async_callback(wiring.close)
         await wiring.start()
-        more = wiring.config.settings.workers - 1 if has_api else 0
-        # The model that `quickstart` falls back on is this process's alone.
-        twins = listen(listener, more and more * choices.has_provider())
-        # from here on the port is ours, so its keys can be published
+        # From here on the port is ours, so its keys can be published.
+        twins = listen(listener, _more_processes(choices, wiring.config.settings.workers))
         header_file = while_listening.enter_context(published(running, runtime_dir()))
         hosting, routes = None, None
         if choices.has("cliserver"):
@@ -150,6 +148,11 @@ async def _run(
 
 def _has_api(choices: Choices) -> bool:
     return choices.has("server") or not choices.has("cliserver")
+
+
+def _more_processes(choices: Choices, workers: int) -> int:
+    """The model that `quickstart` falls back on is the main process's alone."""
+    return workers - 1 if workers > 1 and _has_api(choices) and choices.has_provider() else 0
 
 
 async def _feed_watchdog() -> None:

@@ -34,7 +34,7 @@ def copy_to(home: Home, address: str) -> tuple[int, int]:
         keys = _copy_keys(KeyDatabase(own), KeyDatabase(target))
         with closing(own.open(OBJECTS)) as objects, closing(target.open(OBJECTS)) as there:
             for rows in _pages(objects, "objects", ("id", "key", "provider", "expires"), 1):
-                write_objects(there, rows)
+                write_objects(rows, there)
         with db.transaction():
             for mark in marks:
                 is_new(db, mark, 1)

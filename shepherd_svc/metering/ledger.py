@@ -47,7 +47,7 @@ class Ledger:
     async def close(self) -> None:
         await self._writer.close()
 
-    def _send(self, db: Database, rows: list[Entry | AuditEvent]) -> None:
+    def _send(self, rows: list[Entry | AuditEvent], db: Database) -> None:
         calls = [row for row in rows if type(row) is Entry]
         events = [x for x in rows if isinstance(x, AuditEvent)] if len(calls) < len(rows) else []
         batch = Batch(self.run, next(self._numbers), calls, events)

@@ -27,6 +27,7 @@ _EVERY_KIND = -1
 
 
 class _Held(Struct):
+    account: LiveAccount
     slice: Slice | None = None
     reported: float = -inf
 
@@ -38,7 +39,6 @@ class Quota:
         self.touched: set[LiveAccount] = set()
         self._worker: Worker[Database] = Worker(place.open(tables.LEDGER))
         self._place, self._run, self._holders = place, run, 1
-        self._accounts: dict[str, LiveAccount] = {}
         self._held: dict[str, _Held] = {}
         self._due: set[str] = set()
         # Those that this process or another is short of.
@@ -55,8 +55,7 @@ class Quota:
 
     def renew(self, account: LiveAccount) -> None:
         """Soon, as when it is new or its limits have changed."""
-        self._accounts[account.name] = account
-        self._held.setdefault(account.name, _Held())
+        self._held.setdefault(account.name, _Held(account))
         self._due.add(account.name)
 
     def need_more(self, account: LiveAccount) -> None:
@@ -135,7 +134,7 @@ class Quota:
 
     async def _take(self, forgone: dict[str, int]) -> None:
         now, today, claims = monotonic(), self._today(), []
-        accounts = [self._accounts[name] for name in forgone]
+        accounts = [self._held[name].account for name in forgone]
         for account in accounts:
             needs = account.changed is not None  # a call is waiting
             claims.append(claim_of(account.name, account, today, now, needs, forgone[account.name]))

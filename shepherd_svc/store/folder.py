@@ -50,12 +50,12 @@ class _File:
 
     def insert(self, table: str, columns: Sequence[str], rows: Sequence[Row]) -> None:
         """Many rows to a statement: after each one, this thread has to win back Python's lock."""
-        start, row = f"INSERT INTO {table} ({', '.join(columns)})", f"({'?,' * len(columns)}"[:-1]
-        done = 0
+        start = f"INSERT INTO {table} ({', '.join(columns)})"
+        row, done = f"({', '.join('?' * len(columns))})", 0
         for size in (256, 16, 1):  # few sizes, so that the statements stay prepared
             while len(rows) - done >= size:
                 values = chain.from_iterable(rows[done : done + size])
-                self.execute(f"{start} VALUES {'), '.join([row] * size)})", *values)
+                self.execute(f"{start} VALUES {', '.join([row] * size)}", *values)
                 done += size
 
     @contextmanager

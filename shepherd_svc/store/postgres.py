@@ -148,12 +148,13 @@ class _Connection:
         with self.transaction("formats"):
             if self.execute("SELECT current_schema()")[0][0] is None:
                 self.script(f"CREATE SCHEMA {_quoted(self._place.schema)}")
-            if self._version() > len(wanted.migrations):
+            if (version := self._version()) > len(wanted.migrations):
                 raise SetupError(
                     f"{self._place} was written by a newer Shepherd. Upgrade this one."
                 )
-            self.script("".join([_FOUNDATION] * (not self._has_formats())) or "SELECT")
-            for script in wanted.migrations[self._version() :]:
+            if not self._has_formats():
+                self.script(_FOUNDATION)
+            for script in wanted.migrations[version:]:
                 self.script(script)
             self.execute(
                 "INSERT INTO formats VALUES (?1, ?2) ON CONFLICT (name) DO UPDATE SET version = ?2",

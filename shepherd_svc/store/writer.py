@@ -22,7 +22,7 @@ _MOST_WAITING = 500_000
 
 
 class BatchWriter(Worker[Database], Generic[Row]):
-    def __init__(self, db: Database, write: Callable[[Database, list[Row]], None]) -> None:
+    def __init__(self, db: Database, write: Callable[[list[Row], Database], None]) -> None:
         super().__init__(db)
         self.failing = False
         self._write = write
@@ -48,7 +48,7 @@ class BatchWriter(Worker[Database], Generic[Row]):
                     await self._closing.wait()
             rows, self._waiting = self._waiting, []
             try:
-                await self.run(partial(self._commit, rows))
+                await self.run(partial(self._write, rows))
                 self.failing = False
             except (SetupError, OSError) as error:
                 self.failing = True
@@ -61,6 +61,3 @@ class BatchWriter(Worker[Database], Generic[Row]):
             except Exception as error:  # a fault of ours, which must not stop all later rows
                 log.error("%d rows can't be written: %r", len(rows), error)
         self._writing = None
-
-    def _commit(self, rows: list[Row], db: Database) -> None:
-        self._write(db, rows)
