@@ -19,7 +19,7 @@ async def run(options):
     server = await asyncio.get_running_loop().create_server(Upstream, "127.0.0.1", 0, backlog=8192)
     url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/v1"
     for name in options.suites or SUITES:
-        await SUITES[name](Bench(url, options.seconds, options.rounds))
+        await SUITES[name](Bench(url, options.seconds, options.rounds, options.only))
 
 
 def main():
@@ -27,6 +27,7 @@ def main():
     parser.add_argument("suites", nargs="*", help=f"any of: {', '.join(SUITES)} (all)")
     parser.add_argument("--seconds", type=float, default=2, help="for each measurement")
     parser.add_argument("--rounds", type=int, default=5, help="of which the median is taken")
+    parser.add_argument("--only", default="", help="the jobs of `growth` with this in their name")
     options = parser.parse_args()
     if unknown := set(options.suites) - SUITES.keys():
         parser.error(f"no such suite: {', '.join(unknown)}")

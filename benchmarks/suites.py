@@ -18,6 +18,7 @@ from benchmarks.assistant import assistant
 from benchmarks.engine import engine
 from benchmarks.features import features
 from benchmarks.gateways import running
+from benchmarks.growth import growth
 from benchmarks.lanes import lanes
 from benchmarks.load import WrongReplyError, connect, heads, measure
 from benchmarks.mcp import mcp
@@ -49,6 +50,7 @@ class Bench:
     upstream: str
     seconds: float
     rounds: int
+    only: str = ""
 
     async def cpu(self, started, workloads, client="openai", model=MODEL):
         """Median CPU per request, by gateway and workload. The gateways take turns each round."""
@@ -202,7 +204,7 @@ async def commands(_):
 
 _OF_THE_GATEWAY = (relay, stores, translation, pairs, sizes, crowd, commands, single, engine)
 _OF_THE_ASSISTANT = (assistant, recall, million, sessions, mcp, lanes, features, web)
-SUITES = {each.__name__: each for each in (*_OF_THE_GATEWAY, *_OF_THE_ASSISTANT)}
+SUITES = {each.__name__: each for each in (*_OF_THE_GATEWAY, *_OF_THE_ASSISTANT, growth)}
 
 
 def _timed(line, home):

@@ -1,0 +1,60 @@
+"""What a job costs, as seen from outside."""
+
+import re
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Cost:
+    seconds: float
+    peak_mb: float
+
+
+@dataclass(frozen=True)
+class Job:
+    """`run` takes a fresh `Desk` and a size. `name` has a `{}` for the size."""
+
+    name: str
+    usual_size: int
+    run: Callable[..., Cost]
+
+
+def peak_mb(pid):
+    """Not from `wait4`, whose figure for a child is at least its parent's."""
+    with suppress(OSError):
+        if found := re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text()):
+            return int(found[1]) / 1024
+    return 0
+
+
+def cost_in(process, action):
+    """Of something that is asked of a running process."""
+    began = time.perf_counter()
+    action()
+    return Cost(time.perf_counter() - began, peak_mb(process.pid))
+
+
+def cost_of(desk, *words, stdin="", cwd=None, shows=""):
+    """Of a whole command, which must succeed and print `shows`."""
+    with tempfile.TemporaryFile("w+") as given, tempfile.TemporaryFile("w+") as shown:
+        given.write(stdin)
+        given.seek(0)
+        where = {"env": desk.home.env, "cwd": cwd or desk.folder}
+        streams = {"stdin": given, "stdout": shown, "stderr": shown}
+        began, peak = time.perf_counter(), 0
+        with subprocess.Popen([desk.home.command, *map(str, words)], **where, **streams) as process:
+            while process.poll() is None:
+                peak = max(peak, peak_mb(process.pid))
+                time.sleep(0.002)
+        seconds = time.perf_counter() - began
+        shown.seek(0)
+        output = shown.read()
+    assert process.returncode == 0, output[-2000:]
+    assert shows in output, output[-2000:]
+    return Cost(seconds, peak)
