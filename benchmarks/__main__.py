@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import compileall
+import logging
 import os
 import subprocess
 import sys
@@ -39,6 +40,7 @@ def main():
         os.execvpe("unshare", inside + sys.argv[1:], os.environ | {"BENCH_INSIDE": "1"})
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     allow_many_connections()
+    logging.disable(logging.INFO)  # the HTTP client logs each request
     os.sched_setaffinity(0, {gateways.DRIVER_CORE})
     uvloop.run(run(options))
 

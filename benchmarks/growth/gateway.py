@@ -1,12 +1,126 @@
 """The gateway's jobs, and those of its subcommands."""
 
-from benchmarks.growth.cost import Job, cost_of
-from tests.support.shepherd import provider
+import json
+import time
+from functools import partial
+
+from benchmarks.growth.cost import Job, cost_in, cost_of
+from benchmarks.workloads import STREAM, Workload, request
+from shepherd_svc.auth.key_store import KeyDatabase
+from shepherd_svc.auth.keys import ClientKey, new_token, secret_of
+from shepherd_svc.config.secrets import SecretStore
+from shepherd_svc.metering import tables
+from shepherd_svc.metering.records import Entry
+from shepherd_svc.store.folder import Folder
+from tests.support.replies import Answer, chat_chunk, frames
+from tests.support.shepherd import HELLO, provider
 
 
-def list_providers(desk, size):
-    desk.home.configure(providers=[provider(desk.mock, "openai", f"p{n}") for n in range(size)])
-    return cost_of(desk, "provider", "list", shows=f"p{size - 1}")
+def call(desk, backend, path, body):
+    desk.providers(main=backend)
+    server = desk.home.serve()
+
+    def ask():
+        reply = server.post(path, body)
+        assert (reply.status_code, '"error":{' in reply.text) == (200, False), reply.text[-500:]
+
+    return cost_in(server.process, ask)
 
 
-JOBS = [Job("`provider list`, of {} providers", 50, list_providers)]
+def history(client, backend, desk, rounds):
+    return call(desk, backend, *request(client, Workload("", 1, rounds=rounds, tools=20)))
+
+
+def cut_emoji(desk, lines):
+    text = "a line\n" * lines + "\ud83d"
+    body = json.dumps(HELLO | {"messages": [{"role": "user", "content": text}]}).encode()
+    return call(desk, "openai", "/v1/chat/completions", body)
+
+
+def streamed(client, desk, events):
+    reads = [b"".join(events[n : n + 20]) for n in range(0, len(events), 20)]
+    desk.mock.once(lambda seen: seen.stream(reads))
+    return call(desk, "openai", *request(client, STREAM))
+
+
+def long_stream(desk, deltas):
+    return streamed("gemini", desk, frames("openai", Answer(["word "] * deltas)))
+
+
+def many_calls(desk, calls):
+    answer = Answer([], [(f"call_{n}", "read", {"path": f"file{n}"}) for n in range(calls)])
+    return streamed("openai-responses", desk, frames("openai", answer))
+
+
+def long_call(desk, lines):
+    pieces = ['{"code": "}', *["if x { return y }"] * lines, '"}']
+    call = {"index": 0, "id": "call_0"}
+    events = [{"tool_calls": [call | {"function": {"name": "f", "arguments": x}}]} for x in pieces]
+    return streamed("anthropic", desk, [*map(chat_chunk, events), chat_chunk({}, "tool_calls")])
+
+
+def with_providers(desk, count):
+    """Each has a stored key and an alias."""
+    store = SecretStore(
+        desk.home.config.with_name("secrets.json"), desk.home.data / "master.key", None
+    )
+    store.put("key", "made-up-upstream-key")
+    token = json.loads(store.path.read_text())["key"]
+    names = [f"p{n}" for n in range(count)]
+    store.path.write_text(json.dumps(dict.fromkeys(names, token)))
+    providers = [provider(desk.mock, "openai", x, api_key=f"${{secret:{x}}}") for x in names]
+    desk.home.configure(providers=providers, aliases={f"to-{x}": [f"{x}/m"] for x in names})
+
+
+def with_keys(desk, count):
+    with KeyDatabase(Folder(desk.home.data)).editing() as keys:
+        for name in (f"user{n}" for n in range(count)):
+            keys[name] = ClientKey(id=name, name=name, secrets=(secret_of(new_token()),))
+
+
+def with_calls(desk, count):
+    """Each is of another day or key."""
+    days = ((time.time() - n % 50 * 86400, f"user{n // 50}") for n in range(count))
+    used = (900, 100, 0, 200, False, 4_000_000, 1.5)
+    calls = [Entry(when, "req", key, key, "main", "m", "ok", *used) for when, key in days]
+    with tables.ledger_at(Folder(desk.home.data)) as db, db.transaction():
+        tables.write_calls(db, 1, calls)
+        tables.roll_up(db)
+
+
+def command(prepare, line, shows):
+    def run(desk, size):
+        prepare(desk, size)
+        return cost_of(desk, *line.split(), shows=shows)
+
+    return run
+
+
+def reload(desk, count):
+    with_providers(desk, count)
+    return cost_in(desk.home.serve().process, lambda: desk.ok("ctl", "reload"))
+
+
+JOBS = [
+    Job("Chat, relayed: {} tool rounds", 1000, partial(history, "openai", "openai")),
+    Job(
+        "Anthropic to Responses: the same {}",
+        1000,
+        partial(history, "anthropic", "openai-responses"),
+    ),
+    Job("Responses to Gemini: the same {}", 1000, partial(history, "openai-responses", "gemini")),
+    Job("Gemini to Ollama: the same {}", 1000, partial(history, "gemini", "ollama")),
+    Job("Chat: {} lines that end in half an emoji", 500_000, cut_emoji),
+    Job("Gemini: a stream of {} deltas", 10_000, long_stream),
+    Job("Responses: a stream of {} tool calls", 500, many_calls),
+    Job("Anthropic: a call with {} lines of code", 3000, long_call),
+    Job("`ctl reload`, with {} providers", 100, reload),
+    Job("`secret list`, of {}", 100, command(with_providers, "secret list", "providers: p99")),
+    Job("`apikey add`, beside {}", 2000, command(with_keys, "apikey add ada", "sk-shep-")),
+    Job(
+        "`usage --csv`, of {} rows",
+        10_000,
+        command(with_calls, "usage --by day,key --csv", "user9"),
+    ),
+    Job("`backup`, of {} calls", 30_000, command(with_calls, "backup", "Wrote")),
+]

@@ -7,6 +7,7 @@ legal and unique, no text is empty, and all reasoning was signed by the model ab
 import hashlib
 import re
 import secrets
+from collections import defaultdict, deque
 
 from shepherd_svc.chat.errors import bad_request
 from shepherd_svc.chat.messages import Message, Part, Reasoning, Text, ToolCall, ToolResult
@@ -64,7 +65,7 @@ class _History:
         self._used_ids = used_ids
         # The last assistant turn's results in call order, and those still owed, by client's id.
         self._results: list[Part] = []
-        self._owed: dict[str, list[ToolResult]] = {}
+        self._owed: defaultdict[str, deque[ToolResult]] = defaultdict(deque)
         # What was said since that turn. It has to wait behind the results.
         self._since: list[Message] = []
 
@@ -97,7 +98,8 @@ class _History:
         for message in self._since:
             if message.parts:
                 self._append(message)
-        self._results, self._owed, self._since = [], {}, []
+        self._results, self._since = [], []
+        self._owed.clear()
 
     def _open_call(self, given: ToolCall) -> ToolCall:
         call_id = given.id
@@ -105,7 +107,7 @@ class _History:
             call_id = "call_" + _digest(f"{len(self._used_ids)} {call_id}")
         self._used_ids.add(call_id)
         awaited = ToolResult(call_id, [Text(NO_RESULT)], True)
-        self._owed.setdefault(given.id, []).append(awaited)
+        self._owed[given.id].append(awaited)
         self._results.append(awaited)
         return ToolCall(call_id, legal_name(given.name), given.arguments or "{}", given.cache)
 
@@ -116,7 +118,7 @@ class _History:
             content = [item for item in given.parts() if type(item) is not Text or item.text]
             if not owed:
                 return [Text(f"Result of the earlier tool call {given.call_id}:"), *content]
-        result = owed.pop(0)
+        result = owed.popleft()
         result.content, result.is_error, result.cache = content, given.is_error, given.cache
         return []
 

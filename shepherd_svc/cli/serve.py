@@ -116,7 +116,7 @@ async def _run(
         if twins:
             from shepherd_svc.cli.workers import Orders, Workers
 
-            files = home.certificate_files(wiring.config.settings, make=bool(certificate))
+            files = (certificate.path, certificate.key) if certificate else None
             orders = Orders(choices, built_in, files)
             workers = Workers(twins, orders, wiring.gateway.meter)
             stack.push_async_callback(workers.close)

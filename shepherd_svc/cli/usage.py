@@ -40,7 +40,7 @@ def usage(
 
     if as_json and as_csv:
         raise SetupError("Give --json or --csv, not both.")
-    groups = ledger.groups_of(by or ["key"])
+    groups = ledger.groups_of(by)
     rows, total = ledger.usage(home(), groups, since, until, key)
     if as_json:
         print(json.dumps(rows, indent=2, default=float))

@@ -13,6 +13,7 @@ from shepherd_svc.auth.keys import ClientKey, Grant
 from shepherd_svc.config.limits import Limits
 from shepherd_svc.system.errors import SetupError, unknown
 from shepherd_svc.system.spans import moment, seconds_in
+from shepherd_svc.system.words import listed
 
 _NUMBER = re.compile(r"((?:[1-9]\d{0,2}(?:[,_]\d{3}){1,4}|\d{1,15})(?:\.\d+)?|\.\d+)([km]?)")
 _MULTIPLES = {"": 1, "k": 10**3, "m": 10**6}
@@ -38,7 +39,7 @@ class KeyChange(Struct, kw_only=True):
         if self.notes is not None:
             changes["notes"] = self.notes
         if self.models:
-            models = _words(self.models)
+            models = listed(self.models)
             if not models:
                 raise SetupError("--models is empty. Name some models, or say `--models all`.")
             changes["models"] = () if "all" in map(str.lower, models) else tuple(models)
@@ -88,12 +89,8 @@ def _budget(flag: str, unit: str, text: str) -> dict[str, float]:
     return {f"{unit}_per_{each}": inf if number is None else number for each in periods}
 
 
-def _words(options: Sequence[str]) -> list[str]:
-    return [word.strip() for option in options for word in option.split(",") if word.strip()]
-
-
 def _grants(options: Sequence[str]) -> set[Any]:
-    words = {word.lower() for word in _words(options)}
+    words = {word.lower() for word in listed(options)}
     for word in words.difference(get_args(Grant)):
         raise unknown("grant", word, get_args(Grant))
     return words

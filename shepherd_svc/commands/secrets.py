@@ -4,7 +4,8 @@ import hashlib
 import json
 import re
 import secrets
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 from shepherd_svc.commands.home import Home
@@ -29,8 +30,9 @@ def set_secret(home: Home, name: str, text: str) -> str:
 
 
 def rows(home: Home) -> list[dict[str, Any]]:
+    users = _users(home)
     return [
-        {"name": name, "changed": moment(when), "used_by": list(_users(home, name))}
+        {"name": name, "changed": moment(when), "used_by": users[f"${{secret:{name}}}"]}
         for name, when in sorted(home.secrets.changed().items())
     ]
 
@@ -38,7 +40,7 @@ def rows(home: Home) -> list[dict[str, Any]]:
 def remove_secret(home: Home, name: str, *, force: bool) -> None:
     if name not in (names := home.secrets.changed()):
         raise unknown("secret", name, names, otherwise="`shepherd secret list` lists them.")
-    if not force and (users := list(_users(home, name))):
+    if not force and (users := _users(home)[f"${{secret:{name}}}"]):
         raise SetupError(f"It is used by {', '.join(users)}. Change that first, or add --force.")
     home.secrets.forget(f"${{secret:{name}}}")
 
@@ -84,9 +86,12 @@ def _prefix(home: Home) -> str:
     return hashlib.sha256(bytes(home.config.path.resolve())).hexdigest()[:6]
 
 
-def _users(home: Home, name: str) -> Iterator[str]:
+def _users(home: Home) -> defaultdict[str, list[str]]:
+    """By reference, the parts of the config that hold it."""
+    users = defaultdict(list)
     for key, value in home.config.read().items():
         for entry in value if isinstance(value, list) else [value]:
-            if f"${{secret:{name}}}" in references_in(entry):
-                named = isinstance(entry, dict) and get(entry, "name")
-                yield f"{key}: {named}" if named else key
+            named = isinstance(entry, dict) and get(entry, "name")
+            for reference in references_in(entry):
+                users[reference].append(f"{key}: {named}" if named else key)
+    return users

@@ -1,6 +1,5 @@
 """`shepherd service`: installs the units, with the user and the folders that they need."""
 
-import base64
 import os
 import pwd
 import re
@@ -15,7 +14,7 @@ from typing import BinaryIO
 from shepherd_svc.commands.backup import write_backup
 from shepherd_svc.commands.home import Home
 from shepherd_svc.commands.units import ROLES, USUAL_PROGRAM, Units, source
-from shepherd_svc.config.secrets import MASTER_CREDENTIAL
+from shepherd_svc.config.secrets import MASTER_CREDENTIAL, new_master_key
 from shepherd_svc.system import paths
 from shepherd_svc.system.account import CREDENTIALS, Account
 from shepherd_svc.system.errors import SetupError
@@ -167,7 +166,7 @@ def _prepare_system(program: str, systemd: int) -> Iterator[str]:
     if not os.path.lexists(workspace := Path(user.pw_dir, "workspace")):
         os.chown(private_dir(workspace), user.pw_uid, user.pw_gid, follow_symlinks=False)
     if systemd >= _SYSTEMD_WITH_CREDSTORE and not (key := CREDENTIALS / MASTER_CREDENTIAL).exists():
-        write_private(key, base64.urlsafe_b64encode(os.urandom(32)))
+        write_private(key, new_master_key())
 
 
 def _roots_data(home: Home) -> BinaryIO | None:

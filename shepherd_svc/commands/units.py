@@ -2,13 +2,13 @@
 
 import os
 import re
-import socket
 from importlib.resources import files
 
 from msgspec import Struct, structs
 
 from shepherd_svc.system.addresses import in_url
 from shepherd_svc.system.errors import SetupError
+from shepherd_svc.system.listen import address_of
 
 ROLES = ("assistant", "proxy")
 _FOLDERS = ("XDG_CONFIG_HOME", "XDG_DATA_HOME")
@@ -61,11 +61,7 @@ class Units(Struct, frozen=True):
 
     def _address(self) -> str:
         """systemd takes no host names."""
-        name = "127.0.0.1" if self.host.lower() == "localhost" else self.host.strip("[]")
-        try:
-            return str(socket.getaddrinfo(name, None)[0][4][0])
-        except (OSError, UnicodeError):
-            raise SetupError(f"--host '{self.host}' is not an address or a known name.") from None
+        return str(address_of(self.host, self.port)[1][0])
 
 
 def source(name: str) -> str:

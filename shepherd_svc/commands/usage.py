@@ -14,13 +14,14 @@ from shepherd_svc.metering.records import CHAINED, AuditEvent
 from shepherd_svc.metering.tables import FIGURES, ledger_at, read_audit, read_totals, write_audit
 from shepherd_svc.system.errors import SetupError, unknown
 from shepherd_svc.system.spans import moment
+from shepherd_svc.system.words import listed
 
 GROUPS = ("key", "model", "provider", "day", "month")
 _FOR_EVER = day_of(date(9000, 1, 1))
 
 
 def groups_of(options: Sequence[str]) -> list[str]:
-    words = [word.strip().lower() for option in options for word in option.split(",")]
+    words = [word.lower() for word in listed(options)] or ["key"]
     for word in words:
         if word not in GROUPS:
             raise unknown("--by", word, GROUPS)

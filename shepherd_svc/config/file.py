@@ -1,6 +1,7 @@
 """config.json: read into typed values, and edited without losing what we don't know."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
@@ -91,8 +92,8 @@ class ConfigFile:
             read_struct(Provider, entry, f"{where}, provider {number}", KEPT_FIELDS)
             for number, entry in enumerate(self.provider_entries(document), start=1)
         ]
-        names = [provider.name for provider in providers]
-        if repeated := next((name for name in names if names.count(name) > 1), None):
+        names = Counter(provider.name for provider in providers)
+        if repeated := next((name for name, count in names.items() if count > 1), None):
             raise SetupError(f"{where} has two providers named '{repeated}'. Rename one.")
         if get(document, "upstream_timeout") is None and get(document, "timeout"):
             document = document | {"upstream_timeout": get(document, "timeout")}  # its C++ name
@@ -119,7 +120,9 @@ class ConfigFile:
                 servers[server.name] = structs.replace(server, credentials=credentials)
         return list(servers.values())
 
-    def _aliases(self, document: Document, providers: list[str]) -> dict[str, list[AliasTarget]]:
+    def _aliases(
+        self, document: Document, providers: Collection[str]
+    ) -> dict[str, list[AliasTarget]]:
         written = get(document, "aliases") or {}
         if not isinstance(written, dict):
             raise SetupError(f"{self.where}: 'aliases' must be an object, in braces.")

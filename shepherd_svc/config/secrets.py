@@ -38,7 +38,7 @@ class SecretStore:
         with locked(self.path):
             entries = read_json_object(self.path)
             if not (entries or self._master_key.exists()):
-                write_private(self._master_key, _new_key())
+                write_private(self._master_key, new_master_key())
             entries[name] = self._cipher().encrypt(value.encode()).decode()
             write_json_object(self.path, entries)
         return f"${{secret:{name}}}"
@@ -66,7 +66,9 @@ class SecretStore:
             entries, is_ours = read_json_object(self.path), not self.has_credential
             self.check()
             if is_ours:
-                write_private(self._own_key, b"\n".join([key := _new_key(), *self.master_keys()]))
+                write_private(
+                    self._own_key, b"\n".join([key := new_master_key(), *self.master_keys()])
+                )
             cipher = self._cipher()
             rotated = {name: cipher.rotate(token).decode() for name, token in entries.items()}
             write_json_object(self.path, rotated)
@@ -153,7 +155,7 @@ def file_named(text: str) -> Path:
     return credential(found[2]) if found and found[1] == "credential" else user_path(text)
 
 
-def _new_key() -> bytes:
+def new_master_key() -> bytes:
     return base64.urlsafe_b64encode(os.urandom(32))
 
 

@@ -11,6 +11,7 @@ import msgspec
 from msgspec import inspect
 
 from shepherd_svc.system.errors import SetupError, nearest, unknown
+from shepherd_svc.system.words import listed
 
 S = TypeVar("S", bound=msgspec.Struct)
 
@@ -73,7 +74,7 @@ def check_for_slip(key: str, known: Collection[str], document: dict[str, Any], w
 def read_value(kind: type[msgspec.Struct], key: str, value: Any, where: str = "") -> Any:
     wanted = fields_of(kind)[key]
     try:
-        value = _nested(inspect.type_info(wanted), key, value)
+        value = _nested(_described(kind, key), key, value)
         value = msgspec.convert(value, wanted, strict=False, dec_hook=_size)
         if isinstance(value, float) and not math.isfinite(value):
             raise ValueError("Expected a finite number")
@@ -87,6 +88,11 @@ def read_value(kind: type[msgspec.Struct], key: str, value: Any, where: str = ""
 
 def storable(value: Any) -> Any:
     return str(value) if isinstance(value, Size) else msgspec.to_builtins(value)
+
+
+@cache
+def _described(kind: type[msgspec.Struct], key: str) -> inspect.Type:
+    return inspect.type_info(fields_of(kind)[key])
 
 
 def _nested(wanted: inspect.Type, key: str, value: Any) -> Any:
@@ -117,7 +123,7 @@ def _tidied(wanted: inspect.Type, key: str, value: Any) -> Any:
     if isinstance(wanted, inspect.DictType | inspect.StructType) or text.startswith('["'):
         return json.loads(text)
     if isinstance(wanted, inspect.CollectionType):
-        return [item.strip() for item in text.split(",") if item.strip()]
+        return listed([text])
     return text
 
 

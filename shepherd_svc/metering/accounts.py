@@ -17,7 +17,7 @@ KINDS = range(6)
 Amounts = Sequence[float]
 # What a process has said of its use counts for this long.
 FRESH_SECONDS = 1.5
-_NONE, _ALL = (0,) * len(KINDS), (inf,) * len(KINDS)
+NOTHING, _ALL = (0,) * len(KINDS), (inf,) * len(KINDS)
 
 
 class SliceUsedError(ChatError):
@@ -87,13 +87,13 @@ class Account:
         self.each_second, self.requests, self.token_rate = Window(1), Window(60), Window(60)
         # This process's slice of each rate, and what other processes use of it.
         self._slice: Amounts = _ALL
-        self._others_use: Amounts = _NONE
+        self._others_use: Amounts = NOTHING
         self._heard_at = -inf
         self._rps = self._rpm = self._tpm = self._concurrency = inf
 
     def set_limits(self, limits: Limits) -> None:
         self.limits, others = limits, self._others
-        money = (round(limits.usd_per_day * NANO, 0), round(limits.usd_per_month * NANO, 0))
+        money = money_limits(limits)
         self.money.set(money, (others.cost_today, others.cost_this_month), limits.warn_at)
         tokens = (limits.tokens_per_day, limits.tokens_per_month)
         self.tokens.set(tokens, (others.tokens_today, others.tokens_this_month), limits.warn_at)
@@ -114,7 +114,7 @@ class Account:
         self._others_use, self._heard_at = others_use, now
 
     def others_use(self, now: float) -> Amounts:
-        return self._others_use if now - self._heard_at < FRESH_SECONDS else _NONE
+        return self._others_use if now - self._heard_at < FRESH_SECONDS else NOTHING
 
     def slice_left(self) -> Amounts:
         money, tokens = self.money, self.tokens
@@ -237,3 +237,8 @@ class Account:
             f"{self.title} has spent its {amount} for the {period}. It renews {renewal:%F} UTC."
         )
         return ChatError(Fault.QUOTA, message, status=402)
+
+
+def money_limits(limits: Limits) -> tuple[float, float]:
+    """The day's and the month's, in billionths of a dollar."""
+    return round(limits.usd_per_day * NANO, 0), round(limits.usd_per_month * NANO, 0)

@@ -14,7 +14,7 @@ from shepherd_svc.auth.keys import ClientKey
 from shepherd_svc.chat.errors import ChatError, Fault
 from shepherd_svc.config.limits import NO_LIMITS, Limits
 from shepherd_svc.config.settings import Settings
-from shepherd_svc.metering.accounts import KINDS, Account, Hold, SliceUsedError
+from shepherd_svc.metering.accounts import NOTHING, Account, Hold, SliceUsedError
 from shepherd_svc.metering.days import DAY, first_day_of_month
 from shepherd_svc.metering.ledger import Ledger
 from shepherd_svc.metering.live import LiveAccount
@@ -35,16 +35,9 @@ _SLICE_SECONDS = 1
 
 
 class Meter:
-    def __init__(
-        self,
-        ledger: Ledger,
-        settings: Settings,
-        keys_stored: Callable[[], int],
-        quota: "Quota | None" = None,
-    ) -> None:
-        """With a quota, other processes share each limit."""
+    def __init__(self, ledger: Ledger, settings: Settings, keys_stored: Callable[[], int]) -> None:
         self.ledger = ledger
-        self.quota = quota
+        self.quota: Quota | None = None
         self.settings = settings
         self.metrics = Metrics()
         self.open_calls = self.workers_open_calls = 0
@@ -180,10 +173,14 @@ class Meter:
                 self._account(name).set_others(spend)
         return None
 
-    async def start(self) -> None:
-        await self.catch_up()
-        if self.quota:
-            await self.quota.start(lambda: self.today)
+    async def share(self, quota: "Quota") -> None:
+        """From now on other processes share each limit, and this one holds a slice of it."""
+        await quota.start(lambda: self.today)
+        self.quota = quota
+        for account in (*self._keys.values(), *self._providers.values()):
+            account.take(NOTHING, account.lifetime_spend())
+            if account.limits != NO_LIMITS:
+                quota.renew(account)
 
     async def close(self) -> None:
         await asyncio.gather(self.ledger.close(), *([self.quota.close()] if self.quota else []))
@@ -216,7 +213,7 @@ class Meter:
         if owner not in accounts:
             accounts[owner] = LiveAccount(name)
             if self.quota:
-                accounts[owner].take([0] * len(KINDS), (0, 0))
+                accounts[owner].take(NOTHING, (0, 0))
         return accounts[owner]
 
     def _check_crowding(self, account: Account) -> None:

@@ -114,6 +114,8 @@ class Quota:
                 lambda db: slice_table.show_life(db, run, may_expire_others=is_steady)
             )
             self._showed_life = now
+        if not self._held:
+            return
         wanted = await self._worker.run(lambda db: slice_table.others_wants(db, run))
         wanted = {name: kinds for name, kinds in wanted.items() if name in self._held}
         if now - self._checked > _CHECK_SECONDS:

@@ -10,8 +10,14 @@ from math import ceil, floor, inf
 from msgspec import Struct, structs
 
 from shepherd_svc.config.limits import Limits
-from shepherd_svc.metering.accounts import FRESH_SECONDS, KINDS, Account, Amounts, Spend
-from shepherd_svc.metering.prices import NANO
+from shepherd_svc.metering.accounts import (
+    FRESH_SECONDS,
+    KINDS,
+    Account,
+    Amounts,
+    Spend,
+    money_limits,
+)
 
 _BUDGETS, _BY_THE_MINUTE = (0, 1), (3, 4)
 
@@ -108,7 +114,7 @@ def is_running_low(account: Account, last: Slice, now: float) -> bool:
 
 
 def _limits(limits: Limits, spent: Spend) -> Sequence[float]:
-    dollars = (round(limits.usd_per_day * NANO, 0), round(limits.usd_per_month * NANO, 0))
+    dollars = money_limits(limits)
     return (
         min(dollars[0] - spent.cost_today, dollars[1] - spent.cost_this_month),
         min(

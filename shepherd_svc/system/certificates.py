@@ -16,7 +16,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
 from shepherd_svc.system.errors import SetupError
-from shepherd_svc.system.files import fingerprint, locked, write_private
+from shepherd_svc.system.files import Edits, locked, write_private
 from shepherd_svc.system.ticks import next_tick
 
 log = logging.getLogger(__name__)
@@ -27,8 +27,9 @@ _OWN_LIFE = timedelta(days=20 * 365)
 
 class Certificate:
     def __init__(self, path: Path, key: Path) -> None:
-        self.path, self._key = path, key
-        self._marks = self._fingerprints()
+        self.path, self.key = path, key
+        self._edits = Edits([path, key])
+        self._edits.take()
         self._newest = _context(path, key)
         # The listener keeps this one, which hands each new connection to the newest.
         self.context = self._newest
@@ -36,14 +37,12 @@ class Certificate:
 
     async def follow(self) -> None:
         """A renewal writes two files, so it is taken up once both have been left alone."""
-        latest = self._marks
         while True:
             await next_tick()
-            before, latest = latest, self._fingerprints()
-            if self._marks != latest == before:
-                self._marks = latest
+            if self._edits.have_settled():
+                self._edits.take()
                 try:
-                    self._newest = await asyncio.to_thread(_context, self.path, self._key)
+                    self._newest = await asyncio.to_thread(_context, self.path, self.key)
                 except SetupError as error:
                     log.error("The old certificate stays. %s", error)
                 else:
@@ -51,9 +50,6 @@ class Certificate:
 
     def _choose(self, connection: Any, _name: str | None, _context: ssl.SSLContext) -> None:
         connection.context = self._newest
-
-    def _fingerprints(self) -> list[tuple[int, ...]]:
-        return [fingerprint(self.path), fingerprint(self._key)]
 
 
 def pin_of(path: Path) -> str:

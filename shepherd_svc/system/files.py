@@ -6,7 +6,7 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -126,6 +126,29 @@ def fingerprint(path: Path) -> tuple[int, ...]:
 def is_settled(fingerprints: Iterable[tuple[int, ...]]) -> bool:
     """File times are coarse. A file that has only just changed may do so again without showing."""
     return all(time.time_ns() - each[0] > _UNSETTLED_NS for each in fingerprints if each)
+
+
+class Edits:
+    """Tells whether files, or whatever `version` counts, have changed since they were taken in."""
+
+    def __init__(self, paths: list[Path], version: Callable[[], int] = int) -> None:
+        self._paths, self._version = paths, version
+        self._taken: object = None
+        self._last_seen: object = None
+
+    def take(self) -> None:
+        self._taken = self._marks()
+
+    def are_pending(self) -> bool:
+        return self._taken != self._marks()
+
+    def have_settled(self) -> bool:
+        """They are pending, and nothing more has changed since this was last asked."""
+        before, self._last_seen = self._last_seen, self._marks()
+        return self._taken != self._last_seen == before
+
+    def _marks(self) -> object:
+        return [self._version(), *map(fingerprint, self._paths)]
 
 
 def sha256_of(path: Path) -> str:

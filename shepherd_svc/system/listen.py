@@ -5,20 +5,26 @@ import resource
 import socket
 import sys
 from contextlib import suppress
+from typing import Any
 
 from shepherd_svc.system.errors import SetupError
 
 _OPEN_FILES = 1 << 20
 
 
-def bind(host: str, port: int) -> socket.socket:
-    """Bound but not listening, so that a taken port is found before a model is loaded."""
+def address_of(host: str, port: int) -> tuple[socket.AddressFamily, tuple[Any, ...]]:
+    name = "127.0.0.1" if host.lower() == "localhost" else host.strip("[]")
     try:
-        name = "127.0.0.1" if host.lower() == "localhost" else host.strip("[]")
-        family, kind, _, _, address = socket.getaddrinfo(name, port, type=socket.SOCK_STREAM)[0]
+        family, _, _, _, address = socket.getaddrinfo(name, port, type=socket.SOCK_STREAM)[0]
     except (socket.gaierror, UnicodeError):
         raise SetupError(f"--host '{host}' is not an address or a known name.") from None
-    listener = socket.socket(family, kind)
+    return family, address
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Bound but not listening, so that a taken port is found before a model is loaded."""
+    family, address = address_of(host, port)
+    listener = socket.socket(family)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
         listener.bind(address)

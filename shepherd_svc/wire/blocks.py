@@ -5,7 +5,10 @@ another tool call's arguments are unfinished; everything else goes out at once.
 """
 
 from abc import abstractmethod
+from collections import deque
 from typing import assert_never
+
+from msgspec import Struct
 
 from shepherd_svc.chat.errors import ChatError, Fault
 from shepherd_svc.chat.events import (
@@ -23,16 +26,38 @@ from shepherd_svc.wire.freeform import parsed_arguments
 from shepherd_svc.wire.replies import ReplyWriter, Wishes
 
 
+class _Arguments(Struct):
+    """Follows a call's JSON piece by piece, so that it is parsed only once."""
+
+    index: int
+    depth: int = 0
+    in_string: bool = False
+    in_escape: bool = False
+    has_closed: bool = False
+
+    def close_with(self, piece: str) -> bool:
+        """Whether the outermost braces close in this piece."""
+        text = ("\\" * self.in_escape + piece).replace("\\\\", "").replace('\\"', "")
+        runs = text.split('"')
+        outside = "".join(runs[self.in_string :: 2])
+        self.in_escape = text.endswith("\\")
+        self.in_string ^= len(runs) % 2 == 0
+        self.depth += outside.count("{") - outside.count("}")
+        closes = self.depth == 0 and "}" in outside and not self.has_closed
+        self.has_closed |= closes
+        return closes
+
+
 class BlockWriter(ReplyWriter):
     def __init__(self, wishes: Wishes) -> None:
         super().__init__(wishes)
         self.index = -1
         self._part: ReplyPart | None = None
         self._pieces: list[str] = []
-        self._call: int | None = None
-        self._open_braces = 0
-        self._pieces_tried = 0
-        self._held: list[Delta] = []
+        self._call: _Arguments | None = None
+        # What waits behind that call. The deltas of a call that waits are kept by its number.
+        self._held: deque[Delta] = deque()
+        self._held_arguments: dict[int, list[Delta]] = {}
 
     @abstractmethod
     def opened(self, part: ReplyPart) -> bytes: ...
@@ -48,16 +73,25 @@ class BlockWriter(ReplyWriter):
     def ended(self, finish: Finish) -> bytes: ...
 
     def delta(self, delta: Delta) -> bytes:
-        if isinstance(delta, CallDelta) and delta.index == self._call:
-            written = self._grow(delta.arguments)
-            # Counting braces spares a long call from being parsed at every delta.
-            self._open_braces += delta.arguments.count("{") - delta.arguments.count("}")
-            if self._open_braces == 0 and self._call_is_whole():
-                written += self._next_block()
-            return written
-        if self._call is not None:
+        if self._call is None:
+            return self._write(delta)
+        if isinstance(delta, CallDelta) and delta.index == self._call.index:
+            return self._write(delta) + self._release()
+        if isinstance(delta, CallStart):
+            self._held_arguments[delta.index] = []
+        if isinstance(delta, CallDelta) and delta.index in self._held_arguments:
+            self._held_arguments[delta.index].append(delta)
+        else:
             self._held.append(delta)
-            return self._next_block() if self._call_is_whole() else b""
+        return b""
+
+    def finish(self, finish: Finish) -> bytes:
+        written = []
+        while self._part:
+            written += [self._close(), self._release()]
+        return b"".join(written) + self.ended(finish)
+
+    def _write(self, delta: Delta) -> bytes:
         match delta:
             case TextDelta():
                 opening = b"" if isinstance(self._part, Text) else self._open(Text(""))
@@ -72,33 +106,30 @@ class BlockWriter(ReplyWriter):
                 return opening + self._close()
             case CallStart():
                 opening = self._open(ToolCall(delta.id, delta.name, ""))
-                self._call = delta.index
+                self._call = _Arguments(delta.index)
                 return opening
             case CallDelta():
-                if (
-                    delta.arguments.strip()
-                ):  # the client has the call, and would run it without this
-                    raise ChatError(Fault.OUTAGE, "The model added to a tool call that was whole.")
-                return b""
+                return self._add_arguments(delta)
             case _:
                 assert_never(delta)
 
-    def finish(self, finish: Finish) -> bytes:
+    def _add_arguments(self, delta: CallDelta) -> bytes:
+        if not (self._call and self._call.index == delta.index):
+            if delta.arguments.strip():  # the client has the call, and would run it without this
+                raise ChatError(Fault.OUTAGE, "The model added to a tool call that was whole.")
+            return b""
+        written = self._grow(delta.arguments)
+        if self._call.close_with(delta.arguments) and parsed_arguments("".join(self._pieces)):
+            return written + self._close()
+        return written
+
+    def _release(self) -> bytes:
         written = []
-        while self._part:
-            written.append(self._next_block())
-        return b"".join(written) + self.ended(finish)
-
-    def _call_is_whole(self) -> bool:
-        if len(self._pieces) == self._pieces_tried:
-            return False
-        self._pieces_tried = len(self._pieces)
-        may_close = self._pieces[-1].rstrip()[-1:] in ("}", "")
-        return may_close and parsed_arguments("".join(self._pieces)) is not None
-
-    def _next_block(self) -> bytes:
-        held, self._held = self._held, []
-        return self._close() + b"".join([self.delta(delta) for delta in held])
+        while self._held and self._call is None:
+            written.append(self._write(delta := self._held.popleft()))
+            if isinstance(delta, CallStart):
+                written += map(self._write, self._held_arguments.pop(delta.index))
+        return b"".join(written)
 
     def _open(self, part: ReplyPart) -> bytes:
         closing = self._close()
@@ -114,7 +145,6 @@ class BlockWriter(ReplyWriter):
     def _close(self) -> bytes:
         part, text = self._part, "".join(self._pieces)
         self._part, self._pieces, self._call = None, [], None
-        self._open_braces = self._pieces_tried = 0
         if part is None:
             return b""
         if isinstance(part, ToolCall):

@@ -26,8 +26,9 @@ TRUE = Raw(b"true")
 TOP_LEVEL = json.Decoder(dict[str, Raw])
 
 _CHECKED_FOR_UTF8 = 32 * 1024
-_ESCAPE = re.compile(rb"\\(?:ud[89ab]..\\ud[c-f]..|(ud[89a-f]..)|.)", re.IGNORECASE)
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
+_HIGH, _LOW = rb"\\u[dD][89abAB]..", rb"\\u[dD][c-fC-F].."
+_HALF_A_PAIR = re.compile(rb"%b(?!%b)|%b(?<!%b%b)" % (_HIGH, _LOW, _LOW, _HIGH, _LOW))
 
 
 def decode_body(content: bytes) -> Body:
@@ -55,7 +56,11 @@ def mended(content: bytes) -> bytes:
         content = content[3:]
     if not _SURROGATE.search(content):
         return content
-    return _ESCAPE.sub(lambda escape: rb"\ufffd" if escape[1] else escape[0], content)
+    whole = bytearray(content)
+    # A backslash that is itself escaped begins no escape.
+    for half in _HALF_A_PAIR.finditer(content.replace(b"\\\\", b"__")):
+        whole[half.start() : half.end()] = rb"\ufffd"
+    return bytes(whole)
 
 
 def check_shapes(body: Body, shapes: Mapping[str, bytes]) -> None:

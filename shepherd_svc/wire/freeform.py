@@ -1,6 +1,7 @@
 """The free-form JSON inside a prompt: tool arguments and schemas."""
 
 import re
+from collections.abc import Iterable
 from itertools import accumulate
 from typing import Any
 
@@ -63,17 +64,25 @@ def _folded(schema: dict[str, Any], root: dict[str, Any]) -> dict[str, Any]:
         # By identity: many references to one large branch would make this quadratic.
         resolved = [_resolved(branch, root) for branch in schema.get(combinator, ())]
         branches = {id(branch): branch for branch in resolved}.values()
-        for branch in branches:
-            for name, definition in branch.get("properties", {}).items():
-                if properties.setdefault(name, definition) != definition:
-                    both = "allOf" if combinator == "allOf" else "anyOf"
-                    properties[name] = {both: [properties[name], definition]}
+        properties = _merged(properties, branches, "allOf" if combinator == "allOf" else "anyOf")
         needs = [set(branch.get("required", ())) for branch in branches] or [set()]
         needed = set.union(*needs) if combinator == "allOf" else set.intersection(*needs)
         required += sorted(needed.difference(required))
     plain = {key: value for key, value in schema.items() if key not in _COMBINATORS}
     plain |= {"type": "object", "properties": properties}
     return plain | {"required": required} if required else plain
+
+
+def _merged(
+    properties: dict[str, Any], branches: Iterable[dict[str, Any]], combinator: str
+) -> dict[str, Any]:
+    """A property that is defined in several ways gets them all."""
+    ways = {name: {json.encode(each, order="sorted"): each} for name, each in properties.items()}
+    for branch in branches:
+        for name, each in branch.get("properties", {}).items():
+            ways.setdefault(name, {}).setdefault(json.encode(each, order="sorted"), each)
+    listed = {name: list(each.values()) for name, each in ways.items()}
+    return {name: {combinator: each} if each[1:] else each[0] for name, each in listed.items()}
 
 
 def _resolved(branch: dict[str, Any], root: dict[str, Any]) -> dict[str, Any]:

@@ -62,7 +62,7 @@ class ReplyReader(ABC):
     def __init__(self, issuer: str) -> None:
         self.issuer = issuer
         self.calls = 0
-        self._without_arguments: list[int] = []
+        self._without_arguments: set[int] = set()
 
     @abstractmethod
     def chunk(self, data: bytes) -> Iterator[Delta]: ...
@@ -71,19 +71,18 @@ class ReplyReader(ABC):
         return self.chunk(body)
 
     def end(self, reason: Reason) -> Iterator[Delta]:
-        if reason is Reason.LENGTH and self.calls - 1 in self._without_arguments:
-            self._without_arguments.pop()  # it was cut, so its arguments are not known to be empty
+        if reason is Reason.LENGTH:  # the last call was cut, so it is not known to have none
+            self._without_arguments.discard(self.calls - 1)
         return self.fill_empty_calls()
 
     def start_call(self, call_id: str | None, name: str) -> CallStart:
-        self._without_arguments.append(self.calls)
+        self._without_arguments.add(self.calls)
         self.calls += 1
         return CallStart(self.calls - 1, legal_id(call_id) if call_id else new_id("call_"), name)
 
     def add_arguments(self, index: int, arguments: str | None) -> Iterator[Delta]:
         if arguments:
-            if index in self._without_arguments:
-                self._without_arguments.remove(index)
+            self._without_arguments.discard(index)
             yield CallDelta(index, arguments)
 
     def whole_call(self, call_id: str | None, name: str, arguments: str) -> Iterator[Delta]:
@@ -91,8 +90,8 @@ class ReplyReader(ABC):
         yield from self.add_arguments(self.calls - 1, arguments)
 
     def fill_empty_calls(self) -> Iterator[Delta]:
-        while self._without_arguments:
-            yield CallDelta(self._without_arguments.pop(0), "{}")
+        empty, self._without_arguments = self._without_arguments, set()
+        return (CallDelta(index, "{}") for index in sorted(empty))
 
 
 class ReplyWriter(ABC):

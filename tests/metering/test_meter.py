@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from shepherd_svc.metering.tables import ledger_at
 from tests.support.replicas import DOLLAR_A_CALL
 from tests.support.shepherd import HELLO, provider, read_all, until
 from tests.support.upstream import Seen, refusal, stalled_stream
@@ -54,12 +55,18 @@ def test_a_spent_budget_outlasts_a_restart_and_a_rotation_until_it_is_raised(pri
     until(lambda: server.chat(key).status_code == server.chat(new_key).status_code == 401)
 
 
-def test_a_second_server_on_the_same_ledger_learns_what_was_spent(priced):
-    key = priced.key("ada", "--budget", "1/day")
-    first, second = priced.serve(), priced.serve()
-    assert first.chat(key).status_code == 200
-    # A field that can't be read is refused after the budget is, and spends nothing.
-    until(lambda: second.post("/v1/messages", HELLO | {"odd": 1}, key).status_code == 402)
+def test_a_second_server_on_the_same_data_shares_each_limit(priced, either_store):
+    rated, budgeted = priced.key("ada", "--rpm", 5), priced.key("bob", "--budget", "3/day")
+    first = priced.serve()
+    assert [first.chat(key, max_tokens=7).status_code for key in (rated, budgeted)] == [200, 200]
+    second = priced.serve()
+    with ledger_at(either_store) as db:
+        until(lambda: len(db.execute("SELECT 1 FROM slices")) == 4)
+    servers = [second, first] * 4
+    assert [each.chat(rated).status_code for each in servers] == [200] * 4 + [429] * 4
+    spending = [each.chat(budgeted, max_tokens=7).status_code for each in servers]
+    # It may be exceeded by less than one call a process.
+    assert (spending.count(200) in (2, 3), spending[-1]) == (True, 402)
 
 
 def test_reservations_alone_give_a_429_and_no_failure_leaks_one(priced, mock):

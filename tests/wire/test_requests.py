@@ -237,3 +237,11 @@ def test_a_history_always_ends_with_something_to_answer(hub, mock):
     for history in (answered, [{"role": "system", "content": "Greet."}]):
         hub.chat(model="anthropic/m", messages=history)
         assert mock.last.body["messages"][-1]["role"] == "user"
+
+
+def test_a_property_that_each_branch_defines_anew_gets_one_flat_list(hub, mock):
+    kinds = [{"const": n} for n in range(1000)]
+    schema = {"oneOf": [{"properties": {"kind": kind}} for kind in (*kinds, *kinds)]}
+    tool = {"type": "function", "function": {"name": "f", "parameters": schema}}
+    assert hub.chat(model="anthropic/m", tools=[tool]).status_code == 200
+    assert mock.last.body["tools"][0]["input_schema"]["properties"] == {"kind": {"anyOf": kinds}}
