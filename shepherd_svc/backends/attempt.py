@@ -125,10 +125,8 @@ class Attempt(Struct):
     def _ends(self) -> Ends:
         model = self.model
         dialect = CHAT if self.call.operation == "embed" else model.dialect
-        limit = model.shared.settings.max_stream_line
-        return Ends(
-            dialect, model.link.redactor, limit, self.call, self.sink, self.progress, self._claim
-        )
+        redactor, settings = model.link.redactor, model.shared.settings
+        return Ends(dialect, redactor, settings, self.call, self.sink, self.progress, self._claim)
 
     def _translation(self, ends: Ends) -> Translation:
         call, model, notes = self.call, self.model, self.outgoing.notes or Notes()

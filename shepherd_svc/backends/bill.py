@@ -180,7 +180,7 @@ class Bill(Struct, gc=False):
             Fault.FORBIDDEN,
             f"A money budget applies, and the price of '{self.model}' is not known. The gateway's "
             "operator can set it, in dollars for a million tokens, with "
-            f"`shepherd provider {self.connected.provider.name} price INPUT OUTPUT --model NAME`, "
-            "once the provider is saved with `shepherd provider add`.",
+            f"`shepherd provider {self.connected.provider.name} price INPUT OUTPUT --model NAME`. "
+            "A provider that is given by flags has to be saved first.",
             param="model",
         )

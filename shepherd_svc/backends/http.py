@@ -188,7 +188,7 @@ class _Connection(ResponseHandler):
         if not self._status and self._received > _MOST_HEAD_BYTES:
             raise _outage("sent headers without end")
         if self._received > self._most_body_bytes:
-            raise _outage(f"sent over {self._most_body_bytes} bytes (max_reply_size)")
+            raise reply_too_large(self._most_body_bytes)
 
     def _finish(self, *, reusable: bool) -> None:
         stream, body = self._stream, b"".join(self._chunks)
@@ -290,6 +290,10 @@ class Upstream:
                 connection.fail(_outage(message, status=504))
         period = min(self._silence / 10, 1)
         self._watchdog = self._loop.call_later(period, self._watch) if self._busy else None
+
+
+def reply_too_large(most: int) -> ChatError:
+    return _outage(f"sent a reply of over {most} (max_reply_size)")
 
 
 def _outage(what: str, status: int = 502) -> ChatError:

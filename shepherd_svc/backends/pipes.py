@@ -7,10 +7,12 @@ from time import monotonic
 from msgspec import DecodeError, Struct, ValidationError
 
 from shepherd_svc.backends.backend import Call, Sink
+from shepherd_svc.backends.http import reply_too_large
 from shepherd_svc.backends.redact import Redactor
 from shepherd_svc.backends.signatures import SignatureRecorder
 from shepherd_svc.chat.errors import ChatError, Fault
 from shepherd_svc.chat.events import CallStart, Delta, Finish, Reason, Start, Usage, fold
+from shepherd_svc.config.settings import Settings
 from shepherd_svc.wire.body import mended, value_at
 from shepherd_svc.wire.dialect import Dialect
 from shepherd_svc.wire.framing import Framer, payload
@@ -27,7 +29,7 @@ class Ends(Struct):
 
     upstream: Dialect
     redactor: Redactor
-    line_limit: int
+    settings: Settings
     call: Call
     sink: Sink
     progress: Progress
@@ -63,7 +65,7 @@ def relay_whole(ends: Ends, body: bytes) -> None:
 class Pipe(ABC):
     def __init__(self, ends: Ends) -> None:
         self.ends = ends
-        self.framer = Framer(ends.upstream.frame_ending, ends.line_limit)
+        self.framer = Framer(ends.upstream.frame_ending, ends.settings.max_stream_line)
         choices = value_at(ends.call.body, "n")
         self._choices = choices if isinstance(choices, int) else 1
 
@@ -251,6 +253,8 @@ class Translation(Pipe):
             else:
                 self._deltas.append(delta)
                 progress.bulk += len(getattr(delta, "text", "") or getattr(delta, "arguments", ""))
+        if not stream and progress.bulk > (most := self.ends.settings.max_reply_size):
+            raise reply_too_large(most)
         # Azure's first chunk has no id or model, and starts nothing.
         out = b"".join(written) or (self._start() if stream and progress.id else b"")
         if out:

@@ -9,7 +9,7 @@ from shepherd_svc.auth.keys import ClientKey
 from shepherd_svc.backends.factory import Connected
 from shepherd_svc.chat.errors import ChatError, Fault, bad_request
 from shepherd_svc.chat.models import ModelCard
-from shepherd_svc.config.settings import AliasTarget
+from shepherd_svc.config.settings import ANY_OTHER, AliasTarget
 
 _LISTING_PATIENCE = 5
 _NAMES_SHOWN = 40
@@ -33,6 +33,8 @@ class Route(Struct):
     deployments: list[Deployment]
     # A key may take this route if any of these names is allowed it.
     names: tuple[str, ...]
+    # It has no name of its own, so a key needs one of each deployment that it goes to.
+    is_open: bool = False
 
 
 class Router:
@@ -56,8 +58,9 @@ class Router:
         self._aliases = {
             name: Route(deployments, (name,))
             for name, targets in aliases.items()
-            if (deployments := self._deployments(name, targets))
+            if name != ANY_OTHER and (deployments := self._deployments(name, targets))
         }
+        self._for_any_other = aliases.get(ANY_OTHER, ())
         # A provider's own model also answers to its model's name and its display name.
         self._named = {
             name: route for route in reversed(self._own_routes.values()) for name in route.names
@@ -76,8 +79,10 @@ class Router:
         if embedding and model not in self._aliases:
             connected = route.deployments[0].connected
             own = self._own_routes.get(connected.provider.name)
-            if route is own and connected.provider.embedding_model:
+            if own and (route is own or route.is_open) and connected.provider.embedding_model:
                 route = self._route(connected, connected.provider.embedding_model)
+        if key.models and route.is_open:
+            route = self._allowed_part(route, key)
         if key.models and not key.may_use(*route.names):
             raise ChatError(
                 Fault.FORBIDDEN,
@@ -118,11 +123,23 @@ class Router:
         connected = self.providers.get(provider)
         if connected and name and not connected.exclusive:
             return self._route(connected, name)
+        if deployments := self._deployments(model, self._for_any_other):
+            return Route(deployments, self._names_of(deployments[0]), is_open=True)
         raise ChatError(
             Fault.NOT_FOUND,
             f"There is no model '{model}'. This key may use: {self._choices(key)}.",
             param="model",
         )
+
+    def _allowed_part(self, route: Route, key: ClientKey) -> Route:
+        allowed = [each for each in route.deployments if key.may_use(*self._names_of(each))]
+        return Route(allowed, self._names_of(allowed[0])) if allowed else route
+
+    def _names_of(self, deployment: Deployment) -> tuple[str, ...]:
+        connected = deployment.connected
+        if deployment.model == connected.model:
+            return self._own_routes[connected.provider.name].names
+        return self.names_of(connected, deployment.model)
 
     def _choices(self, key: ClientKey) -> str:
         named = self._aliases | self._own_routes

@@ -108,6 +108,6 @@ def _action_first(group: str, actions: list[str], words: list[str]) -> list[str]
         return [rest[0], name, *rest[1:]]
     if "show" in actions and (not rest or rest[0].startswith("-")):
         return ["about", name] if group == "provider" and not rest else ["show", name, *rest]
-    if rest[:1] == ["edit"]:
+    if rest[:1] == ["edit"] and "set" in actions:
         raise SetupError(f"`edit` is replaced by `shepherd {group} {name} set`.")
     raise unknown("action", name if nearest(name, actions) or not rest else rest[0], actions)

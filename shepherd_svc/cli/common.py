@@ -118,11 +118,16 @@ def provider_fields(flags: Mapping[str, Any]) -> dict[str, Any]:
     key, file = given.get("api_key"), given.pop("api_key_file", None)
     if key is not None and file:
         raise SetupError("Give --api-key or --api-key-file, not both.")
-    if key is not None and (key.startswith("--") or not key.strip()):
-        raise SetupError("--api-key has no value. Is the variable that you gave it set?")
+    refuse_empty_key(key)
     if file or key == "-":
         given["api_key"] = f"${{file:{file}}}" if file else ask_for_key()
     return given
+
+
+def refuse_empty_key(key: str | None) -> None:
+    """With an unset variable as its value, the flag takes the next flag for one."""
+    if key is not None and (key.startswith("--") or not key.strip()):
+        raise SetupError("--api-key has no value. Is the variable that you gave it set?")
 
 
 def ask_for_key() -> str:
@@ -171,7 +176,7 @@ def as_text(value: Any) -> str:
     if isinstance(value, bool):
         return json.dumps(value)
     if isinstance(value, float):
-        return f"{value:.12g}"
+        return f"{value:.9f}".rstrip("0").removesuffix(".")
     return "" if value is None else printable(str(value))
 
 

@@ -1,9 +1,11 @@
 """Words for whatever has stopped a command."""
 
+import shlex
+
 import click
 
 from shepherd_svc.cli.cpp_flags import explain_flag
-from shepherd_svc.system.errors import nearest, os_problem
+from shepherd_svc.system.errors import SetupError, nearest, os_problem
 
 
 def problem_of(error: Exception) -> str:
@@ -11,7 +13,7 @@ def problem_of(error: Exception) -> str:
         case click.NoSuchOption():
             return explain_flag(error.option_name) or _misspelt(error)
         case click.UsageError():
-            return f"{error.format_message()} See `{_command(error)} --help`."
+            return f"{' '.join(error.format_message().split())} See `{_command(error)} --help`."
         case click.Abort():
             return "Cancelled."
         case OSError():
@@ -19,11 +21,20 @@ def problem_of(error: Exception) -> str:
     return str(error)
 
 
+def no_such_command(words: list[str], commands: list[str], flags: list[str]) -> SetupError:
+    spelt = {each.lstrip("-"): each for each in (*flags, *commands)}
+    advice = f"See `shepherd --help`. To ask a model: shepherd -e {shlex.quote(' '.join(words))}"
+    if guess := nearest(words[0], spelt, 0.75):
+        advice = f"Did you mean `shepherd {spelt[guess]}`?"
+    return SetupError(f"There is no command '{words[0]}'. {advice}")
+
+
 def _misspelt(error: click.NoSuchOption) -> str:
     parameters = error.ctx.command.params if error.ctx else []
     flags = [flag for parameter in parameters for flag in parameter.opts]
-    begun = [flag for flag in flags if flag.startswith(error.option_name)]
-    guess = min(begun, key=len) if begun else nearest(error.option_name, flags, 0.7)
+    typed = error.option_name
+    close = [flag for flag in flags if flag.startswith(typed) or sorted(flag) == sorted(typed)]
+    guess = min(close, key=len) if close else nearest(typed, flags, 0.7)
     advice = f"Did you mean {guess}?" if guess else f"See `{_command(error)} --help`."
     return f"There is no flag {error.option_name}. {advice}"
 

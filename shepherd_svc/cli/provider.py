@@ -43,19 +43,28 @@ def list_providers(as_json: bool) -> None:
 @with_options(PROVIDER_OPTIONS)
 def add(name: str, kind: str | None, **flags: Any) -> None:
     """Add a provider. A key that you type is stored encrypted."""
-    from shepherd_svc.commands.providers import add_provider, wants_key
-    from shepherd_svc.config.presets import is_gguf
+    from shepherd_svc.commands import providers
 
     fields = provider_fields(flags)
-    usual = "llamacpp" if is_gguf(fields.get("model", "")) else "openai"
-    if fields.setdefault("type", kind or usual) != (kind or fields["type"]):
+    if kind and fields.setdefault("type", kind) != kind:
         raise SetupError(f"The type is given as both {kind} and {fields['type']}. Give it once.")
+    fields["type"] = providers.type_meant(fields, name)
     can_ask = session.has_terminal if (session := live()) else sys.stdin.isatty()
-    if fields.keys().isdisjoint(("api_key", "identity")) and can_ask and wants_key(fields["type"]):
+    has_none = fields.keys().isdisjoint(("api_key", "identity"))
+    if has_none and can_ask and providers.wants_key(fields["type"]):
         typed = click.prompt("API key (Enter for none)", "", hide_input=True, show_default=False)
         fields |= {"api_key": typed} if typed else {}
-    added = add_provider(home(), name, fields)
+    added = providers.add_provider(home(), name, fields)
     print(f"Added provider '{added.name}' ({added.type}).")
+    if has_none and not added.api_key and providers.wants_key(added.type):
+        print(
+            f"No key was stored. If it needs one: shepherd provider {shlex.quote(name)} set api_key"
+        )
+    if first := providers.keep_names_working(home(), added):
+        print(
+            f"Clients' other model names still go to '{first}'. To have this one back it up: "
+            f"shepherd alias add '*' {shlex.quote(name)}"
+        )
     print(f"Talk to it: shepherd -p {shlex.quote(added.name)}    Serve it: shepherd --server")
 
 

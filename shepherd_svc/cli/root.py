@@ -13,6 +13,7 @@ from shepherd_svc.cli.common import (
     PROVIDER_OPTIONS,
     Decorator,
     home,
+    refuse_empty_key,
     with_options,
 )
 from shepherd_svc.cli.cpp_flags import ALREADY_SO
@@ -105,6 +106,7 @@ def shepherd(context: click.Context, /, **flags: Any) -> None:
       shepherd --server                 serves the API; `shepherd apikey add NAME` makes a key
     """
     given = {name: value for name, value in flags.items() if value not in (None, False, ())}
+    refuse_empty_key(given.get("api_key"))
     if context.invoked_subcommand:
         if given.keys() - set(FILE_FLAGS):
             raise SetupError(f"Put flags after `{context.invoked_subcommand}` and its action.")
@@ -138,3 +140,10 @@ def quickstart(**flags: str | None) -> None:
 
     both = flags | {"server": True, "cliserver": True}
     serve.serve(home(), choices.Choices(home(), both, last_resort=starter.starter_provider), invite)
+
+
+@shepherd.command(hidden=True)
+@click.argument("wish", required=False)
+def telemetry(wish: str | None) -> None:
+    """For those who are used to turning it off."""
+    print("Shepherd has no telemetry. It calls only the providers and servers that you give it.")

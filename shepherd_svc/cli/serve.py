@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import uvloop
 
 from shepherd_svc.auth.keyring import Keyring
-from shepherd_svc.auth.runtime import ANYONE, RunningServer, published
+from shepherd_svc.auth.runtime import ANYONE, RunningServer, published, running_servers
 from shepherd_svc.chat.errors import ChatError
 from shepherd_svc.cli.banner import Banner
 from shepherd_svc.cli.choices import Choices
@@ -41,8 +41,15 @@ def serve(home: Home, choices: Choices, show_link: ShowLink | None = None) -> No
     settings = config.settings
     if choices.has("workers") and not _has_api(choices):
         raise SetupError("--workers is for the gateway. Add --server.")
+    passed = systemd.passed_listener()
+    for own in running_servers(runtime_dir(), settings.port):
+        if not passed and own.host == settings.host:
+            raise SetupError(
+                f"A server of yours has port {own.port} already. Stop it with `shepherd ctl "
+                f"shutdown {own.port}`, or choose another --port."
+            )
     certificate = prepare(settings, home.certificate_files(settings, make=settings.tls))
-    with systemd.passed_listener() or bind(settings.host, settings.port) as listener:
+    with passed or bind(settings.host, settings.port) as listener:
         if choices.keyless and not is_loopback(listener.getsockname()[0]):
             raise SetupError(
                 "--auth-mode none would let any machine spend your provider's key. Leave out "

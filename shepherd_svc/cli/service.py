@@ -26,12 +26,16 @@ _USER = option("--user", "for_user", is_flag=True, help="Your own systemd, not t
 @option("--host", metavar="ADDRESS", help="0.0.0.0 lets other machines in.")
 @option("--port", type=click.IntRange(1, 65535), metavar="N", help="(8000)")
 @option("--tls/--no-tls", default=None, help="Serve HTTPS with a certificate that Shepherd makes.")
+@option("--ssl-cert", metavar="FILE", help="Serve HTTPS with this PEM certificate.")
+@option("--ssl-key", metavar="FILE", help="Its key.")
 @option("--credential", multiple=True, metavar="NAME:FILE", help="For ${credential:NAME}.")
 @option("--print", "prints", is_flag=True, help="Only print the service unit.")
 @option("--print-socket", is_flag=True, help="Only print the socket unit.")
 def install(
     role: str | None,
     for_user: bool,
+    ssl_cert: str | None,
+    ssl_key: str | None,
     credential: Sequence[str],
     prints: bool,
     print_socket: bool,
@@ -41,7 +45,7 @@ def install(
     from msgspec import structs
 
     from shepherd_svc.commands.service import Manager, program_for
-    from shepherd_svc.commands.units import Units
+    from shepherd_svc.commands.units import CERTIFICATE, Units
 
     if root_flag("config"):
         raise SetupError("A service uses the usual config file. Leave out --config.")
@@ -52,7 +56,16 @@ def install(
         Units(role or "assistant", program_for(for_user=for_user), for_user)
     )
     given = {name: value for name, value in address.items() if value is not None}
-    credentials = units.credentials | dict(map(_credential, credential))
+    if bool(ssl_cert) != bool(ssl_key):
+        raise SetupError("Give both --ssl-cert and --ssl-key, or only --tls to have them made.")
+    # --tls and --no-tls each replace a certificate that it had.
+    had = {k: v for k, v in units.credentials.items() if k not in CERTIFICATE or "tls" not in given}
+    pem = [
+        f"{name}:{file}"
+        for name, file in zip(CERTIFICATE, (ssl_cert, ssl_key), strict=True)
+        if file
+    ]
+    credentials = had | dict(map(_credential, (*credential, *pem)))
     units = structs.replace(units, **given, credentials=credentials)
     if prints or print_socket:
         print(units.service() if prints else units.socket(), end="")
@@ -98,6 +111,8 @@ def _installed(role: str | None, for_user: bool) -> tuple["Manager", list[str]]:
 
 def _credential(text: str) -> tuple[str, str]:
     name, _, file = text.partition(":")
-    if not (re.fullmatch(r"[\w.-]+", name, re.ASCII) and user_path(file).is_file()):
-        raise SetupError("--credential takes NAME:FILE, where the file exists.")
+    if not (re.fullmatch(r"[\w.-]+", name, re.ASCII) and file):
+        raise SetupError("--credential takes NAME:FILE.")
+    if not user_path(file).is_file():
+        raise SetupError(f"There is no file {file}, for {name}.")
     return name, str(user_path(file).absolute())

@@ -12,7 +12,7 @@ from click import argument, option
 
 from shepherd_svc.cli.common import FILE, home, json_option
 from shepherd_svc.system.errors import SetupError
-from shepherd_svc.system.paths import acts_for_service, user_path
+from shepherd_svc.system.paths import acts_for_service, data_dir, user_path
 from shepherd_svc.system.terminal import printable
 
 _INCOMPLETE = 2
@@ -38,16 +38,17 @@ def doctor(context: click.Context, fix: bool, as_json: bool) -> None:
 
 
 @click.command()
-@argument("file", default="./")
+@argument("file", required=False)
 @click.pass_context
-def backup(context: click.Context, file: str) -> None:
+def backup(context: click.Context, file: str | None) -> None:
     """Save the config, secrets, keys and databases, even while serving. `-` is standard output."""
     from shepherd_svc.commands.backup import write_backup
     from shepherd_svc.system.account import Account
     from shepherd_svc.system.children import unwind_on_signals
 
     unwind_on_signals()
-    path = None if file == "-" else _backup_file(file)
+    # Not the current folder, where tools may work, and could read the master key in it.
+    path = None if file == "-" else _backup_file(file or f"{data_dir() / 'backups'}/")
     with _opened_for_backup(path) as output:
         if acts_for_service(sys.argv):  # whose user may not be able to write there
             code = Account.installed().run(["backup", "-"], stdout=output)
@@ -64,7 +65,8 @@ def backup(context: click.Context, file: str) -> None:
                 click.echo(f"The backup is not complete. {printable(problem)}", err=True)
             code = _INCOMPLETE if problems else 0
     if path and path.is_file():
-        print(f"Wrote {printable(str(path))}. It holds your secrets and their key: keep it safe.")
+        print(f"Wrote {printable(str(path))}. It holds your secrets and their key.")
+        print("Keep a copy on another machine, and none in a folder where tools work.")
     context.exit(code)
 
 
@@ -115,6 +117,9 @@ def restore(context: click.Context, file: Path, only_check: bool) -> None:
     print(
         "It is whole, and has" if only_check else "Restored", printable(", ".join(done.names)) + "."
     )
+    if done.keys_kept:
+        names = printable(", ".join(done.keys_kept))
+        print(f"Keys that were removed or changed since then stay so: {names}.")
     if done.aside:
         print(f"What was there before is in {done.aside}.")
 

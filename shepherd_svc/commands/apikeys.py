@@ -5,6 +5,7 @@ import re
 import secrets
 import time
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -41,6 +42,11 @@ class Keys:
     def all(self) -> list[ClientKey]:
         by_id = {key.id: key for key in (*self.file.read(), *self._database.read())}
         return sorted(by_id.values(), key=lambda key: key.name.casefold())
+
+    def exist(self) -> bool:
+        with suppress(SetupError):
+            return bool(self.all())
+        return True  # where they can't be read now
 
     def find(self, name: str) -> ClientKey:
         return _named(self.all(), name)[0]

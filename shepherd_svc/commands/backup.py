@@ -18,6 +18,7 @@ from msgspec import DecodeError, Struct, json
 from shepherd_svc import __version__
 from shepherd_svc.auth.key_store import KeyFile
 from shepherd_svc.commands.home import Home
+from shepherd_svc.commands.key_changes import KeyChanges
 from shepherd_svc.commands.stores import FORMATS, Store, stores_of
 from shepherd_svc.config.file import Document, get
 from shepherd_svc.system.errors import SetupError
@@ -39,6 +40,8 @@ class Restored(Struct):
     names: list[str]
     # The folder with what they have replaced.
     aside: Path | None = None
+    # The names of the client keys that were not put back as they were.
+    keys_kept: list[str] = []
 
 
 def write_backup(home: Home, output: BinaryIO) -> list[str]:
@@ -92,10 +95,11 @@ def restore(home: Home, source: BinaryIO, *, only_check: bool) -> Restored:
             )
         places |= {name: home.config.path.parent / name for name in names if name not in places}
         with home.to_ourselves():
+            key_changes = KeyChanges.so_far(home)
             aside = _replace(places, folder, home.data)
             if home.secrets.has_credential:  # or the master key would stay on this disk
                 home.secrets.rotate()
-        return Restored(names, aside)
+            return Restored(names, aside, key_changes.make_again(places.get("api_keys.json")))
 
 
 def _scratch() -> tempfile.TemporaryDirectory[str]:

@@ -179,8 +179,9 @@ class Home:
         for setting in (config.assistant.memory_database, str(get(saved, "memory_database") or "")):
             with suppress(SetupError):
                 files += [Path(f"{self.memory_file(setting)}{end}") for end in ("", "-wal", "-shm")]
-        tls_keys = (config.settings.ssl_key, get(saved, "ssl_key"))
-        files += [user_path(str(each)) for each in tls_keys if each]
+        for tls_key in filter(None, (config.settings.ssl_key, get(saved, "ssl_key"))):
+            with suppress(SetupError):  # a credential that this process was not given
+                files.append(file_named(str(tls_key)))
         with suppress(SetupError):  # a vault that is not named
             if isinstance(keys := self.key_file(config.settings.apikey_store), KeyFile):
                 files.append(keys.path)

@@ -1,18 +1,22 @@
 """`shepherd provider`: adds, changes and removes providers. Their keys go to the secret store."""
 
-from collections.abc import Iterator
+import shlex
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from msgspec import Struct, structs
 
+from shepherd_svc.commands.aliases import add_targets
+from shepherd_svc.commands.apikeys import Keys
 from shepherd_svc.commands.home import Home
 from shepherd_svc.commands.secrets import forget_secrets, references_in, stored_secret
 from shepherd_svc.config.file import SINGLE_PROVIDER, Document, get, put
 from shepherd_svc.config.limits import Pricing, RateLimits, Rates
-from shepherd_svc.config.presets import LOCAL_TYPES
+from shepherd_svc.config.presets import LOCAL_TYPES, PRESETS, is_gguf
 from shepherd_svc.config.providers import KEPT_FIELDS, SENSITIVE, Provider
 from shepherd_svc.config.secrets import masked
+from shepherd_svc.config.settings import ANY_OTHER
 from shepherd_svc.config.values import fields_of, plain_key, read_struct, read_value, storable
 from shepherd_svc.system.errors import SetupError, unknown
 from shepherd_svc.system.files import write_json_object
@@ -52,6 +56,32 @@ def described(provider: Provider) -> dict[str, Any]:
 
 def wants_key(kind: str) -> bool:
     return read_value(Provider, "type", kind) not in (*LOCAL_TYPES, "ollama")
+
+
+def type_meant(fields: Mapping[str, Any], name: str = "") -> str:
+    """Never a vendor by guess, which would be sent another's key."""
+    if "type" in fields:
+        return str(fields["type"])
+    if name.strip().lower() in PRESETS:
+        return name.strip().lower()
+    if "base_url" in fields:
+        return "openai"
+    if is_gguf(fields.get("model", "")):
+        return "llamacpp"
+    raise SetupError(
+        "Say where the model runs. Add --backend with openai, anthropic, gemini, azure, ollama or "
+        "another type, or --api-base with its address."
+    )
+
+
+def keep_names_working(home: Home, added: Provider) -> str | None:
+    """A sole provider answers to any model name. Its clients must not lose that to a second."""
+    config = home.config.load()
+    others = [each.name for each in config.providers if each.name != added.name]
+    if len(others) != 1 or ANY_OTHER in config.aliases or not Keys(home, None).exist():
+        return None
+    add_targets(home, ANY_OTHER, others, None, None)
+    return others[0]
 
 
 def find_provider(providers: list[Provider], name: str) -> Provider:
@@ -121,7 +151,7 @@ def remove_provider(home: Home, name: str) -> None:
         for alias, targets in (get(document, "aliases") or {}).items():
             if any(isinstance(each, dict) and get(each, "provider") == name for each in targets):
                 raise SetupError(
-                    f"Alias '{alias}' uses it. First: `shepherd alias remove {alias}`."
+                    f"Alias '{alias}' uses it. First: `shepherd alias remove {shlex.quote(alias)}`."
                 )
 
 

@@ -13,7 +13,7 @@ from typing import BinaryIO
 
 from shepherd_svc.commands.backup import write_backup
 from shepherd_svc.commands.home import Home
-from shepherd_svc.commands.units import ROLES, USUAL_PROGRAM, Units, source
+from shepherd_svc.commands.units import CERTIFICATE, ROLES, USUAL_PROGRAM, Units, source
 from shepherd_svc.config.secrets import MASTER_CREDENTIAL, new_master_key
 from shepherd_svc.system import paths
 from shepherd_svc.system.account import CREDENTIALS, Account
@@ -83,7 +83,8 @@ class Manager:
             yield f"Then: {self._sudo}systemctl{self._flag} start {units.name}"
             return
         self._systemctl("restart", both[1])
-        how = "TLS" if units.tls else "plain HTTP, unless the config has a certificate"
+        has_tls = units.tls or CERTIFICATE[0] in units.credentials
+        how = "TLS" if has_tls else "plain HTTP, unless the config has a certificate"
         yield f"It is running on {units.host}, port {units.port}, with {how}."
         yield f"Its log: {self._journal(units.role)}"
         for other in set(self.installed()) - {units.role}:

@@ -11,6 +11,8 @@ from shepherd_svc.system.errors import SetupError
 from shepherd_svc.system.listen import address_of
 
 ROLES = ("assistant", "proxy")
+# Each is the name of a flag, and of the credential that holds its file.
+CERTIFICATE = ("ssl-cert", "ssl-key")
 _FOLDERS = ("XDG_CONFIG_HOME", "XDG_DATA_HOME")
 USUAL_PROGRAM = "/usr/local/bin/shepherd"
 _SYSTEM_ONLY = re.compile(
@@ -44,6 +46,9 @@ class Units(Struct, frozen=True):
             text = _SYSTEM_ONLY.sub("", text).replace("multi-user.target", "default.target")
             text = text.replace("network-online.target ", "")
         address = f"--host {self._address()} --port {self.port}" + " --tls" * self.tls
+        address += "".join(
+            f" --{x} ${{CREDENTIALS_DIRECTORY}}/{x}" for x in CERTIFICATE if x in self.credentials
+        )
         loads = [f"LoadCredential={_word(f'{k}:{v}', '')}\n" for k, v in self.credentials.items()]
         moved = [name for name in _FOLDERS if self.for_user and os.environ.get(name)]
         loads += [f"Environment={_word(f'{name}={os.environ[name]}')}\n" for name in moved]

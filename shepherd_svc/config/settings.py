@@ -14,6 +14,8 @@ from shepherd_svc.system.paths import user_path
 Seconds = Annotated[float, Meta(gt=0, le=86400)]
 Positive = Annotated[int, Meta(gt=0)]
 MIB = 1024 * 1024
+# The alias for every model name that stands for nothing else.
+ANY_OTHER = "*"
 
 # The C++ Shepherd's keys that this version keeps in the file and does not read.
 KEPT_KEYS = (

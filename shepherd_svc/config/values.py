@@ -21,6 +21,8 @@ _WORDS = {
 }
 _UNITS = "BKMGT"
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([KMGT])I?)?B?", re.IGNORECASE)
+_IN_WORDS = {"int": "a whole number", "float": "a number", "str": "text", "bool": "true or false"}
+_TYPE_NAME = re.compile(f"`({'|'.join(_IN_WORDS)})`")
 # An unknown key this close to a known one that is absent is taken for a slip.
 _SLIP = 0.84
 
@@ -80,7 +82,8 @@ def read_value(kind: type[msgspec.Struct], key: str, value: Any, where: str = ""
             raise ValueError("Expected a finite number")
         return value
     except (ValueError, msgspec.ValidationError) as error:
-        problem = f"'{key}' is not valid: {str(error).replace('`', '')}."
+        said = _TYPE_NAME.sub(lambda found: _IN_WORDS[found[1]], str(error)).replace("`", "")
+        problem = f"'{key}' is not valid: {said}."
     except SetupError as error:
         problem = str(error)
     raise SetupError(f"{where}: {problem}" if where else problem)
@@ -101,6 +104,9 @@ def _nested(wanted: inspect.Type, key: str, value: Any) -> Any:
         return read_struct(wanted.cls, value, key)
     if isinstance(wanted, inspect.DictType) and isinstance(value, dict):
         return {name: _nested(wanted.value_type, key, each) for name, each in value.items()}
+    items = getattr(wanted, "item_type", None)
+    if isinstance(items, inspect.LiteralType) and isinstance(value, list):
+        return [_tidied(items, key, each) for each in value]
     return value
 
 

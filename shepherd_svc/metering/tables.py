@@ -165,9 +165,14 @@ def spending_by_run(
 def read_audit(db: Database, key: str | None, most: int) -> list[dict[str, Any]]:
     query = f"SELECT {', '.join(AUDIT_COLUMNS)} FROM audit"
     query += " WHERE lower(key) = lower(coalesce(?1, key)) ORDER BY id DESC LIMIT ?2"
-    return [dict(zip(AUDIT_COLUMNS, row, strict=True)) for row in db.execute(query, key, most)][
-        ::-1
-    ]
+    rows = reversed(db.execute(query, key, most))
+    return [dict(zip(AUDIT_COLUMNS, row, strict=True)) for row in rows]
+
+
+def last_key_changes(db: Database) -> dict[str, float]:
+    events = "'key changed', 'key rotated', 'key removed'"
+    rows = db.execute(f"SELECT key, max(time) FROM audit WHERE event IN ({events}) GROUP BY key")
+    return {row[0]: row[1] for row in rows}
 
 
 def read_totals(

@@ -43,7 +43,7 @@ class Framer:
         if size > self._limit:
             raise ChatError(
                 Fault.OUTAGE,
-                f"The provider sent a stream line of over {self._limit} bytes (max_stream_line).",
+                f"The provider sent a stream line of over {self._limit} (max_stream_line).",
             )
 
 

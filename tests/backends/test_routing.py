@@ -3,7 +3,7 @@ import pytest
 
 from tests.support.sdks import CLIENTS
 from tests.support.shepherd import HELLO, provider
-from tests.support.upstream import KEY
+from tests.support.upstream import KEY, refusal
 
 
 def ids(listing):
@@ -118,3 +118,17 @@ def test_a_key_for_one_provider_or_alias_gets_no_namesake_at_another(several):
         assert server.chat(key, model=namesake).status_code == 403
     assert server.chat(key, model="lab/cheap", models=["cheap"]).status_code == 200
     assert server.chat(key, model="lab/cheap", models=["claude/big"]).status_code == 403
+
+
+def test_a_second_provider_takes_no_name_from_the_firsts_clients(home, mock, other_mock):
+    home.configure(providers=[provider(mock, "openai", "east")], retries=0)
+    anything, east_only = home.key("ada"), home.key("bob", "--models", "east/*")
+    said = home.ok("provider", "add", "west", "--api-base", f"{other_mock.url}/v1")
+    assert "still go to 'east'" in said
+    home.ok("alias", "add", "*", "west")
+    server = home.serve()
+    assert server.chat(anything, model="gpt-x").headers["X-Shepherd-Provider"] == "east"
+    mock.always(refusal(500, "Down"))
+    assert server.chat(east_only, model="gpt-x").status_code == 500
+    assert server.chat(anything, model="gpt-x").status_code == 200
+    assert [each.body["model"] for each in other_mock.requests] == ["gpt-x"]

@@ -9,6 +9,8 @@ TYPED = f"""
 provider add sonnet anthropic --model claude-sonnet-4 --api-key sk-ant-made-up  | sonnet
 provider add local --type llamacpp --model /models/qwen-72b.gguf                | local
 provider add gpt --type openai --model gpt-4o --api-key sk-made-up              | gpt
+provider add anthropic                                                          | (anthropic)
+telemetry off                                                                   | no telemetry
 provider list                                                                   | gpt-4o
 provider sonnet set model claude-sonnet-4-20250514                              |
 provider sonnet show                                                            | 20250514

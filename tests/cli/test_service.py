@@ -37,6 +37,10 @@ def test_a_users_own_service(desk):
     assert "--user restart shepherd-assistant.service" in (home.path / "asked").read_text()
     assert "Give a --port" in home.error("service", "install", "proxy", "--user")
     assert home.json("service", "status", "--user")["state"] == "active"
+    home.ok("service", "install", "--user", "--ssl-cert", stand_in, "--ssl-key", home.config)
+    assert "--ssl-key ${CREDENTIALS_DIRECTORY}/ssl-key\n" in unit.read_text()
+    assert f"LoadCredential=ssl-key:{home.config}\n" in unit.read_text()
+    assert "ssl-key" not in home.ok("service", "install", "--user", "--no-tls", "--print")
     home.ok("service", "uninstall", "--user")
     assert list(unit.parent.iterdir()) == []
 

@@ -137,3 +137,25 @@ def test_a_restore_elsewhere_leaves_the_originals_memory_alone(desk, tmp_path_fa
     desk.ok("backup", archive := desk.folder / "b")
     assert str(memory) in Home(tmp_path_factory.mktemp("trial")).error("restore", archive)
     assert "memory.db" in desk.ok("restore", archive)
+
+
+def test_a_restore_gives_back_no_key_or_right_that_was_taken_since(desk):
+    home = desk.home
+    keys = {name: home.key(name, "--grant", "tools") for name in ("left", "leaked", "cut", "same")}
+    desk.ok("backup")
+    (archive,) = home.data.glob("backups/*")
+    assert list(desk.folder.iterdir()) == []
+    home.ok("apikey", "remove", "left")
+    keys["renewed"] = home.json("apikey", "rotate", "leaked", "--overlap", "0")["key"]
+    home.ok("apikey", "set", "cut", "--revoke", "tools")
+    for _ in ("once", "and again"):
+        assert "stay so: cut, leaked, left." in home.ok("restore", archive)
+    server = home.serve("--server-tools")
+    statuses = {name: server.get("/v1/tools", key).status_code for name, key in keys.items()}
+    assert statuses == {"left": 401, "leaked": 401, "cut": 403, "same": 200, "renewed": 200}
+
+
+def test_doctor_fails_if_a_vault_that_the_start_needs_does_not_answer(desk):
+    desk.ok("config", "apikey_store", "msi://https://127.0.0.1:1")
+    done = desk.run("doctor")
+    assert (done.returncode, "shepherd-keys" in done.stdout) == (1, True)

@@ -94,7 +94,7 @@ def test_the_cpp_config_loads_serves_and_survives_an_edit(home, path):
 
 def test_writers_at_once_lose_nothing(home):
     def add(number):
-        home.ok("provider", "add", f"p{number}", "--api-key", f"made-up-key-{number}")
+        home.ok("provider", "add", f"p{number}", "openai", "--api-key", f"made-up-key-{number}")
         home.key(f"k{number}")
 
     with ThreadPoolExecutor(8) as pool:
@@ -119,3 +119,9 @@ def test_any_text_is_a_value_that_can_be_saved_or_a_clear_error(field, text):
         assert field[1] in str(error)  # noqa: PT017
     else:
         assert read_value(*field, json.loads(json.dumps(storable(value), allow_nan=False))) == value
+
+
+def test_a_key_file_may_spell_a_grant_in_any_case(home):
+    entries = {"sk-made-up": {"Name": "ada", "Grants": [" Tools "]}}
+    home.config.with_name("api_keys.json").write_text(json.dumps(entries), "utf-8-sig")
+    assert home.json("apikey", "show", "ada")["grants"] == ["tools"]

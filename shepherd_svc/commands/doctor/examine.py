@@ -11,7 +11,7 @@ from shepherd_svc.system.errors import SetupError
 
 _CHECKS: tuple[Callable[[Home, Config], Iterable[Finding]], ...] = (
     *(files.modes, files.secrets_in_clear, files.disk, files.databases, files.certificate),
-    files.shared_store,
+    *(files.shared_store, files.client_keys),
     *(services.providers, services.sandbox, services.mcp_servers, services.schedules),
 )
 

@@ -89,6 +89,16 @@ def shared_store(home: Home, _: Config) -> Iterator[Finding]:
             yield Finding("warn", text, "A server that is started here delivers them.")
 
 
+def client_keys(home: Home, config: Config) -> Iterator[Finding]:
+    if places := home.fetch_from_vaults(config):
+        yield Finding("ok", f"Key Vault gives the {len(places)} secrets that are needed.")
+    keys = home.key_file(config.settings.apikey_store)
+    if names := [key.name for key in keys.read() if not key.grants][:10]:
+        text = f"These keys of the C++ Shepherd's form may only call models: {', '.join(names)}."
+        advice = "For the CLI server or tools: shepherd apikey set NAME --grant session,tools"
+        yield Finding("warn", text, advice)
+
+
 def certificate(home: Home, config: Config) -> Iterator[Finding]:
     has_own = (home.data / "tls/cert.pem").exists()
     if files := home.certificate_files(config.settings, make=has_own):

@@ -40,8 +40,12 @@ class Reply:
     def send(self, body: bytes, status: int = 200, kind: bytes = JSON) -> None:
         head = self._head(status, kind, b"Content-Length: %d\r\n" % len(body))
         self._farewell = None
-        if not self._transport.is_closing():
-            self._transport.write(head if self._request.method == b"HEAD" else head + body)
+        if self._transport.is_closing():
+            return
+        if body and self._request.method != b"HEAD":
+            self._transport.writelines((head, body))
+        else:
+            self._transport.write(head)
 
     def send_json(self, value: Any, status: int = 200) -> None:
         self.send(json.encode(value), status)

@@ -152,6 +152,7 @@ class ApiServer:
             bug = ChatError(
                 Fault.OUTAGE, "The gateway failed. Its log has the details.", status=500
             )
+            request.keep_alive = False  # or a client would wait for the rest of a reply
             reply.fail(bug, dialect)
         finally:
             connection.exchange = None

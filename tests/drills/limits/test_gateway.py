@@ -41,7 +41,7 @@ def serve(home, mock):
 
 
 @pytest.mark.parametrize("model", ["openai", "anthropic"])
-@pytest.mark.parametrize("piece", ["x", "\n", "😀", "\ud83d"], ids=ascii)
+@pytest.mark.parametrize("piece", ["x", "x\n", "😀", "\ud83d"], ids=ascii)
 def test_a_request_body(serve, model, piece):
     server, size = serve(), len(json.dumps(piece)) - 2
     assert server.chat(model=model, **asking(piece * (63 * MIB // size))).status_code == 200
