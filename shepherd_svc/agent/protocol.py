@@ -139,6 +139,8 @@ class Reader:
                 text = Text(data.error or data.output or data.summary or "done")
                 yield ToolEnded(call, data.via, ToolResult(call.id, [text], not data.success))
             case "notice":
+                if data.voids_reply:  # a call that was running will have no result
+                    self._calls.clear()
                 yield Notice(data.text, data.voids_reply)
             case "error":
                 self._problem = data.error

@@ -22,7 +22,7 @@ from shepherd_svc.backends.factory import Connected
 from shepherd_svc.backends.local.backend import LocalBackend
 from shepherd_svc.backends.routing import Deployment
 from shepherd_svc.chat.errors import ChatError, Fault
-from shepherd_svc.chat.events import Reason
+from shepherd_svc.chat.events import Reason, TextDelta
 from shepherd_svc.chat.messages import Message, Text
 from shepherd_svc.chat.prompt import Prompt, Sampling, Thinking
 from shepherd_svc.config.settings import AssistantSettings
@@ -216,7 +216,10 @@ class Session:
         # A session's server has a memory of its own.
         recalls = ask.recall and not ask.is_resumed and self.provider.provider.type != "cli"
         try:
-            if log.kept[-1].message.role == "user":  # or only its end was lost in a crash
+            if log.kept[-1].message.role == "assistant":
+                # A crash came between the reply and the turn's end. Viewers have dropped the reply.
+                self._emit(TextDelta(spoken(log.kept[-1].message)[1]))
+            else:
                 reply = await agent.take_turn(log, ask.text if recalls else "")
                 if notice := _ENDED_EARLY.get(reply.finish.reason):
                     self._emit(Notice(notice))

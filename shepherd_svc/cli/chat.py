@@ -70,7 +70,7 @@ async def _run(
 
             return await Tui(connect).hold()
         lines = Lines("\n> " if mode.attended else "")
-        view, approver = _view(flags, mode, lines)
+        view, approver = _view(flags, mode, lines, choices.is_remote)
         async with AsyncExitStack() as stack:
             partner = await connect(
                 Seat(view.show, view.tell, approver, mode.attended, mode.has_keyboard), stack
@@ -106,12 +106,17 @@ def _mode(flags: Mapping[str, Any]) -> _Mode:
     return _Mode(present and "prompt" not in flags, can_ask, has_keyboard)
 
 
-def _view(flags: Mapping[str, Any], mode: _Mode, lines: Lines) -> tuple[View, Approver | None]:
+def _view(
+    flags: Mapping[str, Any], mode: _Mode, lines: Lines, is_remote: bool
+) -> tuple[View, Approver | None]:
     if flags.get("json_lines"):
         return jsonl.JsonView(), None
     with_figures = mode.attended or "stats" in flags
     view = TerminalView(
-        attended=mode.attended, with_figures=with_figures, colour="no_colors" not in flags
+        attended=mode.attended,
+        with_figures=with_figures,
+        colour="no_colors" not in flags,
+        is_remote=is_remote,
     )
     if not mode.can_ask:
         return view, None

@@ -57,6 +57,11 @@ class Choices:
     def names_a_provider(self) -> bool:
         return bool(_NAMING_A_PROVIDER & self._given.keys()) or "model" in self._given
 
+    @property
+    def is_remote(self) -> bool:
+        """Whether the session is a CLI server's."""
+        return self.config().providers[0].type == "cli"
+
     def go_on_with(self, earlier: str) -> str | None:
         """The model that a session had, unless the flags name another. Its provider stays."""
         given, (provider, _, _) = self._given, earlier.partition("/")

@@ -41,7 +41,7 @@ _SILENCE_SECONDS = 15
 async def partner_for(
     home: Home, choices: Choices, attachments: list[Content], seat: Seat, stack: AsyncExitStack
 ) -> Partner:
-    if choices.config().providers[0].type == "cli":
+    if choices.is_remote:
         return await _remote(home, choices, attachments, seat, stack)
     return await _local(home, choices, attachments, seat, stack)
 

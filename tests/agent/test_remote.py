@@ -1,12 +1,17 @@
+import asyncio
 import json
 import queue
 import signal
 import ssl
+import subprocess
 import threading
+from pathlib import Path
 
 import pytest
 import trustme
 
+from shepherd_svc.agent.log import SessionLog
+from shepherd_svc.chat.messages import Message, Text
 from tests.support.assistant import calling, results
 from tests.support.replies import Answer, data
 from tests.support.screen import Screen
@@ -105,6 +110,30 @@ def test_it_resumes_after_a_restart(desk, mock):
         ["tool_use", "tool_result", "text", "text", "text", "done"],
         "answered",
     )
+
+
+@pytest.mark.parametrize("was_stored", [False, True])
+def test_a_pipe_gets_a_reply_once_though_the_server_crashed_in_it(desk, mock, was_stored):
+    server = desk.host(port=(port := free_port()))
+    mock.once(stalled_stream)
+    command = [desk.home.command, *server.flags, "-e", "Go"]
+    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE}
+    with Viewer(server) as viewer:
+        script = subprocess.Popen(command, env=desk.home.env, text=True, **streams)
+        viewer.until("delta")
+    server.process.kill()
+    server.process.wait()
+
+    async def store_the_reply():
+        log = SessionLog(desk.home.data / "sessions.db", "server", Path())
+        await log.add(Message("assistant", [Text("Hello there")]))
+        await log.close()
+
+    if was_stored:
+        asyncio.run(store_the_reply())
+    desk.host(port=port)
+    assert (script.communicate(timeout=30)[0], script.returncode) == ("Hello there\n", 0)
+    assert len(mock.requests) == 2 - was_stored
 
 
 def test_a_terminal_shows_history_the_reply_in_progress_and_others_turns(desk, mock):

@@ -33,7 +33,9 @@ def is_screen(stream: TextIO) -> bool:
 
 
 class TerminalView:
-    def __init__(self, *, attended: bool, with_figures: bool, colour: bool) -> None:
+    def __init__(
+        self, *, attended: bool, with_figures: bool, colour: bool, is_remote: bool
+    ) -> None:
         self.shows_reasoning: Callable[[], bool] = bool
         self.shows_speed = False
         self.on_held: Callable[[], None] = lambda: None
@@ -47,6 +49,9 @@ class TerminalView:
         self._last_started: ToolStarted | None = None
         # Events that came while the user was being asked for something.
         self._held: list[Event] | None = None
+        # A server's reply can begin again, and a pipe can't take back what it was given.
+        self._waits_for_whole_replies = is_remote and not attended and not is_screen(sys.stdout)
+        self._unsaid: list[str] = []
 
     def show(self, event: Event) -> None:
         if self._held is not None:
@@ -55,19 +60,23 @@ class TerminalView:
         match event:
             case PromptTaken():
                 self.note(f"\n{prompt_line(event)}", BOLD)
+            case TextDelta() if self._waits_for_whole_replies:
+                self._unsaid.append(printable_lines(event.text))
             case TextDelta():
                 self._say(printable_lines(event.text))
             case ReasoningDelta():
                 if self.shows_reasoning():
                     self._think(printable_lines(event.text))
             case ReplyEnded():
-                self._end_words()
+                self._end_reply()
             case ToolStarted():
                 self.note(f"{_lead(event.via)}* {printable(call_line(event.call))}", CYAN)
                 self._last_started = event
             case ToolEnded():
                 self._tool_ended(event)
             case Notice():
+                if event.voids_reply:
+                    self._unsaid.clear()
                 self.note(event.text, YELLOW)
             case TurnEnded():
                 self._turn_ended(event)
@@ -117,6 +126,12 @@ class TerminalView:
         write(self.aside, self._styled(text, DIM, self.aside))
         self._is_reasoning, self._open_line = True, self.aside
 
+    def _end_reply(self) -> None:
+        if self._unsaid:
+            self._say("".join(self._unsaid))
+            self._unsaid.clear()
+        self._end_words()
+
     def _end_words(self) -> None:
         if self._markdown:
             self._markdown.close()
@@ -135,7 +150,7 @@ class TerminalView:
         self.note(f"{lead}{which}{text}", RED if failed else DIM)
 
     def _turn_ended(self, event: TurnEnded) -> None:
-        self._end_words()
+        self._end_reply()
         if event.problem:
             self.complain(event.problem)
         elif event.outcome is Outcome.STOPPED:
