@@ -56,7 +56,14 @@ MIGRATIONS = [
         session INTEGER NOT NULL, id INTEGER NOT NULL, prompt INTEGER, type TEXT NOT NULL,
         frame BLOB NOT NULL, PRIMARY KEY (session, id)
     );
+    """,
     """
+    -- A CLI server's too: errors and news, each with the event that showed it.
+    CREATE TABLE notes (
+        session INTEGER NOT NULL, event INTEGER NOT NULL, after_message INTEGER NOT NULL,
+        type TEXT NOT NULL, text TEXT NOT NULL, PRIMARY KEY (session, event)
+    );
+    """,
 ]
 _LONGEST_NAME = 100
 
@@ -243,7 +250,7 @@ def page_of(
 def remove(db: apsw.Connection, session: int) -> None:
     db.pragma("secure_delete", True)
     with transaction(db):
-        for table in ("messages", "prompts", "events"):
+        for table in ("messages", "prompts", "events", "notes"):
             db.execute(f"DELETE FROM {table} WHERE session = ?", (session,))
         db.execute("DELETE FROM sessions WHERE id = ?", (session,))
 

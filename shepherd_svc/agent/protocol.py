@@ -4,7 +4,8 @@ The shapes are the C++ Shepherd's. Its clients pass over the fields and the type
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any, assert_never
+from heapq import merge
+from typing import Any, Literal, assert_never
 
 from msgspec import Struct, json, to_builtins
 
@@ -12,6 +13,7 @@ from shepherd_svc.agent.events import (
     Event,
     Notice,
     Outcome,
+    Pace,
     PromptTaken,
     ReplyEnded,
     Spent,
@@ -55,10 +57,13 @@ class Data(Struct):
     error: str = ""
     text: str = ""
     voids_reply: bool = False
+    # A notice that is no part of the turn in progress.
+    aside: bool = False
     response: str = ""
     outcome: str = ""
     usage: Spent | None = None
     seconds: float = 0
+    pace: Pace | None = None
     status: Status | None = None
     queue_position: int = 0
     id: str = ""
@@ -104,6 +109,7 @@ def written(event: Event) -> Iterator[Sent]:
             if event.problem:
                 yield "error", {"error": event.problem}
             figures = {"usage": to_builtins(event.spent), "seconds": round(event.seconds, 3)}
+            figures |= {"pace": to_builtins(event.pace)} if event.pace else {}
             outcome = event.outcome.name.lower()
             yield "response_complete", {"response": event.response, "outcome": outcome, **figures}
         case _:
@@ -150,7 +156,9 @@ class Reader:
                 spent = data.usage or Spent(cost=None)
                 if outcome is Outcome.ANSWERED:
                     yield ReplyEnded(Reason.STOP, spent)
-                yield TurnEnded(outcome, self._problem, spent, data.seconds, data.response)
+                yield TurnEnded(
+                    outcome, self._problem, spent, data.seconds, data.response, data.pace
+                )
 
     def _answered(self, data: Data) -> ToolCall:
         for call in self._calls:
@@ -200,10 +208,23 @@ class Listed(Struct):
     tool_call_id: str = ""
 
 
-def replayed(messages: Sequence[Listed]) -> Iterator[Event]:
-    """Past messages, as the events that would have shown them."""
+class Note(Struct):
+    """A failed turn's error, or news such as a scheduled run's result."""
+
+    # The id of the message before it.
+    after: int
+    type: Literal["error", "notice"]
+    text: str
+
+
+def replayed(messages: Sequence[Listed], notes: Sequence[Note]) -> Iterator[Event]:
+    """The past, as the events that would have shown it."""
     calls: dict[str, ToolCall] = {}
-    for message in messages:
+    for message in merge(messages, notes, key=_place):
+        if isinstance(message, Note):
+            failure = TurnEnded(Outcome.FAILED, message.text, Spent(), 0)
+            yield failure if message.type == "error" else Notice(message.text)
+            continue
         text = message.content or ""
         if message.role == "user":
             yield PromptTaken(text, message.sender)
@@ -219,6 +240,10 @@ def replayed(messages: Sequence[Listed]) -> Iterator[Event]:
             )
     if messages:
         yield TurnEnded(Outcome.ANSWERED, "", Spent(), 0)
+
+
+def _place(past: Listed | Note) -> int:
+    return past.after if isinstance(past, Note) else past.id
 
 
 def _of(event: ToolStarted | ToolEnded) -> dict[str, Any]:

@@ -8,8 +8,17 @@ from typing import Any
 
 from msgspec import Struct
 
-from shepherd_svc.agent.events import Emit, Notice, Outcome, PromptTaken, Spent, Status, TurnEnded
-from shepherd_svc.agent.protocol import Data, Listed, Reader, replayed
+from shepherd_svc.agent.events import (
+    Emit,
+    Event,
+    Notice,
+    Outcome,
+    PromptTaken,
+    Spent,
+    Status,
+    TurnEnded,
+)
+from shepherd_svc.agent.protocol import Data, Listed, Note, Reader, replayed
 from shepherd_svc.agent.remote_line import KeyRefusedError, Line, LostError
 from shepherd_svc.chat.messages import Content, Text
 from shepherd_svc.system.errors import SetupError
@@ -31,7 +40,8 @@ class _Attached(Struct):
     model: str = ""
     context_size: int = 0
     total_tokens: int = 0
-    # The C++ Shepherd has neither of these.
+    # The C++ Shepherd has none of these.
+    notes: list[Note] = []
     status: Status | None = None
     resume: _Resume | None = None
 
@@ -80,7 +90,7 @@ class RemoteSession:
     def _is_cpp(self) -> bool:
         return self._last_event is None
 
-    async def attach(self) -> list[Listed]:
+    async def attach(self) -> list[Event]:
         """Returns the recent history, up to the turn in progress."""
         found = await self._line.get("session", _Attached, limit=_RECENT_MESSAGES)
         spent = Spent(cost=None)
@@ -91,10 +101,10 @@ class RemoteSession:
         earlier = [
             each for each in found.messages if not found.resume or each.id <= found.resume.message
         ]
-        return earlier[-_RECENT_MESSAGES:]
+        return list(replayed(earlier[-_RECENT_MESSAGES:], found.notes[-_RECENT_MESSAGES:]))
 
-    async def follow(self, earlier: Sequence[Listed]) -> None:
-        for event in replayed(earlier) if self._attended else ():
+    async def follow(self, earlier: Sequence[Event]) -> None:
+        for event in earlier if self._attended else ():
             self._emit(event)
         self._following = asyncio.create_task(self._follow())
         await self._unless_cut_off(asyncio.ensure_future(self._linked.wait()))
@@ -224,6 +234,8 @@ class RemoteSession:
             case "reset":
                 self._emit(Notice("Some of what happened meanwhile is no longer on the server."))
                 self._give_up_turns()
+            case "notice" if data.aside and not self._attended:
+                pass
             case "queued" if own:
                 self._emit(
                     Notice(f"Waiting for the session: place {data.queue_position} in the queue.")

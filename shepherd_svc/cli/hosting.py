@@ -54,12 +54,12 @@ class Hosting:
             await self.setups.use_tools_of(self.setups.first_provider, stack)
         self.sessions = self._open_sessions()
         stack.push_async_callback(self._close)
-        self.setups.tell_of_lanes = self.sessions.main.notify
+        self.setups.tell_of_lanes = self.sessions.main.report
         await self.sessions.start()
         if self.setups.schedules:
             main = self.sessions.main
             stage = stage_for(
-                self._home, self.setups, main.room.session, main.submit_job, main.notify
+                self._home, self.setups, main.room.session, main.submit_job, main.report
             )
             self._scheduler = Scheduler(self.setups.schedules, stage)
             self.chores.append(asyncio.create_task(self._scheduler.follow()))

@@ -24,13 +24,17 @@ _COMMAND_SECONDS = 60
 _INHERITED = ("PATH", "HOME", "LANG", "TZ", "USER", "DISPLAY", "DBUS_SESSION_BUS_ADDRESS")
 
 
+def has_news(ended: TurnEnded) -> bool:
+    return bool(ended.problem) or ended.response.strip(" .\n*`") not in ("", NO_NEWS)
+
+
 async def deliver(schedule: Schedule, run: int, ended: TurnEnded, secrets: SecretStore) -> str:
     """Returns how it went, for the history."""
     terms, outcome = schedule.terms, ended.outcome.name.lower()
     text = (
         f"Schedule '{schedule.name}' failed: {ended.problem}" if ended.problem else ended.response
     )
-    if text.strip(" .\n*`") in ("", NO_NEWS):
+    if not has_news(ended):
         return "no news"
     problems = []
     if terms.webhook:

@@ -19,7 +19,7 @@ from shepherd_svc.agent.session import Session, Setup
 from shepherd_svc.auth.keys import ClientKey
 from shepherd_svc.config.secrets import SecretStore
 from shepherd_svc.sched import runs
-from shepherd_svc.sched.delivery import deliver
+from shepherd_svc.sched.delivery import deliver, has_news
 from shepherd_svc.sched.runs import Claimed
 from shepherd_svc.sched.schedules import Schedule
 from shepherd_svc.sched.sets import ScheduleSet
@@ -174,7 +174,7 @@ class Scheduler:
             return
         if failures:
             log.warning("Schedule '%s' failed. See `shepherd sched history`.", schedule.name)
-        if terms.alone:
+        if terms.alone and has_news(ended):
             self._stage.notify(f"Schedule '{schedule.name}': {ended.problem or ended.response}")
         if terms.webhook or terms.command:
             how = await deliver(schedule, run, ended, self._stage.secrets)

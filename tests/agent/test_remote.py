@@ -161,6 +161,27 @@ def test_a_terminal_shows_history_the_reply_in_progress_and_others_turns(desk, m
     assert (shown.count("Before after"), shown.count("half typed")) == (1, 1)
 
 
+def test_a_client_that_attaches_later_is_shown_errors_and_lone_runs(desk, mock):
+    server = desk.host()
+    mock.once(refusal(400, "Odd"), refusal(500, "Down"), Answer(["NO_NEWS"]), Answer(["Rain"]))
+    for prompt in ("Refused", "Failed"):
+        server.post("/request", {"prompt": prompt})
+    desk.ok("sched", "add", "weather", "@yearly", "Go", "--alone")
+    for _ in range(2):
+        desk.ok("sched", "run", "weather")
+    server.post("/request", {"prompt": "Fine"})
+    server.stop()
+    server = desk.host()
+    assert [note["type"] for note in server.get("/session").json()["notes"]] == ["error", "notice"]
+    assert server.get("/session?limit=2").json()["notes"] == []
+    attached = desk.run(*server.flags, SHEPHERD_INTERACTIVE="1")
+    shown, errors = attached.stdout, attached.stderr.splitlines()
+    assert "> Failed\nSchedule 'weather': Rain\n\n(owner)> Fine\nHello there" in shown
+    assert errors[0] == "Error: A prompt from (owner) was not taken. Odd"
+    assert "Down" in errors[1]
+    assert "first token" in desk.run(*server.flags, "--stats", "-e", "Hi").stderr
+
+
 def test_with_the_cpp_shepherds_server(desk, other_mock):
     updates = queue.Queue()
 

@@ -162,8 +162,11 @@ class Feed:
                 if effect:
                     effect(db)
                 if event.type == "message_added":  # so never one of the turn in progress
-                    old = (session, event.id - _EVENTS_KEPT)
-                    db.execute("DELETE FROM events WHERE session = ? AND id < ?", old)
+                    self.forget_old(event.id, db)
+
+    def forget_old(self, newest: int, db: apsw.Connection) -> None:
+        old = (self._session.id, newest - _EVENTS_KEPT)
+        db.execute("DELETE FROM events WHERE session = ? AND id < ?", old)
 
     async def _catch_up(self, viewer: _Viewer) -> None:
         newest = self.sent

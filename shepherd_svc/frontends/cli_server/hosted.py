@@ -5,17 +5,19 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
+import apsw
 from msgspec import Struct, json, to_builtins
 
 from shepherd_svc.agent import protocol
 from shepherd_svc.agent.asks import Ask
 from shepherd_svc.agent.events import Emit, Event, Notice, Outcome, PromptTaken, Spent, TurnEnded
 from shepherd_svc.agent.model import Caller
+from shepherd_svc.agent.protocol import Note
 from shepherd_svc.agent.room import Room, Ticket
 from shepherd_svc.agent.session import Session
 from shepherd_svc.auth.keys import ClientKey
 from shepherd_svc.chat.errors import ChatError, Fault
-from shepherd_svc.frontends.cli_server import inbox
+from shepherd_svc.frontends.cli_server import inbox, notes
 from shepherd_svc.frontends.cli_server.feed import Feed
 from shepherd_svc.frontends.cli_server.inbox import Accepted, Posted
 from shepherd_svc.frontends.cli_server.questions import Questions
@@ -57,7 +59,10 @@ class Hosted:
         self.feed = await Feed.of(self.log)
         if await self.feed.has_open_job():
             problem = "The server stopped during this scheduled run, which is not repeated."
-            self._show(TurnEnded(Outcome.FAILED, problem, Spent(), 0))
+            ended = TurnEnded(Outcome.FAILED, problem, Spent(), 0)
+            error, ending = protocol.written(ended)
+            self._publish_and_keep(error, Note(self.log.newest, "error", problem))
+            self.feed.publish(*ending)
         for prompt in await self.log.run(lambda db: inbox.unfinished(db, self.log.id)):
             self._submit(prompt)
 
@@ -177,9 +182,12 @@ class Hosted:
         effect = partial(inbox.note_end, prompt.id, result) if prompt else None
         if not (ticket is self.room.current and self.turn_began):
             return self.feed.publish("withdrawn", marks, number, effect)
+        is_kept = any(each.number > self.turn_began[1] for each in self.log.kept[-1:])
         self.turn_began = None
         for error in errors:
-            self.feed.publish(*error, number)
+            lead = "" if is_kept else f"A prompt from {ticket.ask.sender} was not taken. "
+            note = Note(self.log.newest, "error", lead + ended.problem)
+            self._publish_and_keep(error, note, number)
         status = {"status": to_builtins(self.room.session.status())}
         return self.feed.publish(kind, ending | status | marks, number, effect)
 
@@ -192,7 +200,26 @@ class Hosted:
         self.feed.publish(kind, data, prompt.id if prompt else None)
 
     def notify(self, text: str) -> None:
-        self._show(Notice(text))
+        """Tells those who are attached now."""
+        self.feed.publish(*_aside(text))
+
+    def report(self, news: str) -> None:
+        """Tells those who attach later too."""
+        self._publish_and_keep(_aside(news), Note(self.log.newest, "notice", news))
+
+    def _publish_and_keep(self, sent: protocol.Sent, note: Note, prompt: int | None = None) -> None:
+        event, is_idle = self.feed.newest + 1, not self.room.current
+
+        def keep(db: apsw.Connection) -> None:
+            notes.keep(self.log.id, event, note, db)
+            if is_idle:  # a session may have news for months, and no turn
+                self.feed.forget_old(event, db)
+
+        self.feed.publish(*sent, prompt, keep)
+
+
+def _aside(text: str) -> protocol.Sent:
+    return "notice", {"text": text, "aside": True}
 
 
 def _marks(prompt: Accepted) -> dict[str, Any]:

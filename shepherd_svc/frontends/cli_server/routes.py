@@ -9,6 +9,7 @@ from shepherd_svc.agent.log import page_of
 from shepherd_svc.auth.keys import ClientKey
 from shepherd_svc.chat.errors import ChatError, Fault, bad_request
 from shepherd_svc.frontends.api_server.connection import Connection, Exchange
+from shepherd_svc.frontends.cli_server import notes
 from shepherd_svc.frontends.cli_server.hosted import Hosted
 from shepherd_svc.frontends.cli_server.inbox import Posted
 from shepherd_svc.frontends.cli_server.sessions import Sessions
@@ -197,10 +198,13 @@ async def _session(hosted: Hosted, visit: _Visit) -> None:
         messages = [
             (each.number, log.senders.get(each.number, ""), each.message) for each in log.kept
         ]
+        first = messages[0][0] if messages else log.newest
     else:
         most = min(limit or 100, _LARGEST_PAGE)
         messages, page["has_more"] = await log.run(lambda db: page_of(db, log.id, before, most))
+        first = messages[0][0] if page["has_more"] else 0
     await hosted.feed.flush()
+    beside = await log.run(lambda db: notes.between(db, log.id, first, before, event))
     status = session.status()
     visit.succeed(
         model=status.model,
@@ -214,6 +218,7 @@ async def _session(hosted: Hosted, visit: _Visit) -> None:
             else {}
         ),
         messages=protocol.listed(messages),
+        notes=to_builtins(beside),
         status=to_builtins(status),
         resume={"event": event, "message": message},
         **page,
