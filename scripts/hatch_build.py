@@ -1,4 +1,4 @@
-"""Writes genai-prices' token prices into the package as it is built or installed.
+"""Writes genai-prices' token prices and windows into the package as it is built or installed.
 
 Importing that library would double the server's memory, and its data is all that is needed.
 """
@@ -15,9 +15,12 @@ TABLE = "shepherd_svc/metering/prices.json"
 
 class PriceTable(BuildHookInterface):
     def initialize(self, version, build_data):
+        vendors = {vendor.id: vendor for vendor in get_snapshot().providers}
         table = {
             "source": "https://github.com/pydantic/genai-prices, MIT licence",
-            "vendors": {vendor.id: _vendor(vendor) for vendor in get_snapshot().providers},
+            "vendors": {name: _vendor(vendor) for name, vendor in vendors.items()},
+            # Other providers list their own.
+            "windows": {name: _windows(vendors[name], vendors) for name in ("openai", "azure")},
         }
         Path(self.root, TABLE).write_text(json.dumps(table, separators=(",", ":")))
         build_data["artifacts"].append(TABLE)
@@ -29,6 +32,12 @@ def _vendor(vendor):
         "fallbacks": vendor.fallback_model_providers or [],
         "models": [[_clause(model.match), _tariffs(model.prices)] for model in vendor.models],
     }
+
+
+def _windows(vendor, vendors):
+    sellers = [vendor, *(vendors[name] for name in vendor.fallback_model_providers or [])]
+    models = [model for seller in sellers for model in seller.models]
+    return [[_clause(model.match), model.context_window] for model in models]
 
 
 def _clause(clause):

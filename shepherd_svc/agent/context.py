@@ -65,11 +65,12 @@ class Context:
         self._notify = notify
         self._can_open = bool(toolbox.memory) and "open_memory" in toolbox.tools
         self._has_told_of_shortening = False
-        self._window = model.known_window()
-        if self._window or history.gauge.model != model.name:
+        if history.gauge.model != model.name:
             history.guessed_window = None
         history.gauge = history.gauge.for_opening(model.name, estimate_tokens(self._opening))
+        self._window = model.known_window(history.gauge.answered_as)
         if self._window:
+            history.guessed_window = None
             history.gauge = history.gauge.for_listed(self._window)
 
     async def reply(self, on_words: OnWords, on_entry: Callable[[Entry], None]) -> Reply:
@@ -83,6 +84,7 @@ class Context:
         except BaseException:
             history.kept, history.has_evicted, history.gauge, history.guessed_window = before
             raise
+        history.gauge = structs.replace(history.gauge, answered_as=reply.model)
         if not reply.finish.usage.estimated:
             history.gauge = history.gauge.corrected(size(history.kept), reply.finish.usage.input)
         if len(history.kept) < len(before[0]):
@@ -189,7 +191,7 @@ class Context:
     async def _learn_window(self) -> None:
         history = self._history
         if self._window is None and (history.gauge.window or size(history.kept) > _FITS_ANYWHERE):
-            self._window = await self._model.window()
+            self._window = await self._model.window(history.gauge.answered_as)
             history.gauge = history.gauge.for_listed(self._window)
 
     async def _shorten_new_messages(self) -> None:

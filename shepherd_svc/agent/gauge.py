@@ -26,12 +26,14 @@ class Gauge(Struct, frozen=True):
     # What an overflow has stated the window to be, and what was set or listed at the time.
     window: int | None = None
     listed: int | None = None
+    # The model that the last reply named.
+    answered_as: str = ""
 
     def for_opening(self, model: str, opening: int) -> "Gauge":
         if model != self.model:
             return Gauge(model, opening)
         if opening != self.opening:
-            return Gauge(model, opening, ratio=self.ratio, window=self.window, listed=self.listed)
+            return structs.replace(self, opening=opening, fixed=None, smallest=None)
         return self
 
     def for_listed(self, listed: int | None) -> "Gauge":

@@ -1,10 +1,11 @@
 """Asks a model for one reply, through the gateway."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from msgspec import Struct, structs
 
+from shepherd_svc.agent.windows import published_window
 from shepherd_svc.auth.keys import ClientKey
 from shepherd_svc.backends.backend import BYTES_PER_TOKEN, Call
 from shepherd_svc.backends.earlier import EarlierTurns
@@ -49,18 +50,16 @@ class Model(Struct, frozen=True):
         """Anthropic's API takes no request without `max_tokens`, and counts it in the window."""
         return any(each.connected.provider.type == "anthropic" for each in self._deployments())
 
-    def known_window(self) -> int | None:
-        """The smallest of those that might answer, as far as is known without asking."""
-        sizes = (each.connected.backend.known_window(each.model) for each in self._deployments())
-        return min(filter(None, sizes), default=None)
+    def known_window(self, answered_as: str) -> int | None:
+        return smallest_window(self._deployments(), answered_as)
 
-    async def window(self) -> int | None:
+    async def window(self, answered_as: str) -> int | None:
         asked = [
             each.connected.backend.learn_window(each.model, self.caller.hops)
             for each in self._deployments()
         ]
         await asyncio.gather(*asked)
-        return self.known_window()
+        return self.known_window(answered_as)
 
     async def reply(
         self,
@@ -88,6 +87,19 @@ class Model(Struct, frozen=True):
 
     def _deployments(self) -> list[Deployment]:
         return self.gateway.router.route(self.name, self.caller.key).deployments
+
+
+def smallest_window(deployments: Sequence[Deployment], answered_as: str) -> int | None:
+    """As far as is known without asking.
+
+    An Azure deployment's name is arbitrary, so the model that its last reply named goes first.
+    """
+    sizes = (
+        each.connected.backend.known_window(each.model)
+        or published_window(each.connected, (len(deployments) == 1 and answered_as) or each.model)
+        for each in deployments
+    )
+    return min(filter(None, sizes), default=None)
 
 
 async def name_for(connected: Connected, router: Router) -> str:

@@ -15,7 +15,7 @@ from shepherd_svc.agent.events import Emit, LimitError, Notice, Outcome, Spent, 
 from shepherd_svc.agent.eviction import size
 from shepherd_svc.agent.log import SessionLog
 from shepherd_svc.agent.loop import Agent, Turn
-from shepherd_svc.agent.model import Model, name_for
+from shepherd_svc.agent.model import Model, name_for, smallest_window
 from shepherd_svc.agent.transcript import spoken
 from shepherd_svc.auth.runtime import OWNER
 from shepherd_svc.backends.factory import Connected
@@ -89,8 +89,10 @@ class Session:
     def status(self) -> Status:
         gauge, provider, model, window = self.log.gauge, self.model, "", None
         with suppress(SetupError):
-            connected, model = self.provider, self._deployment().model
-            provider, window = connected.provider.name, connected.backend.known_window(model)
+            deployment = self._deployment()
+            provider, model = deployment.connected.provider.name, deployment.model
+            answered_as = gauge.answered_as if gauge.model == self.model else ""
+            window = smallest_window([deployment], answered_as)
         window = min(filter(None, (window, gauge.window)), default=None)
         return Status(provider, model, gauge.tokens(size(self.log.kept)), window, self.spent)
 

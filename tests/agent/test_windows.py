@@ -1,0 +1,32 @@
+import pytest
+
+from shepherd_svc.agent.windows import published_window
+from shepherd_svc.backends.factory import Connected
+from shepherd_svc.config.providers import Provider
+from tests.support.replies import Answer
+from tests.support.shepherd import provider
+from tests.support.viewer import post
+
+
+@pytest.mark.parametrize(
+    ("host", "model", "window"),
+    [
+        ("api.openai.com", "GPT-4o-mini-2024-07-18", 128_000),
+        ("api.openai.com", "made-up", None),
+        ("127.0.0.1", "gpt-oss-20b", None),
+    ],
+)
+def test_a_published_window_holds_only_at_its_vendor(host, model, window):
+    connected = Connected(Provider(name="p", type="openai"), None, "", None, None, host=host)
+    assert published_window(connected, model) == window
+
+
+def test_an_azure_deployment_has_the_window_of_the_model_that_answers(desk, mock):
+    desk.home.configure(providers=[provider(mock, "azure", deployment_name="gpt-4")])
+    mock.always(Answer(model="gpt-4o-2024-08-06"))
+    server, long = desk.host("--notools"), "word " * 20_000
+    post(server, long)
+    assert b"characters left out" in mock.last.raw
+    post(server, long)
+    assert mock.last.body["messages"][-1]["content"] == long
+    assert server.get("/status").json()["context_size"] == 128_000
