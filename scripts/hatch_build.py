@@ -4,6 +4,7 @@ Importing that library would double the server's memory, and its data is all tha
 """
 
 import json
+from datetime import UTC, date, datetime
 from pathlib import Path
 
 from genai_prices import types
@@ -11,6 +12,13 @@ from genai_prices.data_snapshot import get_snapshot
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 TABLE = "shepherd_svc/metering/prices.json"
+# What has a rate of its own, and the rate at which it is counted already.
+_EXTRA_TOKENS = {
+    "cache_write_1h": "cache_written",
+    "cache_audio_read": "cached",
+    **{f"{way}_{kind}": way for way in ("input", "output") for kind in ("audio", "image", "video")},
+}
+_SEARCHES = ("web_searches", "storage_searches")
 
 
 class PriceTable(BuildHookInterface):
@@ -30,7 +38,7 @@ def _vendor(vendor):
     return {
         "address": vendor.api_pattern,
         "fallbacks": vendor.fallback_model_providers or [],
-        "models": [[_clause(model.match), _tariffs(model.prices)] for model in vendor.models],
+        "models": [[_clause(model.match), _services(model)] for model in vendor.models],
     }
 
 
@@ -45,6 +53,24 @@ def _clause(clause):
     if isinstance(operand, list):
         return [test, [_clause(each) for each in operand]]
     return [test, operand if test == "regex" else operand.lower()]
+
+
+def _services(model):
+    """The tariffs of the standard service, under "", and of the faster and slower ones."""
+    found = {"": _tariffs(model.prices)}
+    for variant in model.price_variants or ():
+        if variant.when.keys() in ({"service_tier"}, {"speed"}):
+            found[next(iter(variant.when.values()))] = list(_tariffs_with(model, variant.when))
+    return found
+
+
+def _tariffs_with(model, wish):
+    dated = [*model.price_variants, *(model.prices if isinstance(model.prices, list) else ())]
+    for since in sorted(
+        {date.min, *(getattr(x.constraint, "start_date", date.min) for x in dated)}
+    ):
+        prices = model.get_prices(datetime(since.year, since.month, since.day, tzinfo=UTC), wish)
+        yield {"tiers": _tiers(prices), "since": since.isoformat()}
 
 
 def _tariffs(prices):
@@ -69,12 +95,26 @@ def _utc_seconds(time):
 
 def _tiers(price):
     """Empty where tokens are not what is charged for."""
-    rates = [price.input_mtok, price.output_mtok, price.cache_read_mtok, price.cache_write_mtok]
-    if rates[0] is None:
+    if price.input_mtok is None:
         return []
-    rates = [rates[0], rates[1] or 0, *(rates[0] if rate is None else rate for rate in rates[2:])]
-    starts = {tier.start for rate in rates for tier in getattr(rate, "tiers", ())}
-    return [[start, *(_rate_past(rate, start) for rate in rates)] for start in sorted({0, *starts})]
+    starts = {tier.start for rate in vars(price).values() for tier in getattr(rate, "tiers", ())}
+    return [_tier(price, start) for start in sorted({0, *starts})]
+
+
+def _tier(price, start):
+    def rate(name, otherwise):
+        given = getattr(price, name, None)
+        return otherwise if given is None else _rate_past(given, start)
+
+    fresh = rate("input_mtok", 0)
+    usual = {"input": fresh, "output": rate("output_mtok", 0)}
+    usual |= {
+        "cached": rate("cache_read_mtok", fresh),
+        "cache_written": rate("cache_write_mtok", fresh),
+    }
+    extras = {x: rate(f"{x}_mtok", usual[base]) - usual[base] for x, base in _EXTRA_TOKENS.items()}
+    extras |= {name: rate(f"{name}_kcount", 0) * 1000 for name in _SEARCHES}
+    return [start, *usual.values(), {name: round(x, 9) for name, x in extras.items() if x}]
 
 
 def _rate_past(rate, tokens):

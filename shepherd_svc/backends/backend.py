@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Literal, Protocol
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from shepherd_svc.auth.keys import ClientKey
 from shepherd_svc.backends.earlier import EarlierTurns
@@ -47,6 +47,8 @@ class Call(Struct):
     # The names by which a key may be allowed this call's model. Routing sets them.
     model_names: tuple[str, ...] = ()
     input_estimate: int = 0
+    # Such as "priority", if it asks for a service other than the standard one.
+    service: str = ""
     # For a conversation that Shepherd holds itself.
     earlier: EarlierTurns | None = None
     # Is told what each attempt used and cost.
@@ -59,13 +61,12 @@ class Call(Struct):
     def estimated_usage(self, progress: Progress) -> Usage:
         """For a reply whose provider did not say, or did not get to say, what it used."""
         known = progress.usage or Usage()
-        return Usage(
-            known.input or self.input_estimate,
-            max(known.output, progress.events + progress.bulk // BYTES_PER_TOKEN),
-            known.cached,
-            known.cache_written,
-            known.reasoning,
+        return structs.replace(
+            known,
+            input=known.input or self.input_estimate,
+            output=max(known.output, progress.events + progress.bulk // BYTES_PER_TOKEN),
             estimated=True,
+            service=known.service or self.service,
         )
 
 

@@ -66,7 +66,7 @@ class Bill(Struct, gc=False):
             )
             raise ChatError(Fault.FORBIDDEN, message, param="background")
         asked, written = self._most_input(), self._most_output()
-        cost = price.most(asked, written, time.time()) if price else 0
+        cost = price.most(asked, written, call.service, time.time()) if price else 0
         held = account.reserve(cost, asked + written, self.meter.today, holder)
         if held is None:
             held = await self.meter.wait_to_reserve(account, cost, asked + written, holder)

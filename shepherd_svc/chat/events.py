@@ -18,6 +18,10 @@ class Usage(Struct, frozen=True):
     cache_written: int = 0
     reasoning: int = 0
     estimated: bool = False
+    # Such as "priority", if the provider names the service that it gave.
+    service: str = ""
+    # Counts of what may have a price of its own, by genai-prices' names: searches, or some tokens.
+    extras: tuple[tuple[str, int], ...] = ()
 
 
 class Reason(Enum):

@@ -42,6 +42,8 @@ class Tier(Struct, frozen=True, array_like=True):
     output: float
     cached: float
     cache_written: float
+    # For a million of each of a usage's extras, on top of those.
+    surcharges: dict[str, float] = {}
 
 
 class Tariff(Struct, frozen=True):
@@ -61,6 +63,8 @@ class Price(Struct):
     """The last tariff that applies is in force."""
 
     tariffs: list[Tariff]
+    # Where a service other than the standard one costs more or less.
+    services: "dict[str, Price]" = {}
     # The one tier of a price that depends on neither the time nor the length.
     flat: Tier | None = None
 
@@ -69,15 +73,19 @@ class Price(Struct):
             self.flat = self.tariffs[0].tiers[0]
 
     def cost(self, usage: Usage, now: float) -> int:
-        tier = self.flat or self._tier(usage.input, now)
+        price = self.services.get(usage.service, self)
+        tier = price.flat or price._tier(usage.input, now)
         fresh = max(usage.input - usage.cached - usage.cache_written, 0)
         read = fresh * tier.input + usage.cached * tier.cached
         written = usage.cache_written * tier.cache_written + usage.output * tier.output
-        return round((read + written) * _NANO_PER_TOKEN)
+        for name, count in usage.extras:
+            written += max(count, 0) * tier.surcharges.get(name, 0)
+        return round(max(read + written, 0) * _NANO_PER_TOKEN)
 
-    def most(self, input_tokens: int, output_tokens: int, now: float) -> int:
+    def most(self, input_tokens: int, output_tokens: int, service: str, now: float) -> int:
         """The cost if nothing is found in the cache and all is written to it."""
-        tier = self.flat or self._tier(input_tokens, now)
+        price = self.services.get(service, self)
+        tier = price.flat or price._tier(input_tokens, now)
         dearest = max(tier.input, tier.cache_written)
         return round((input_tokens * dearest + output_tokens * tier.output) * _NANO_PER_TOKEN)
 
@@ -136,8 +144,13 @@ def published_price(vendor: str, model: str) -> Price | None:
     for seller in (vendor, *_table().vendors[vendor].fallbacks):
         for clause, raw in _models(seller):
             if _matches(clause, model):
-                tariffs = json.decode(raw, type=list[Tariff])
-                return Price(tariffs) if all(tariff.tiers for tariff in tariffs) else None
+                services = json.decode(raw, type=dict[str, list[Tariff]])
+                priced = {
+                    name: Price(tariffs)
+                    for name, tariffs in services.items()
+                    if all(tariff.tiers for tariff in tariffs)
+                }
+                return Price(priced.pop("").tariffs, priced) if "" in priced else None
     return None
 
 

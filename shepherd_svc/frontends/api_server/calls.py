@@ -10,7 +10,7 @@ from shepherd_svc.backends.backend import Call
 from shepherd_svc.chat.errors import ChatError, Fault, bad_request
 from shepherd_svc.frontends.api_server.request import Request
 from shepherd_svc.frontends.api_server.routes import Endpoint
-from shepherd_svc.wire.body import NULL, TRUE, check_shapes, decode_body, value_at
+from shepherd_svc.wire.body import NULL, TRUE, Body, check_shapes, decode_body, value_at
 from shepherd_svc.wire.dialect import ServedDialect
 from shepherd_svc.wire.gemini import GEMINI
 from shepherd_svc.wire.gemini.spelling import camel_body
@@ -19,6 +19,7 @@ from shepherd_svc.wire.responses import RESPONSES
 _LONGEST_MODEL_NAME = 512
 _REQUEST_ID = re.compile(rb"[\w.:-]{1,128}")
 _RUN, _SERIAL = secrets.token_hex(6), count(1)
+_SERVICE_FIELDS = ("speed", "service_tier", "serviceTier")
 _STORED_QUERY = ("include", "include[]", "limit", "order", "after", "stream", "starting_after")
 
 
@@ -75,4 +76,11 @@ def read_call(
         raise bad_request(f"`model` is over {_LONGEST_MODEL_NAME} characters long.", "model")
     if operation == "generate":
         call.stream = endpoint.stream if dialect is GEMINI else body.get("stream") == TRUE
+        if not body.keys().isdisjoint(_SERVICE_FIELDS):
+            call.service = _service_asked(body)
     return call
+
+
+def _service_asked(body: Body) -> str:
+    asked = (value_at(body, field) for field in _SERVICE_FIELDS)
+    return next((each.lower() for each in asked if isinstance(each, str)), "")

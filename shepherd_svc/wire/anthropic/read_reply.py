@@ -22,8 +22,10 @@ _REASONS = {
 }
 
 
-class _OutputDetails(Struct):
+class _Details(Struct):
     thinking_tokens: int | None = None
+    ephemeral_1h_input_tokens: int | None = None
+    web_search_requests: int | None = None
 
 
 class _Usage(Struct):
@@ -31,7 +33,10 @@ class _Usage(Struct):
     output_tokens: int | None = None
     cache_read_input_tokens: int | None = None
     cache_creation_input_tokens: int | None = None
-    output_tokens_details: _OutputDetails | None = None
+    output_tokens_details: _Details | None = None
+    cache_creation: _Details | None = None
+    server_tool_use: _Details | None = None
+    speed: str | None = None
 
 
 class _Outline(Struct):
@@ -48,6 +53,7 @@ class _Outline(Struct):
 
 
 _OUTLINE = json.Decoder(_Outline)
+_NO_DETAILS = _Details()
 
 
 def glance(data: bytes, progress: Progress) -> bool:
@@ -72,9 +78,15 @@ def _updated(known: Usage, new: _Usage) -> Usage:
     cached = new.cache_read_input_tokens or known.cached
     written = new.cache_creation_input_tokens or known.cache_written
     fresh = new.input_tokens or known.input - known.cached - known.cache_written
-    thinking = new.output_tokens_details.thinking_tokens if new.output_tokens_details else None
-    output = new.output_tokens or known.output
-    return Usage(fresh + cached + written, output, cached, written, thinking or known.reasoning)
+    thinking = (new.output_tokens_details or _NO_DETAILS).thinking_tokens or known.reasoning
+    output, service = new.output_tokens or known.output, new.speed or known.service
+    extras = dict(known.extras)
+    if for_an_hour := (new.cache_creation or _NO_DETAILS).ephemeral_1h_input_tokens:
+        extras["cache_write_1h"] = for_an_hour
+    if searches := (new.server_tool_use or _NO_DETAILS).web_search_requests:
+        extras["web_searches"] = searches
+    asked = fresh + cached + written
+    return Usage(asked, output, cached, written, thinking, False, service, tuple(extras.items()))
 
 
 class _Block(Struct):

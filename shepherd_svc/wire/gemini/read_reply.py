@@ -24,15 +24,29 @@ _REASONS = {
 }
 
 
+class _Share(Struct, rename="camel"):
+    modality: str = ""
+    token_count: int = 0
+
+
 class _Usage(Struct, rename="camel"):
     prompt_token_count: int = 0
     tool_use_prompt_token_count: int = 0
     cached_content_token_count: int = 0
     candidates_token_count: int = 0
     thoughts_token_count: int = 0
+    prompt_tokens_details: list[_Share] | None = None
+    cache_tokens_details: list[_Share] | None = None
+    candidates_tokens_details: list[_Share] | None = None
+    service_tier: str | None = None
+
+
+class _Grounding(Struct, rename="camel"):
+    web_search_queries: list[Raw] | None = None
 
 
 class _Ending(Struct, rename="camel"):
+    grounding_metadata: _Grounding | None = None
     finish_reason: str | None = None
     block_reason: str | None = None
 
@@ -61,12 +75,38 @@ def glance(data: bytes, progress: Progress) -> bool:
             usage.candidates_token_count + usage.thoughts_token_count,
             cached=usage.cached_content_token_count,
             reasoning=usage.thoughts_token_count,
+            service=(usage.service_tier or "").lower(),
+            extras=_by_modality(usage) + _searches(outline, progress),
         )
     if outline.prompt_feedback and outline.prompt_feedback.block_reason:
         progress.reason = Reason.FILTERED
     elif outline.candidates and (reason := outline.candidates[0].finish_reason):
         progress.reason = _REASONS.get(reason, Reason.STOP)
     return False
+
+
+def _searches(outline: _Outline, progress: Progress) -> tuple[tuple[str, int], ...]:
+    grounding = outline.candidates[0].grounding_metadata if outline.candidates else None
+    if queries := grounding and grounding.web_search_queries:
+        # Before Gemini 3, the fee is for the prompt, however many searches it leads to.
+        return (("web_searches", 1 if progress.model.startswith("gemini-2") else len(queries)),)
+    known = progress.usage.extras if progress.usage else ()
+    return tuple(each for each in known if each[0] == "web_searches")
+
+
+def _by_modality(usage: _Usage) -> tuple[tuple[str, int], ...]:
+    counts: dict[str, int] = {}
+    for name, shares, sign in (
+        ("input_{}", usage.prompt_tokens_details, 1),
+        ("input_{}", usage.cache_tokens_details, -1),
+        ("cache_{}_read", usage.cache_tokens_details, 1),
+        ("output_{}", usage.candidates_tokens_details, 1),
+    ):
+        for share in shares or ():
+            if share.modality != "TEXT":
+                kind = name.format(share.modality.lower())
+                counts[kind] = counts.get(kind, 0) + sign * share.token_count
+    return tuple(counts.items())
 
 
 class _Call(Struct):

@@ -31,6 +31,7 @@ class _Details(Struct):
     cached_tokens: int | None = None
     cache_write_tokens: int | None = None
     reasoning_tokens: int | None = None
+    audio_tokens: int | None = None
 
 
 class _Usage(Struct):
@@ -50,6 +51,7 @@ class _Outline(Struct):
     model: str | None = None
     choices: list[_Ending] | None = None
     usage: _Usage | None = None
+    service_tier: str | None = None
     error: Raw = ABSENT
 
 
@@ -65,13 +67,7 @@ def glance(data: bytes, progress: Progress) -> bool:
     progress.id = progress.id or outline.id or ""
     progress.model = progress.model or outline.model or ""
     if usage := outline.usage:
-        prompt = usage.prompt_tokens_details or _NO_DETAILS
-        asked, written = usage.prompt_tokens or 0, usage.completion_tokens or 0
-        reasoning = (usage.completion_tokens_details or _NO_DETAILS).reasoning_tokens or 0
-        if usage.total_tokens == asked + written + reasoning:  # xAI counts reasoning apart
-            written += reasoning
-        cached, cache_written = prompt.cached_tokens or 0, prompt.cache_write_tokens or 0
-        progress.usage = Usage(asked, written, cached, cache_written, reasoning)
+        progress.usage = _usage(usage, outline.service_tier or "")
     reason = outline.choices[0].finish_reason if outline.choices else None
     if given(outline.error) or reason == "error":
         raise classify(200, data, FAMILY)
@@ -79,6 +75,19 @@ def glance(data: bytes, progress: Progress) -> bool:
         progress.reason = _REASONS.get(reason, Reason.STOP)
         progress.choices_ended += len(outline.choices or ())
     return usage is not None and not outline.choices
+
+
+def _usage(usage: _Usage, service: str) -> Usage:
+    prompt = usage.prompt_tokens_details or _NO_DETAILS
+    answer = usage.completion_tokens_details or _NO_DETAILS
+    asked, written = usage.prompt_tokens or 0, usage.completion_tokens or 0
+    reasoning = answer.reasoning_tokens or 0
+    if usage.total_tokens == asked + written + reasoning:  # xAI counts reasoning apart
+        written += reasoning
+    cached, cache_written = prompt.cached_tokens or 0, prompt.cache_write_tokens or 0
+    heard, spoken = prompt.audio_tokens or 0, answer.audio_tokens or 0
+    audio = (("input_audio", heard), ("output_audio", spoken)) if heard or spoken else ()
+    return Usage(asked, written, cached, cache_written, reasoning, False, service, audio)
 
 
 class _Function(Struct):

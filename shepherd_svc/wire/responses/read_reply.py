@@ -29,8 +29,14 @@ class _Usage(Struct):
     output_tokens_details: _Details | None = None
 
 
+class _Action(Struct):
+    type: str | None = None
+
+
 class _Stored(Struct):
     id: str | None = None
+    type: str | None = None
+    action: _Action | None = None
 
 
 class _Outline(Struct):
@@ -44,6 +50,7 @@ class _Outline(Struct):
     error: Raw = ABSENT
     incomplete_details: _Details | None = None
     usage: _Usage | None = None
+    service_tier: str | None = None
     output: list[_Stored] | None = None
     response: "_Outline | None" = None
 
@@ -69,6 +76,8 @@ def glance(data: bytes, progress: Progress) -> bool:
             given_in.cached_tokens or 0,
             given_in.cache_write_tokens or 0,
             (usage.output_tokens_details or _NO_DETAILS).reasoning_tokens or 0,
+            service=response.service_tier or "",
+            extras=tuple(_searches(response.output or [])),
         )
     if event.type == "error" or response.status == "failed" or given(response.error):
         raise classify(200, data, FAMILY)
@@ -78,6 +87,15 @@ def glance(data: bytes, progress: Progress) -> bool:
     elif response.status == "completed" or event.type == "response.completed":
         progress.reason, progress.done = Reason.STOP, True
     return False
+
+
+def _searches(output: list[_Stored]) -> Iterator[tuple[str, int]]:
+    for item in output:
+        # Opening a page that a search has found is free.
+        if item.type == "web_search_call" and (not item.action or item.action.type == "search"):
+            yield "web_searches", 1
+        elif item.type == "file_search_call":
+            yield "storage_searches", 1
 
 
 class _Part(Struct):
