@@ -158,9 +158,9 @@ def _configured(rates: Rates) -> Price | None:
     prompt, completion = rates.prompt_per_million, rates.completion_per_million
     if prompt is None or completion is None:
         return None
-    cached, written = rates.cached_per_million, rates.cache_write_per_million
-    cache_rates = [prompt if rate is None else rate for rate in (cached, written)]
-    return Price([Tariff([Tier(0, prompt, completion, *cache_rates)])])
+    given = (rates.cached_per_million, rates.cache_write_per_million)
+    cached, written = (prompt if rate is None else rate for rate in given)
+    return Price([Tariff([Tier(0, prompt, completion, cached, written)])])
 
 
 class _Vendor(Struct):

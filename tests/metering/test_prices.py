@@ -137,7 +137,7 @@ def test_a_service_or_an_extra_costs_what_the_library_says(dialect, model, reply
 
 @pytest.mark.parametrize(("model", "searches"), [("gemini-2.5-pro", 1), ("gemini-3.8-flash", 2)])
 def test_geminis_searches_count_whichever_chunk_tells_of_them(model, searches):
-    grounded = {"candidates": [{"groundingMetadata": {"webSearchQueries": ["a", "b"]}}]}
+    grounded = {"candidates": [{"groundingMetadata": {"webSearchQueries": ["a", "", "a", "b"]}}]}
     chunk, progress = {"modelVersion": model, "usageMetadata": {}}, Progress()
     for each in (chunk | grounded, chunk):
         DIALECTS["gemini"].glance(json.dumps(each).encode(), progress)

@@ -42,7 +42,7 @@ class _Usage(Struct, rename="camel"):
 
 
 class _Grounding(Struct, rename="camel"):
-    web_search_queries: list[Raw] | None = None
+    web_search_queries: list[str] | None = None
 
 
 class _Ending(Struct, rename="camel"):
@@ -87,7 +87,7 @@ def glance(data: bytes, progress: Progress) -> bool:
 
 def _searches(outline: _Outline, progress: Progress) -> tuple[tuple[str, int], ...]:
     grounding = outline.candidates[0].grounding_metadata if outline.candidates else None
-    if queries := grounding and grounding.web_search_queries:
+    if queries := grounding and set(grounding.web_search_queries or ()) - {""}:
         # Before Gemini 3, the fee is for the prompt, however many searches it leads to.
         return (("web_searches", 1 if progress.model.startswith("gemini-2") else len(queries)),)
     known = progress.usage.extras if progress.usage else ()
