@@ -1,7 +1,10 @@
 """One HTTP request for a tool: each hop is checked, and goes to the address that was checked."""
 
+import codecs
+import re
 import socket
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 import aiohttp
 from aiohttp.abc import AbstractResolver, ResolveResult
@@ -16,6 +19,7 @@ from shepherd_svc.tools.errors import ToolError
 _MOST_REDIRECTS = 10
 _PATIENCE = aiohttp.ClientTimeout(total=60, sock_connect=10)
 _TELLING = ("Location", "Link", "Retry-After", "WWW-Authenticate", "ETag", "Allow")
+_DECLARED = re.compile(rb"""<meta[^>]*charset\s*=[\s"']*(?!utf-16)([\w-]+)""", re.IGNORECASE)
 _AGENT = {"User-Agent": f"shepherd/{__version__}"}
 
 
@@ -29,10 +33,13 @@ class Fetched(Struct):
     headers: dict[str, str]
 
     def text(self) -> str:
-        try:
-            return self.body.decode(self.charset, errors="replace")
-        except LookupError:
-            raise ToolError(f"The reply is in '{self.charset}', an unknown charset.") from None
+        """By the charset that the server names, or else the page itself."""
+        declared = _DECLARED.search(self.body[:4096]) if "html" in self.media_type else None
+        with suppress(LookupError, ValueError):
+            codec = codecs.lookup(self.charset or (declared[1].decode() if declared else "")).name
+            if codec not in ("utf-8", "punycode"):  # the latter would take minutes
+                return self.body.decode(codec, errors="replace")
+        return self.body.decode("utf-8-sig", errors="replace")
 
 
 class _Pinned(AbstractResolver):
@@ -104,7 +111,7 @@ async def request(
         url,
         reply.status,
         reply.content_type,
-        reply.charset or "utf-8-sig",
+        reply.charset or "",
         bytes(content[:most]),
         len(content) > most,
         {name: reply.headers[name] for name in _TELLING if name in reply.headers},

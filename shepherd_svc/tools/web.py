@@ -3,6 +3,7 @@
 import html
 import re
 from collections.abc import Mapping
+from functools import partial
 from typing import Annotated
 
 from msgspec import DecodeError, Struct, json
@@ -14,10 +15,12 @@ from shepherd_svc.system.errors import SetupError
 from shepherd_svc.system.threads import in_thread
 from shepherd_svc.tools.errors import ToolError
 from shepherd_svc.tools.http import Fetched, fetch, request
+from shepherd_svc.tools.pages import as_markdown
 from shepherd_svc.tools.tool import Output, Tool, Use, about, tool
 
 _LARGEST_PAGE = 3 * 1024 * 1024
-_NOT_CONTENT = ["script", "style", "noscript", "template", "svg", "nav", "iframe", "title"]
+# With its links written out, a page can be longer than it came.
+_Offset = Annotated[int, about("The first character.", ge=0, le=4 * _LARGEST_PAGE)]
 _BRAVE = "https://api.search.brave.com/res/v1/web/search"
 
 
@@ -46,16 +49,16 @@ async def http_delete(use: Use, url: str, headers: Mapping[str, str] = {}) -> Ou
 
 
 @tool()
-async def webfetch(
-    use: Use, url: str, offset: Annotated[int, about("The first character.", ge=0)] = 0
-) -> Output:
+async def webfetch(use: Use, url: str, offset: _Offset = 0) -> Output:
     """Read a web page, as Markdown."""
     accept = {"Accept": "text/markdown, text/html;q=0.9, */*;q=0.5"}
     page = await fetch(use.access, "GET", url, accept, "", _LARGEST_PAGE)
     if page.status >= 400:
         raise ToolError(f"HTTP {page.status} from {page.url}")
-    text = await in_thread(lambda _: _markdown(page)) if "html" in page.media_type else _text(page)
-    shown = text[offset:].encode()[: use.room].decode(errors="ignore")
+    text = _text(page)
+    if "html" in page.media_type:
+        text = await in_thread(partial(as_markdown, text, page.url, offset + use.room))
+    shown = text[offset:].encode(errors="replace")[: use.room].decode(errors="ignore")
     if (end := offset + len(shown)) < len(text):
         return f"{shown}\n[There is more. Continue with offset={end}.]"
     return f"{shown}\n[Only the page's first 3 MiB were read.]" if page.is_cut else shown
@@ -118,27 +121,6 @@ async def _call(use: Use, method: str, url: str, headers: Mapping[str, str], bod
 def _text(reply: Fetched) -> str:
     text = reply.text()
     return "(not text: download it with the shell)" if "\0" in text[:1024] else text
-
-
-def _markdown(page: Fetched) -> str:
-    from bs4 import BeautifulSoup
-    from markdownify import MarkdownConverter
-
-    named = None if page.charset == "utf-8-sig" else page.charset  # or the page names it itself
-    soup = BeautifulSoup(page.body, "html.parser", from_encoding=named)
-    title = f"Title: {soup.title.get_text().strip()}\n\n" if soup.title else ""
-    for element in soup.select(", ".join([*_NOT_CONTENT, "img[src^='data:']"])):
-        element.extract()
-    for link in soup.select("a[href]"):
-        try:
-            link["href"] = str(page.url.join(URL(str(link["href"]))))
-        except (ValueError, IndexError):
-            del link["href"]
-    try:
-        text = MarkdownConverter(heading_style="ATX", escape_underscores=False).convert_soup(soup)
-    except RecursionError:
-        raise ToolError("The page is nested too deeply to convert. Use http_get.") from None
-    return title + re.sub(r"\n{3,}", "\n\n", text).strip()
 
 
 def _listed(reply: Fetched, service: str, count: int) -> str:

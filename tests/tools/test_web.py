@@ -13,9 +13,36 @@ import trustme
 
 from tests.support.upstream import Mock
 
-PAGE = """<html><head><title>T</title><meta charset="iso-8859-1"><script>hidden()</script>
-<body><nav>menu</nav>
-<h1>Caf\u00e9</h1><p>See <a href="/more">this</a>.</p><ul><li>one</ul></body>"""
+PAGE = """<html><head><title>T</title><meta charset="iso-8859-1"><script>a<b; hidden()</script>
+<body><nav><nav>sub</nav>menu</nav><!-- <p>old --><svg/><![odd]>
+<h1>Caf\u00e9</h1><p>See <a title="a>b" href="/more?a&amp;b"><b> this</b></a>.<i></i> 1 < 2 &lt; 3
+<ol start=3><li><p>one<ul><li>inner</ul><li><img src=i alt=two><img src="data:x"></ol>
+<blockquote>said<br>twice</blockquote><pre>
+if a:
+    <b>b</b></pre><table><tr><th>A<th>B<tr><td><td><p>x<p>y</table>end <a href="""
+MARKDOWN = """Title: T
+
+# Caf\u00e9
+
+See [**this**](SITE/more?a&b). 1 < 2 < 3
+
+3. one
+  * inner
+4. ![two](SITE/i)
+
+> said
+> twice
+
+```
+if a:
+    b
+```
+
+| A | B |
+| --- | --- |
+| | x y |
+
+end"""
 
 
 @pytest.fixture
@@ -77,8 +104,11 @@ def test_a_reply_that_inflates_without_end_is_cut(desk, site):
 
 def test_a_page_comes_as_markdown(desk, site):
     site.always(lambda seen: seen.send(200, PAGE.encode("latin-1"), "text/html"))
-    expected = f"Title: T\n\n# Caf\u00e9\n\nSee [this]({site.url}/more).\n\n* one"
-    assert desk.call("webfetch", {"url": site.url}) == expected
+    chat, expected = desk.chat(), MARKDOWN.replace("SITE", site.url)
+    assert chat.call("webfetch", url=site.url) == expected
+    assert chat.call("webfetch", url=site.url, offset=50) == expected[50:]
+    site.always(lambda seen: seen.send(200, b"<p>a" * 1000 + b"&#" + b"9" * 5000, "text/html"))
+    assert chat.call("webfetch", url=site.url) == "\n\n".join("a" * 1000) + "\ufffd"
 
 
 @pytest.mark.parametrize("service", ["brave", "searxng"])
