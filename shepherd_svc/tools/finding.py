@@ -18,13 +18,15 @@ from shepherd_svc.tools.globs import Glob
 from shepherd_svc.tools.tool import Effect, Output, Use, about, tool
 
 if TYPE_CHECKING:
-    from regex import Pattern
+    from regex import Match, Pattern
 
 _SKIPPED = {".git", ".hg", ".svn", "node_modules", ".venv", "__pycache__"}
 _PLAIN_START = re.compile(r"(?:[^*?\[{]*/)?")
 _BLOCK = 256 * 1024
-_LONGEST_LINE_SHOWN = 400
+_LONGEST_LINE, _LONGEST_LINE_SHOWN = 32 * 1024 * 1024, 400
 _MATCH_SECONDS = 2
+# Such a pattern can match a line, and yet not the block of lines that holds it.
+_SEES_LINE_ENDS = re.compile(r"\\[AZzG]|\(\?(<?!|>|\w*-)|[*+?}]\+")
 # The engine unrolls counted repeats, so nested ones would fill the memory as they compile.
 _COUNTED, _MOST_UNROLLED = re.compile(r"([)}\s]?)\{\s*(\d{1,12})"), 100_000
 _GlobText = Annotated[
@@ -61,21 +63,27 @@ async def grep(
         Glob.of(glob if "/" in glob else f"**/{glob or '*'}"),
     )
 
+    def in_file(file: Path, expression: "Pattern[str]", stop: Event) -> Iterator[str]:
+        name = _shown(file, use.access)
+        with opened(file) as source:
+            lines = _matching(source, expression, context * (output_mode == "content"), stop)
+            try:
+                if output_mode == "content":
+                    for mark, line in lines:
+                        yield f"{name}{mark}{_part_of(line, expression, use)}"
+                elif output_mode == "files_with_matches":
+                    yield from [name] if any(lines) else []
+                elif count := sum(1 for _ in lines):
+                    yield f"{name}:{count}"
+            except _LongLineError:
+                yield f"[{name} has a line of over 32 MiB. Search the rest of it with the shell.]"
+
     def found(stop: Event) -> Iterator[str]:
         expression = _compiled(pattern, case_insensitive)
         is_folder = root.is_dir()
         for file in _walk(root, wanted, use.access, stop) if is_folder else [root]:
-            with suppress(*([OSError, ToolError] if is_folder else [])), opened(file) as source:
-                name = _shown(file, use.access)
-                if output_mode == "content":
-                    lines = _matching(source, expression, context, stop)
-                    yield from (
-                        f"{name}{mark}{_part_of(line, expression, use)}" for mark, line in lines
-                    )
-                elif output_mode == "files_with_matches":
-                    yield from [name] if any(_matching(source, expression, 0, stop)) else []
-                elif count := sum(1 for _ in _matching(source, expression, 0, stop)):
-                    yield f"{name}:{count}"
+            with suppress(*([OSError, ToolError] if is_folder else [])):
+                yield from in_file(file, expression, stop)
 
     try:
         return await in_thread(lambda stop: _gathered(found(stop), use))
@@ -85,6 +93,10 @@ async def grep(
 
 class _TooSlowError(Exception):
     """Not an OSError, as a timeout is, so that it is not taken for one file's trouble."""
+
+
+class _LongLineError(Exception):
+    """Cut in pieces, it would hide the matches that cross a cut."""
 
 
 def _compiled(pattern: str, case_insensitive: bool) -> "Pattern[str]":
@@ -104,23 +116,14 @@ def _matching(
     source: BinaryIO, pattern: "Pattern[str]", context: int, stop: Event
 ) -> Iterator[tuple[str, str]]:
     """Each line with its mark: `:N:` if it matches, and `-N-` if it is near one that does."""
-
-    def has_match(text: str) -> bool:
-        try:
-            return bool(pattern.search(text, concurrent=True, timeout=_MATCH_SECONDS))
-        except TimeoutError:
-            raise _TooSlowError from None
-
     before: deque[tuple[int, str]] = deque(maxlen=context)
     first, still_after = 1, 0
-    while not stop.is_set() and (block := source.read(_BLOCK) + source.readline(_BLOCK)):
-        if b"\0" in block[:1024]:
-            return
-        text = block.decode("utf-8-sig", errors="replace").replace("\r\n", "\n")
-        may_match = has_match(text)
+    by_line_only = bool(_SEES_LINE_ENDS.search(pattern.pattern))
+    for text in _blocks(source, stop):
+        may_match = by_line_only or _search(pattern, text)
         if may_match or context:
             for number, line in enumerate(text.removesuffix("\n").split("\n"), first):
-                if may_match and has_match(line):
+                if may_match and not stop.is_set() and _search(pattern, line):
                     yield from ((f"-{n}-", each) for n, each in before)
                     yield f":{number}:", line
                     before.clear()
@@ -133,11 +136,27 @@ def _matching(
         first += text.count("\n")
 
 
+def _blocks(source: BinaryIO, stop: Event) -> Iterator[str]:
+    """Of whole lines, for as long as it is text."""
+    while not stop.is_set() and (block := source.read(_BLOCK)) and b"\0" not in block[:1024]:
+        if len(rest := source.readline(_LONGEST_LINE + 1)) > _LONGEST_LINE:
+            raise _LongLineError
+        yield (block + rest).decode("utf-8-sig", errors="replace").replace("\r\n", "\n")
+
+
+def _search(pattern: "Pattern[str]", text: str) -> "Match[str] | None":
+    seconds = _MATCH_SECONDS if len(text) < 10 * _BLOCK else 10 * _MATCH_SECONDS
+    try:
+        return pattern.search(text, concurrent=True, timeout=seconds)
+    except TimeoutError:
+        raise _TooSlowError from None
+
+
 def _part_of(line: str, pattern: "Pattern[str]", use: Use) -> str:
     if len(line) <= _LONGEST_LINE_SHOWN:
         return line
     line = use.mask(line.encode()).decode()  # before a cut can split a secret
-    found = pattern.search(line, concurrent=True, timeout=_MATCH_SECONDS)
+    found = _search(pattern, line)
     start = max(found.start() - _LONGEST_LINE_SHOWN // 2, 0) if found else 0
     end = start + _LONGEST_LINE_SHOWN
     return f"{'...' * (start > 0)}{line[start:end]}{'...' * (end < len(line))}"

@@ -44,6 +44,10 @@ def test_line_numbers_hold_across_blocks_and_output_is_bounded(chat):
     assert chat.call("grep", pattern="needle") == "long:100001:needle"
     (chat.folder / "wide").write_text("x" * 1000 + "pin" + "x" * 1000)
     assert chat.call("grep", pattern="pin") == f"wide:1:...{'x' * 200}pin{'x' * 197}..."
+    (chat.folder / "wide").write_text("x" * (2**19 - 1) + "pin" + "x" * 2**20)
+    assert chat.call("grep", pattern="pin", output_mode="count") == "wide:1"
+    assert chat.call("grep", pattern="x", output_mode="count") == "wide:1"
+    assert chat.call("grep", pattern=r"\Aneedle(?!\s)") == "long:100001:needle"
     assert chat.call("grep", pattern="filler").endswith("[There are more. Narrow the search.]")
 
 
