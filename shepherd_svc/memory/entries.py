@@ -10,7 +10,7 @@ from typing import Any, Literal
 import apsw
 from msgspec import Struct
 
-from shepherd_svc.memory.terms import terms_of, terms_of_key
+from shepherd_svc.memory.terms import pieces_of, terms_of, terms_of_key
 from shepherd_svc.store.sqlite import connect, snapshot, transaction
 
 Kind = Literal["archive", "facts"]
@@ -129,18 +129,27 @@ def rows_of(entries: Iterable[Entry], kind: Kind) -> list[tuple[Any, ...]]:
     """The slow part of adding, which needs no lock on the database."""
     rows = []
     for entry in entries:
-        terms = terms_of(entry.text)
-        if kind == "facts":
-            terms[:0] = dict.fromkeys(terms_of_key(str(entry.id)) + terms_of(str(entry.id)))
-        length = len(terms)
-        if length > MOST_TERMS_IN_ORDER:
-            terms = list(dict.fromkeys(terms))
+        terms, length = _terms(entry, kind)
         if entry.speaker.lower() not in _ROLES:
             terms += [f"@{term}" for term in terms_of(entry.speaker[:100])]
         at, asks = datetime.fromisoformat(entry.time).timestamp(), "?" in entry.text[-200:]
         told = (entry.conversation, entry.id, entry.speaker, entry.time, at, entry.source)
         rows.append((*told, asks, length, f" {' '.join(terms)} ", entry.text))
     return rows
+
+
+def _terms(entry: Entry, kind: Kind) -> tuple[list[str], int]:
+    """Also gives how many there are with their repeats."""
+    key = str(entry.id)
+    terms = list(dict.fromkeys(terms_of_key(key) + terms_of(key))) if kind == "facts" else []
+    length, distinct = len(terms), dict[str, None]()
+    for found in map(terms_of, pieces_of(entry.text)):
+        terms += found
+        length += len(found)
+        if length > MOST_TERMS_IN_ORDER:
+            distinct |= dict.fromkeys(terms)
+            terms.clear()
+    return terms or list(distinct), length
 
 
 def add(

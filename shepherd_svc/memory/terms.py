@@ -6,6 +6,7 @@ indexes everything again.
 
 import re
 import unicodedata
+from collections.abc import Iterator
 from functools import cache, lru_cache
 from threading import Lock
 from typing import TYPE_CHECKING
@@ -26,6 +27,7 @@ _PLAIN = str.maketrans({"\u00f8": "o", "\u0142": "l", "\u0111": "d", "\u0131": "
 # These scripts put no spaces between words, or (Korean) none before a particle.
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\u30fc\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 _LONGEST_WORD = 64
+_PIECE = re.compile(r".{1,4000}[^\s\u3001\u3002\uff0c]{0,1000}", re.DOTALL)
 
 # English forms that no stemmer brings together.
 _IRREGULAR = """
@@ -75,6 +77,11 @@ def terms_of(text: str) -> list[str]:
         pairs = map(str.__add__, parts, parts[1:]) if len(parts) > 2 else ()
         words += map(str.lower, (*parts, *pairs))
     return list(map(stem, words))
+
+
+def pieces_of(text: str) -> Iterator[str]:
+    """Cut between words. A long text's words, all at once, would take fifty times its size."""
+    return (found[0] for found in _PIECE.finditer(text))
 
 
 def irregular_forms(term: str) -> list[str]:

@@ -9,6 +9,7 @@ from shepherd_svc.memory.entries import Entry
 from shepherd_svc.memory.excerpts import excerpt, heading
 from shepherd_svc.memory.facts import LONGEST_KEY, LONGEST_VALUE
 from shepherd_svc.memory.memory import Memory
+from shepherd_svc.memory.search import Hit
 from shepherd_svc.memory.shelves import Shelves, now
 from shepherd_svc.tools.errors import ToolError
 from shepherd_svc.tools.tool import Effect, Output, Use, about, tool
@@ -28,18 +29,16 @@ async def search_memory(
     use: Use, query: str, max_results: Annotated[int, Meta(ge=1, le=50)] = 5
 ) -> Output:
     """Search facts and past messages by their words."""
-    hits = await _memory(use).read(
-        lambda shelves: [
-            *shelves.search("facts", query, max_results),
-            *shelves.search("archive", query, max_results),
-        ]
-    )
+
+    def look_up(shelves: Shelves) -> list[tuple[Hit, str]]:
+        hits = shelves.search("facts", query, max_results)
+        hits += shelves.search("archive", query, max_results)
+        return [(hit, excerpt(hit, min(_LONGEST_EXCERPT, use.room // 4))) for hit in hits]
+
     lines: list[str] = []
     room = use.room
-    for hit in hits:
-        line = (
-            f"{heading(hit.entry, hit.kind)}\n{excerpt(hit, min(_LONGEST_EXCERPT, use.room // 4))}"
-        )
+    for hit, words in await _memory(use).read(look_up):
+        line = f"{heading(hit.entry, hit.kind)}\n{words}"
         room -= len(line.encode())
         if room < 0 and lines:
             break
