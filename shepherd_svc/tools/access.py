@@ -25,6 +25,8 @@ from shepherd_svc.tools.places import Places
 
 NeedKind = Literal["read", "write", "net", "unconfined"]
 
+_LONGEST_PATH = 4096
+
 
 class Need(Struct, frozen=True):
     """Something that a tool may do only once it is allowed."""
@@ -116,6 +118,8 @@ class Access:
         """The resolved path, once it may be used. Open it with `open_exact`."""
         if "\0" in text or not text:
             raise ToolError("`path` must name a file or folder.")
+        if len(text) > _LONGEST_PATH:
+            raise ToolError(f"The path is over {_LONGEST_PATH:,} characters, which is the limit.")
         rights, named = self.rights, self.rights.workspace / self._expanded(text)
         whole = follow or named.name in ("", "..")
         path = resolved(named) if whole else resolved(named.parent) / named.name

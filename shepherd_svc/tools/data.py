@@ -2,6 +2,7 @@
 
 import re
 from datetime import datetime
+from threading import Event
 from typing import Annotated
 from zoneinfo import ZoneInfo
 
@@ -9,6 +10,7 @@ import msgspec
 from msgspec import DecodeError, Raw
 from msgspec.json import decode
 
+from shepherd_svc.system.threads import in_thread
 from shepherd_svc.tools.errors import ToolError
 from shepherd_svc.tools.tool import Output, Use, about, tool
 
@@ -16,6 +18,7 @@ JsonText = Annotated[str, msgspec.Meta(max_length=4_000_000)]
 
 _STEP = re.compile(r"""\[["'](.*?)["']\]|([^.\[\]]+)""")
 _KEYS_NAMED = 30
+_MOST_INDENTS = 10_000_000
 
 
 @tool(reads_outside=False)
@@ -41,15 +44,22 @@ async def json_extract(
     path: Annotated[str, about("Such as items[0].name or items.0.name.", max_length=500)],
 ) -> Output:
     """Get one value out of JSON."""
-    value = _raw(json)
-    for quoted, bare in _STEP.findall(path.removeprefix("$")):
-        value = _inside(value, quoted or bare)
-    return str(decode(value)) if bytes(value).startswith(b'"') else _laid_out(value)
+
+    def work(_: Event) -> str:
+        value = _raw(json)
+        for quoted, bare in _STEP.findall(path.removeprefix("$")):
+            value = _inside(value, quoted or bare)
+        return str(decode(value)) if bytes(value).startswith(b'"') else _laid_out(value)
+
+    return await in_thread(work)  # each step reads all that is inside it again
 
 
 @tool(reads_outside=False)
 async def get_time(
-    use: Use, timezone: Annotated[str, about("Such as Europe/Oslo. Else this machine's.")] = ""
+    use: Use,
+    timezone: Annotated[
+        str, about("Such as Europe/Oslo. Else this machine's.", max_length=99)
+    ] = "",
 ) -> Output:
     """Get today's date and the time."""
     try:
@@ -71,8 +81,9 @@ def _raw(text: str) -> Raw:
 
 def _laid_out(value: Raw) -> str:
     text = bytes(value).decode()
-    # Indentation grows with the square of the depth.
-    return msgspec.json.format(text, indent=2 if text.count("[") + text.count("{") < 2000 else 0)
+    nested = text.count("[") + text.count("{")
+    at_worst = nested * (nested + text.count(","))  # each line indented by every bracket
+    return msgspec.json.format(text, indent=2 if at_worst < _MOST_INDENTS else 0)
 
 
 def _inside(value: Raw, step: str) -> Raw:

@@ -30,7 +30,7 @@ async def read(
     use: Use,
     path: str,
     offset: Annotated[int, about("The first line, from 1.", ge=0)] = 1,
-    limit: Annotated[int, about("How many lines.", ge=-1)] = 2000,
+    limit: Annotated[int, about("How many lines.", ge=-1, le=2**62)] = 2000,
     byte_offset: Annotated[int, about("Count lines from this byte.", ge=0, le=2**62)] = 0,
 ) -> Output:
     """Read a text file, or part of it, or look at an image."""

@@ -2,6 +2,7 @@
 
 import re
 from fnmatch import fnmatchcase
+from itertools import pairwise
 
 from msgspec import Struct
 
@@ -26,7 +27,7 @@ class Glob(Struct, frozen=True):
 
     @classmethod
     def of_names(cls, patterns: set[tuple[str, ...]]) -> "Glob":
-        return cls(_with_stars_skipped(patterns))
+        return cls(_with_stars_skipped(set(map(_without_repeated_stars, patterns))))
 
     def after(self, name: str) -> "Glob":
         rests = {
@@ -45,12 +46,14 @@ class Glob(Struct, frozen=True):
         return any(self.rests)
 
 
+def _without_repeated_stars(names: tuple[str, ...]) -> tuple[str, ...]:
+    """They match no more than one does, and each would be another way to follow."""
+    return tuple(name for before, name in pairwise(("", *names)) if not before == name == "**")
+
+
 def _with_stars_skipped(rests: set[tuple[str, ...]]) -> frozenset[tuple[str, ...]]:
     """`**` may also stand for no folder at all."""
-    for rest in list(rests):
-        while rest[:1] == ("**",):
-            rests.add(rest := rest[1:])
-    return frozenset(rests)
+    return frozenset(rests | {rest[1:] for rest in rests if rest[:1] == ("**",)})
 
 
 def without_braces(pattern: str) -> list[str]:

@@ -15,7 +15,9 @@ _DENIED = re.compile(
     r"Permission denied|not permitted|resolve host|n't connect|EACCES|not a git repo"
 )
 _LONGEST_COMMAND = 120_000  # the kernel's limit on one argument is 128 KiB
-Paths = Annotated[tuple[str, ...], about("Paths outside the workspace. The user is asked.")]
+Paths = Annotated[
+    tuple[str, ...], about("Paths outside the workspace. The user is asked.", max_length=50)
+]
 
 
 @tool(Effect.RUNS)

@@ -67,9 +67,8 @@ class Toolbox(Struct, frozen=True):
     def adding(self, tools: Iterable[Tool]) -> "Toolbox":
         rules, named = self.settings.disabled_tools, dict(self.tools)
         for each in tools:
-            if is_enabled(each.name, rules) and any(
-                matches(each.name, p) for p in self.only or "*"
-            ):
+            is_chosen = not self.only or any(matches(each.name, one) for one in self.only)
+            if is_chosen and is_enabled(each.name, rules):
                 named[_alias(each.name, named)] = each
         return structs.replace(self, tools=named)
 
@@ -129,7 +128,7 @@ class Toolbox(Struct, frozen=True):
         return Text(kept.text() or "(no output)")
 
     def _unknown(self, name: str) -> str:
-        guess = nearest(name, self.tools, 0.75)
+        guess = nearest(name[:80], self.tools, 0.75)
         advice = f"Did you mean {guess}?" if guess else f"There are: {', '.join(self.tools)}."
         return (
             f"There is no tool '{name[:80]}'. {advice if self.tools else 'Answer without tools.'}"
