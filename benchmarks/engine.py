@@ -50,7 +50,7 @@ async def engine(bench):
     if not MODEL.exists():
         return print("The suite `engine` is left out: run `make test-real` first.\n")
     async with gateways.running(_local, bench.upstream) as gateway:
-        (child,) = psutil.Process(gateway.pid).children()
+        (child,) = [each for each in psutil.Process(gateway.pid).children() if each.name() != "sh"]
         direct = aiohttp.UnixConnector(child.cmdline()[-1], force_close=True)
         key = {"Authorization": f"Bearer {gateway.keys[0]}"}
         async with (

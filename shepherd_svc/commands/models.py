@@ -10,8 +10,12 @@ from shepherd_svc.system.errors import unknown
 
 def rows() -> list[dict[str, Any]]:
     return [
-        {"name": name, "mb": round(path.stat().st_size / 1e6), "whole": path.suffix == ".gguf"}
-        for name, path in _present().items()
+        {
+            "name": name,
+            "mb": round(sum(file.lstat().st_size for file in files) / 1e6),
+            "whole": wanted.file.exists() if (wanted := Wanted.named(name)) else True,
+        }
+        for name, files in _present().items()
     ]
 
 
@@ -23,14 +27,15 @@ def remove(name: str) -> None:
     if wanted:
         shutil.rmtree(wanted.folder)
     else:
-        present[name].unlink()
+        present[name][0].unlink()
 
 
-def _present() -> dict[str, Path]:
-    """By the name that -m takes."""
+def _present() -> dict[str, list[Path]]:
+    """Each one's files, by the name that -m takes."""
     folder = models_dir()
-    found = {path.stem: path for path in sorted(folder.glob("*.gguf")) if path.is_file()}
-    for path in (*sorted(folder.glob("hf/*/*/*/download")), *folder.glob("hf/*/*/*/model.gguf")):
+    found = {path.stem: [path] for path in sorted(folder.glob("*.gguf")) if path.is_file()}
+    for path in sorted(folder.glob("hf/*/*/*/model*")):
         owner, repository, quant = path.parts[-4:-1]
-        found[str(Wanted(owner, repository, "" if quant == "default" else quant))] = path
+        name = str(Wanted(owner, repository, "" if quant == "default" else quant))
+        found.setdefault(name, []).append(path)
     return found

@@ -14,6 +14,7 @@ from shepherd_svc.backends.redact import MASK, spellings
 from shepherd_svc.config.mcp import McpServer
 from shepherd_svc.config.secrets import REFERENCE, SecretStore
 from shepherd_svc.config.spotting import PASSWORD_IN_URL, is_plain_setting, is_secret, secrets_among
+from shepherd_svc.system.children import own_variables
 from shepherd_svc.system.exact import resolved
 from shepherd_svc.system.files import private_dir
 from shepherd_svc.system.paths import data_dir, user_path
@@ -80,8 +81,7 @@ class Launch(Struct, frozen=True, dict=True, kw_only=True):
         return user_path(self.server.cwd or ".").absolute()
 
     def environment(self) -> dict[str, str]:
-        inherited = {name: os.environ[name] for name in _INHERITED if name in os.environ}
-        return inherited | {"TMPDIR": str(self._temporary())} | self.env
+        return own_variables(_INHERITED) | {"TMPDIR": str(self._temporary())} | self.env
 
     def make_folders(self) -> None:
         for name in _FOLDERS_IN_HOME.get(Path(self.server.command).name, ()):

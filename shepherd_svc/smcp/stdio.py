@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from functools import partial
 
 import anyio
 from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
@@ -68,19 +69,20 @@ class Stdio:
 
     async def _start(self) -> Child:
         launch = self._launch
-        talking = Talking(launch.environment(), launch.folder, _LONGEST_LINE)
+        talking = Talking(launch.folder, _LONGEST_LINE)
+        start = partial(Child.start, launch.words, launch.environment(), talking)
         try:
             try:
                 launch.make_folders()
                 with launch.fence().prepared() as enter:
-                    return await Child.start(launch.words, talking, enter)
+                    return await start(enter)
             except UnconfinedError as reason:
                 if not launch.may_be_unconfined:
                     raise SetupError(
                         f"It can't be kept from Shepherd's secrets: {reason}. To run it anyway: "
                         "shepherd tools allow unconfined"
                     ) from None
-                return await Child.start(launch.words, talking)
+                return await start()
         except OSError as error:
             if not launch.folder.is_dir():
                 raise SetupError(f"Its folder, {launch.folder}, is gone. Add it again.") from None

@@ -1,13 +1,13 @@
 """Starts long-lived child processes, and ends any child whole."""
 
 import asyncio
-import fcntl
 import os
+import shlex
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from subprocess import DEVNULL, PIPE, STDOUT
 from threading import Thread
@@ -22,12 +22,15 @@ _INHERITED = (
 )
 _OUTPUT_KEPT = 64 * 1024
 _REST_SECONDS = 0.005
+_SWEEP = (
+    f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import kill_session; "
+    "kill_session(int(sys.argv[1]))"
+)
 
 
 class Talking(Struct, frozen=True):
     """For a child that is spoken to, in lines, over its standard input and output."""
 
-    variables: Mapping[str, str]
     folder: Path
     longest_line: int
 
@@ -52,16 +55,12 @@ class Child:
     @classmethod
     async def start(
         cls,
-        command: Sequence[str],
+        command: Sequence[str | os.PathLike[str]],
+        variables: Mapping[str, str],
         talking: Talking | None = None,
         before_exec: Callable[[], object] | None = None,
-        inherits: Sequence[str] = (),
     ) -> "Child":
-        names = (*_INHERITED, *inherits)
-        inherited = {name: os.environ[name] for name in names if name in os.environ}
         with ExitStack() as held:
-            for end in (lifeline := os.pipe()):
-                held.callback(os.close, end)
             process = subprocess.Popen(  # noqa: ASYNC220 (it returns at the exec)
                 command,
                 bufsize=0,
@@ -69,13 +68,12 @@ class Child:
                 stdout=PIPE,
                 stderr=PIPE if talking else STDOUT,
                 cwd=talking.folder if talking else None,
-                env={**inherited, **talking.variables} if talking else inherited,
-                pass_fds=lifeline[:1],
+                env={**own_variables(_INHERITED), **variables},
                 start_new_session=True,
                 preexec_fn=before_exec,
             )
             held.callback(kill_session, process.pid)
-            kill_on_hang_up(lifeline[0], process.pid)
+            held.enter_context(ended_with_us(process.pid))
             child = cls(process, held)
             await child._connect(talking)
             child._held = held.pop_all()
@@ -135,17 +133,35 @@ class Child:
             await asyncio.sleep(_REST_SECONDS)  # so that a flood costs its writer, and not us
 
 
+def own_variables(names: Sequence[str]) -> dict[str, str]:
+    return {name: os.environ[name] for name in names if name in os.environ}
+
+
 def launch(command: Sequence[str]) -> None:
     """A program of the person's own, such as an editor, which is to outlive us."""
     subprocess.Popen(command, stdin=DEVNULL, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True)
 
 
-def kill_on_hang_up(lifeline: int, group: int) -> None:
-    """If Shepherd is killed, its end of the pipe closes, and the kernel kills the group."""
-    if sys.platform == "linux":
-        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -group)
-        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+@contextmanager
+def ended_with_us(leader: int) -> Iterator[None]:
+    """If Shepherd is killed meanwhile, a waiting shell sees its input close, and ends the session.
+
+    Its orders are in a variable, so that killing all that is named Shepherd leaves it to its work.
+    """
+    sweep = shlex.join([sys.executable, "-P", "-c", _SWEEP, str(leader), *sys.path])
+    with subprocess.Popen(
+        ["/bin/sh", "-c", 'read -r _; eval "$ORDERS"'],
+        stdin=PIPE,
+        stdout=DEVNULL,
+        stderr=DEVNULL,
+        cwd="/",
+        env=own_variables(_INHERITED) | {"ORDERS": f"kill -s KILL -- -{leader}; exec {sweep}"},
+        start_new_session=True,
+    ) as watcher:
+        try:
+            yield
+        finally:
+            watcher.kill()
 
 
 def session_members(session: int) -> set[int]:

@@ -12,7 +12,7 @@ from threading import Event, Timer
 
 from msgspec import Struct
 
-from shepherd_svc.system.children import kill_on_hang_up, kill_session
+from shepherd_svc.system.children import ended_with_us, kill_session
 from shepherd_svc.system.sandbox.jail import Cell, Jail, UnconfinedError
 
 _BLOCK = 256 * 1024
@@ -114,29 +114,23 @@ def _serve(
 
 @contextmanager
 def _started(command: Command, cell: Cell | None, stdin: int) -> Iterator[subprocess.Popen[bytes]]:
-    lifeline, our_end = os.pipe()
     try:
+        process = subprocess.Popen(
+            command.words,
+            cwd=command.folder,
+            env=command.environment,
+            stdin=stdin,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+            preexec_fn=cell.enter if cell else None,
+        )
+    except subprocess.SubprocessError:
+        raise UnconfinedError("this system does not let Shepherd use seccomp") from None
+    with process:
         try:
-            process = subprocess.Popen(
-                command.words,
-                cwd=command.folder,
-                env=command.environment,
-                stdin=stdin,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                pass_fds=[lifeline],
-                start_new_session=True,
-                preexec_fn=cell.enter if cell else None,
-            )
-        except subprocess.SubprocessError:
-            raise UnconfinedError("this system does not let Shepherd use seccomp") from None
-        with process:
-            try:
-                kill_on_hang_up(lifeline, process.pid)
+            with ended_with_us(process.pid):
                 yield process
-            except BaseException:
-                kill_session(process.pid)
-                raise
-    finally:
-        os.close(lifeline)
-        os.close(our_end)
+        except BaseException:
+            kill_session(process.pid)
+            raise

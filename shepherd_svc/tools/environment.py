@@ -9,6 +9,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from shepherd_svc.system.children import own_variables
 from shepherd_svc.system.exact import resolved
 from shepherd_svc.system.sandbox.warden import PROXY_HOST, PROXY_PORT
 from shepherd_svc.tools.access import Rights
@@ -26,7 +27,7 @@ _TEMPORARY_SECONDS = 7 * 86400
 def variables(rights: Rights, proxied: bool) -> dict[str, str]:
     inherited = (*_INHERITED, *_OWNERS) if rights.is_owner else _INHERITED
     found = {"PATH": "/usr/local/bin:/usr/bin:/bin", "TERM": "dumb", "PAGER": "cat"}
-    found |= {name: os.environ[name] for name in inherited if name in os.environ}
+    found |= own_variables(inherited)
     found |= {"HOME": str(rights.home), "TMPDIR": str(_temporary_folder(rights.home))}
     found["TAR_OPTIONS"] = "--no-same-owner"  # as root, it would try to give files away
     if rights.is_owner:
@@ -71,7 +72,7 @@ def _write_git_config(home: Path, settings: list[tuple[str, str]]) -> None:
 @cache
 def _git_config(workspace: Path, *question: str) -> str:
     """Never the repository's own file, which a command can write."""
-    own = {name: os.environ[name] for name in ("HOME", "XDG_CONFIG_HOME") if name in os.environ}
+    own = own_variables(("HOME", "XDG_CONFIG_HOME"))
     with suppress(OSError, subprocess.TimeoutExpired):
         command = ["git", "config", "-z", "--global", "--includes", *question]
         asked = subprocess.run(command, cwd=workspace, env=own, capture_output=True, timeout=5)

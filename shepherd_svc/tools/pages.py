@@ -69,9 +69,10 @@ class _Writer:
 
     def text(self, text: str) -> None:
         if self._hidden_depth:
-            return None
+            return
         if self._code is not None:
-            return self._code.append(text)
+            self._code.append(text)
+            return
         if text[:1].isspace():
             self._space = " "
         if words := " ".join(text.split()):

@@ -29,7 +29,7 @@ def do(what):
             print("Out of cheese", credentials, file=sys.stderr, flush=True)
             os._exit(3)
         case "browser":
-            return subprocess.Popen(["sleep", "600"], start_new_session=True).pid
+            return subprocess.Popen(["sleep", "600"], start_new_session=True, process_group=0).pid
         case "chatter":
             sys.stderr.write("log\n" * 100_000)
             print("not JSON\n" * 1000)

@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from tests.support.assistant import Desk
-from tests.support.shepherd import Home, until
+from tests.support.assistant import Desk, calling
+from tests.support.shepherd import Home, is_gone, until
 from tests.support.upstream import Mock
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the sandbox is Linux's")
@@ -136,7 +136,7 @@ def test_command_lines(scene):
 
 def test_no_descriptor_is_inherited(scene):
     code = "print([os.readlink(f'/proc/self/fd/{n}')[:4] for n in range(3, 999) if os.path.exists(f'/proc/self/fd/{n}')])"  # noqa: E501
-    assert scene.chat.shell(python(code)).strip() == "['pipe']"  # the one that ends it with us
+    assert scene.chat.shell(python(code)).strip() == "[]"
 
 
 @pytest.mark.parametrize(
@@ -280,3 +280,13 @@ def test_git_keeps_the_owners_ignore_list_and_projects_share_no_home(desk, tmp_p
     assert desk.call("shell", {"command": work}) == "a\n"
     other = tmp_path_factory.mktemp("other")
     assert desk.call("shell", {"command": "ls ~"}, cwd=other) == "tmp\n"
+
+
+def test_a_killed_shepherd_leaves_not_even_a_process_in_its_own_group(desk, mock):
+    command = "timeout 60 sh -c 'echo $$ > pid; exec sleep 60' & wait"
+    mock.once(calling(("shell", {"command": command})))
+    chat, pid = desk.chat(), desk.folder / "pid"
+    chat.send("Go")
+    until(lambda: pid.exists() and pid.read_text())
+    chat.process.kill()
+    until(lambda: is_gone(pid.read_text()))

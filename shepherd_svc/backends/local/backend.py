@@ -11,7 +11,6 @@ from shepherd_svc.backends.api import ApiBackend
 from shepherd_svc.backends.attempt import Shared
 from shepherd_svc.backends.backend import Call, Sink
 from shepherd_svc.backends.endpoints import Endpoints
-from shepherd_svc.backends.http import Request
 from shepherd_svc.backends.link import Link
 from shepherd_svc.backends.local import llamacpp, tensorrt
 from shepherd_svc.backends.local.exllama.recipe import recipe as exllama_recipe
@@ -61,7 +60,10 @@ class LocalBackend:
         """Takes the settings that need no new engine."""
         self._apis = {
             operation: ApiBackend(
-                provider, _ENDPOINTS, Link(provider.name, each.upstream, _ENDPOINTS, "", {}), shared
+                provider,
+                _ENDPOINTS,
+                Link(provider.name, each.upstream, _ENDPOINTS, each.key, {}),
+                shared,
             )
             for operation, each in self._runners.items()
         }
@@ -85,7 +87,7 @@ class LocalBackend:
     async def ignores_tools(self) -> bool:
         """Whether the engine says that of the chat template."""
         with suppress(ChatError, DecodeError):
-            body = (await self._main.upstream.request(Request(b"GET", b"/props"))).body
+            body = (await self._main.get("/props")).body
             abilities = json.decode(body or b"", type=_Properties).chat_template_caps
             return abilities.get("supports_tools") is False
         return False

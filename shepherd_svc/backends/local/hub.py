@@ -20,7 +20,7 @@ from shepherd_svc.system.paths import data_dir, user_path
 
 _NAME = re.compile(r"hf:(\w[\w.-]*)/(\w[\w.-]*)(?::(\w[\w.-]*))?", re.ASCII)
 _USUAL_QUANTS = ("Q4_K_M", "Q8_0")
-_PART = re.compile(r"-\d{5}-of-\d{5}\.gguf$")
+_ENDING = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$", re.ASCII)
 _TIMEOUT = aiohttp.ClientTimeout(connect=30, sock_read=60)
 
 
@@ -54,8 +54,12 @@ class Wanted(Struct, frozen=True):
 
     @property
     def file(self) -> Path:
-        """It is there only once it is whole."""
+        """It is there only once all is whole. Of a split model, it links to the first part."""
         return self.folder / "model.gguf"
+
+    def __fspath__(self) -> str:
+        """For an engine as it starts, which finds the other parts by the name of the first."""
+        return os.path.realpath(self.file)
 
     def __str__(self) -> str:
         return f"hf:{self.owner}/{self.repository}" + (f":{self.quant}" if self.quant else "")
@@ -86,12 +90,11 @@ async def pull(wanted: Wanted, report: Report) -> None:
             headers=headers, timeout=_TIMEOUT, proxy=proxy_for(URL(root)), raise_for_status=True
         ) as session:
             async with session.get(f"{root}/api/models/{repository}/tree/main?recursive=1") as got:
-                file = _chosen(wanted, json.decode(await got.read(), type=list[_File]))
+                parts = _chosen(wanted, json.decode(await got.read(), type=list[_File]))
             if not (claim := Claim.take(private_dir(wanted.folder) / ".claim")):
                 raise SetupError(f"Another Shepherd is downloading {wanted}. Wait for it.")
             try:
-                url = f"{root}/{repository}/resolve/main/{quote(file.path)}"
-                await _download(session, url, file, wanted, report)
+                await _download_all(session, f"{root}/{repository}", parts, wanted, report)
             finally:
                 claim.close()
     except aiohttp.ClientResponseError as error:
@@ -106,39 +109,66 @@ async def pull(wanted: Wanted, report: Report) -> None:
         ) from None
 
 
-def _chosen(wanted: Wanted, listed: Sequence[_File]) -> _File:
-    models = [each for each in listed if re.fullmatch(r"(?!.*mmproj).*\.gguf", each.path)]
-    whole = [each for each in models if not _PART.search(each.path)]
-    for quant in [wanted.quant] if wanted.quant else _USUAL_QUANTS:
-        ending = re.compile(rf"(^|[-./]){re.escape(quant)}(\.gguf)?$", re.IGNORECASE)
-        if found := next((each for each in whole if ending.search(each.path)), None):
-            return found
-    if len(whole) == 1 and not wanted.quant:
-        return whole[0]
-    if not whole:
-        raise SetupError(
-            f"{wanted} has no GGUF model in one file. Look for a repository that ends in -GGUF; "
-            "download a split model yourself, and give -m its first part."
-        )
-    quants = ", ".join(re.split(r"[-./]", each.path)[-2] for each in whole)
-    raise SetupError(f"Choose a quant for {wanted}, as hf:OWNER/REPO:QUANT. It has: {quants}.")
+def _chosen(wanted: Wanted, listed: Sequence[_File]) -> list[_File]:
+    """One model's parts, in order."""
+    models: dict[str, list[_File]] = {}
+    for each in listed:
+        if each.path.endswith(".gguf") and "mmproj" not in each.path:
+            models.setdefault(_ENDING.sub("", each.path), []).append(each)
+    if not models:
+        raise SetupError(f"{wanted} has no GGUF model. Look for a repository that ends in -GGUF.")
+    fitting = [
+        name
+        for quant in ([wanted.quant] if wanted.quant else _USUAL_QUANTS)
+        for name in models
+        if re.search(rf"(^|[-./]){re.escape(quant)}$", name, re.IGNORECASE)
+    ]
+    if not fitting and (wanted.quant or len(models) > 1):
+        quants = ", ".join(re.split(r"[-./]", name)[-1] for name in models)
+        raise SetupError(f"Choose a quant for {wanted}, as hf:OWNER/REPO:QUANT. It has: {quants}.")
+    name = next(iter(fitting or models))
+    files = {each.path: each for each in models[name]}
+    if whole := files.get(f"{name}.gguf"):  # some repositories have it both ways
+        return [whole]
+    paths = [f"{name}-{n:05}-of-{len(files):05}.gguf" for n in range(1, len(files) + 1)]
+    if files.keys() != set(paths):
+        raise SetupError(f"{wanted} lacks some of its parts. Choose another quant or repository.")
+    return [files[path] for path in paths]
+
+
+async def _download_all(
+    session: aiohttp.ClientSession, url: str, parts: list[_File], wanted: Wanted, report: Report
+) -> None:
+    targets = [
+        wanted.folder / ("model" + _ENDING.findall(each.path)[0] + ".gguf") for each in parts
+    ]
+    for number, (file, target) in enumerate(zip(parts, targets, strict=True), start=1):
+        if not target.exists():
+            name = f"{wanted}, part {number} of {len(parts)}" if parts[1:] else str(wanted)
+            address = f"{url}/resolve/main/{quote(file.path)}"
+            await _download(session, address, file, target, name, report)
+    if not wanted.file.exists():
+        wanted.file.unlink(missing_ok=True)
+        wanted.file.symlink_to(targets[0].name)
 
 
 async def _download(
-    session: aiohttp.ClientSession, url: str, file: _File, wanted: Wanted, report: Report
+    session: aiohttp.ClientSession, url: str, file: _File, target: Path, name: str, report: Report
 ) -> None:
-    part = wanted.folder / "download"
-    with part.open("ab") as output:
+    draft = target.with_suffix(".download")
+    with draft.open("ab") as output:
         if (have := output.tell()) < file.size:
             async with session.get(url, headers={"Range": f"bytes={have}-"}) as got:
                 have = have if got.status == 206 else output.truncate(0)
                 async for block in got.content.iter_chunked(1 << 20):
                     have += await asyncio.to_thread(output.write, block)
-                    report(f"Downloading {wanted}: {have >> 20:,} of {file.size >> 20:,} MiB")
+                    report(f"Downloading {name}: {have >> 20:,} of {file.size >> 20:,} MiB")
                     if have > file.size:
                         break
-    report(f"Checking {wanted}")
-    if have != file.size or (file.lfs and await asyncio.to_thread(sha256_of, part) != file.lfs.oid):
-        part.unlink()
-        raise SetupError(f"{wanted} did not match its checksum, and was removed. Try again.")
-    part.replace(wanted.file)
+    report(f"Checking {name}")
+    if have != file.size or (
+        file.lfs and await asyncio.to_thread(sha256_of, draft) != file.lfs.oid
+    ):
+        draft.unlink()
+        raise SetupError(f"{name} did not match its checksum, and was removed. Try again.")
+    draft.replace(target)

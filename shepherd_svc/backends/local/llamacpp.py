@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 from shepherd_svc.backends.local import hub
-from shepherd_svc.backends.local.runner import Recipe, Report
+from shepherd_svc.backends.local.runner import Recipe, Report, as_words
 from shepherd_svc.config.providers import Provider
 from shepherd_svc.system.errors import SetupError
 from shepherd_svc.system.paths import data_dir, user_path
@@ -76,16 +76,15 @@ def _recipe(provider: Provider, model: str, own: dict[str, object], switch: str)
     name = Path(model).name.removesuffix(".gguf")
     options = {"--model": file, "--alias": name, "--threads": provider.n_threads}
     options |= {"--n-gpu-layers": None if layers is None else str(layers)} | own
-    given = [str(word) for option, value in options.items() if value for word in (option, value)]
-    command = (engine, *given, switch, "--no-webui", "--no-slots", "--offline")
+    command = (engine, *as_words(options), switch, "--no-webui", "--no-slots", "--offline")
     return Recipe(name, command, _TO_SAVE_MEMORY)
 
 
-def _model_file(provider: Provider, name: str) -> Path:
+def _model_file(provider: Provider, name: str) -> Path | hub.Wanted:
     if not name:
         raise SetupError("llama.cpp needs a model. Name its file with -m FILE.gguf.")
     if wanted := hub.Wanted.named(name):
-        return wanted.file
+        return wanted
     folders = [Path(provider.model_path)] if provider.model_path else []
     for folder in (*folders, Path(), hub.models_dir(), Path("~/models")):
         for ending in ("", ".gguf"):

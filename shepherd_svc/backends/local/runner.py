@@ -3,19 +3,21 @@
 import asyncio
 import logging
 import re
+import secrets
 import signal
 import socket
 import tempfile
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
+from os import PathLike
 from pathlib import Path
 
 import aiohttp
 from msgspec import Struct
 from yarl import URL
 
-from shepherd_svc.backends.http import Request, Upstream
+from shepherd_svc.backends.http import Request, Response, Upstream
 from shepherd_svc.chat.errors import ChatError, Fault
 from shepherd_svc.config.settings import Settings
 from shepherd_svc.system.children import Child
@@ -43,14 +45,20 @@ class Recipe(Struct, frozen=True):
 
     model: str
     # Less the address, which is added as --host, and as --port unless it takes a socket.
-    command: tuple[str, ...]
+    command: tuple[str | PathLike[str], ...]
     # What to change when memory runs out.
     to_save_memory: str
     takes_socket: bool = True
     # What messages call the engine, if not by its program's name.
     title: str = ""
-    # Variables that it needs beside the usual few.
-    inherits: tuple[str, ...] = ()
+    # Those that it needs beside the usual few.
+    variables: dict[str, str] = {}
+
+
+def as_words(options: Mapping[str, object]) -> list[str | PathLike[str]]:
+    """Of those that have a value. A path is spelt out only when the engine starts."""
+    words = (word for option, value in options.items() if value for word in (option, value))
+    return [word if isinstance(word, PathLike) else str(word) for word in words]
 
 
 class Runner:
@@ -68,6 +76,8 @@ class Runner:
         self._folder = tempfile.TemporaryDirectory(prefix="shepherd-", dir=_short_folder())
         self._socket = Path(self._folder.name) / "engine.sock"
         self.socket = str(self._socket)
+        # Any user can reach a port. Such an engine finds this in SHEPHERD_ENGINE_KEY.
+        self.key = "" if recipe.takes_socket else secrets.token_urlsafe()
         # llama-server drops some kept-alive connections after a stream.
         if recipe.takes_socket:
             url, self._address = URL("http://localhost"), ["--host", self.socket]
@@ -103,6 +113,10 @@ class Runner:
             wait = _REPORT_SECONDS
         if self._failure:
             raise ChatError(Fault.OUTAGE, self._failure, status=503)
+
+    async def get(self, path: str) -> Response:
+        lines = f"authorization: Bearer {self.key}\r\n" if self.key else ""
+        return await self.upstream.request(Request(b"GET", path.encode(), lines.encode()))
 
     async def cause_of_end(self) -> str:
         """For a call that broke off. It is empty if the engine is still there."""
@@ -149,9 +163,8 @@ class Runner:
         self._note(f"Loading {self.recipe.model}")
         log.info("%s", self._doing)
         self._socket.unlink(missing_ok=True)
-        child = self._child = await Child.start(
-            [*self.recipe.command, *self._address], inherits=self.recipe.inherits
-        )
+        variables = self.recipe.variables | ({"SHEPHERD_ENGINE_KEY": self.key} if self.key else {})
+        child = self._child = await Child.start([*self.recipe.command, *self._address], variables)
         try:
             async with asyncio.timeout(_LOAD_SECONDS):
                 while child.exit_code is None and not await self._is_healthy():
@@ -185,7 +198,7 @@ class Runner:
     async def _is_healthy(self) -> bool:
         with suppress(ChatError, TimeoutError):
             async with asyncio.timeout(_CHECK_SECONDS):
-                return (await self.upstream.request(Request(b"GET", b"/health"))).status == 200
+                return (await self.get("/health")).status == 200
         return False
 
     def _note(self, doing: str) -> None:

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 from shepherd_svc.backends.local.hub import model_folder
-from shepherd_svc.backends.local.runner import Recipe
+from shepherd_svc.backends.local.runner import Recipe, as_words
 from shepherd_svc.config.providers import Provider
 from shepherd_svc.system.errors import SetupError
 
@@ -26,7 +26,9 @@ def recipe(provider: Provider) -> Recipe:
         "--pp_size": provider.pp,
         "--tool_parser": "auto",
         "--reasoning_parser": "auto",
+        # It takes neither a key nor a Unix socket.
+        "--middleware": "shepherd_engine_key.KeyCheck",
     }
-    given = [str(word) for option, value in options.items() if value for word in (option, value)]
-    command = (engine, model.removeprefix("hf:"), *given, "--no-telemetry")
-    return Recipe(name, command, _TO_SAVE_MEMORY, takes_socket=False)
+    command = (engine, model.removeprefix("hf:"), *as_words(options), "--no-telemetry")
+    variables = {"PYTHONPATH": str(Path(__file__).with_name("tensorrt_path"))}
+    return Recipe(name, command, _TO_SAVE_MEMORY, takes_socket=False, variables=variables)

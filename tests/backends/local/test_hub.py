@@ -42,3 +42,16 @@ def test_each_failure_is_named(home, mock, hub):
     mock.once(hub, lambda seen: seen.send(200, CONTENT[::-1]))
     assert "checksum" in home.error("model", "pull", "hf:o/r:q8_0")
     assert home.json("model") == []
+
+
+def test_a_split_model_is_whole_only_with_all_of_its_parts(home, mock, hub):
+    parts = [{"path": f"m-0000{n}-of-00002.gguf", "size": len(CONTENT)} for n in (1, 2)]
+    mock.once(lambda seen: seen.send(200, parts[:1]))
+    assert "lacks some of its parts" in home.error("model", "pull", "o/r")
+    mock.once(lambda seen: seen.send(200, parts), hub, lambda seen: seen.send(200, b"short"))
+    assert "part 2 of 2 did not match" in home.error("model", "pull", "o/r")
+    assert home.json("model") == [{"name": "hf:o/r", "mb": 1, "whole": False}]
+    mock.once(lambda seen: seen.send(200, parts))
+    home.ok("model", "pull", "o/r")
+    assert "/tree/" in mock.requests[-2].path
+    assert home.json("model") == [{"name": "hf:o/r", "mb": 2, "whole": True}]

@@ -2,14 +2,16 @@
 
 import json
 import sys
+from pathlib import Path
 
+import httpx2 as httpx
 import psutil
 import pytest
 
 from tests.support.shepherd import is_gone, until
 
 STAND_IN = """
-import http.server, json, os, socketserver, sys
+import asyncio, http.server, json, os, pkgutil, socketserver, sys
 options = dict(zip(sys.argv[1::2], sys.argv[2::2]))
 if said := open(options.get("--model", "tiny.gguf")).read()[4:]:
     sys.exit(said)
@@ -22,9 +24,21 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.wfile.write(json.dumps(facts).encode())
     do_POST = do_GET
 
+class Guarded(Handler):
+    def do_GET(self):
+        async def app(*_):
+            Handler.do_GET(self)
+        async def send(message):
+            if "status" in message:
+                self.send_error(message["status"])
+        headers = [(name.lower().encode(), value.encode()) for name, value in self.headers.items()]
+        middleware = pkgutil.resolve_name(options[options.index("--middleware") + 1])
+        asyncio.run(middleware(app)({"type": "http", "headers": headers}, None, send))
+    do_POST = do_GET
+
 if "--port" in sys.argv:
     options = sys.argv[1:]
-    socketserver.TCPServer(("127.0.0.1", int(sys.argv[-1])), Handler).serve_forever()
+    socketserver.TCPServer(("127.0.0.1", int(sys.argv[-1])), Guarded).serve_forever()
 socketserver.UnixStreamServer(sys.argv[-1], Handler).serve_forever()
 """
 
@@ -60,7 +74,6 @@ def test_an_engine_that_dies_is_started_again(local):
     until(lambda: server.chat().json().get("pid", first) != first)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs F_SETSIG")
 def test_a_killed_shepherd_leaves_no_engine(local):
     server = local.serve("-m", "tiny.gguf")
     engine = server.chat().json()["pid"]
@@ -98,7 +111,19 @@ def test_a_split_over_gpus(local):
     assert (options["--split-mode"], options["--tensor-split"]) == ("row", "1,1")
 
 
-def test_tensorrt_gets_its_sizes_and_no_telemetry(local):
+def test_a_split_model_is_downloaded_and_the_engine_gets_its_first_part(local, mock):
+    names = [f"{q}/m-{q}-0000{n}-of-00002.gguf" for q in ("Q8_0", "Q4_K_M") for n in (2, 1)]
+    listed = [{"path": name, "size": 4} for name in names]
+    mock.once(lambda seen: seen.send(200, listed))
+    mock.always(lambda seen: seen.send(200, b"GGUF"))
+    server = local.serve("-m", "hf:o/r", HF_ENDPOINT=mock.url)
+    first = Path(server.chat().json()["options"]["--model"])
+    assert [each.path.partition("main/")[2] for each in mock.requests[1:]] == names[:1:-1]
+    assert first.name == "model-00001-of-00002.gguf"
+    assert first.with_name("model-00002-of-00002.gguf").read_bytes() == b"GGUF"
+
+
+def test_tensorrt_gets_its_sizes_a_key_and_no_telemetry(local):
     flags = ("--backend", "tensorrt", "-m", "org/big", "--tp", 2, "--pp", 4, "--context-size", 99)
     assert "trtllm-serve is not on PATH" in local.error("--server", "--port", 0, *flags)
     (local.path / "llama-server").rename(local.path / "trtllm-serve")
@@ -107,3 +132,4 @@ def test_tensorrt_gets_its_sizes_and_no_telemetry(local):
         "org/big --served_model_name big --max_seq_len 99 --tp_size 2 --pp_size 4"
     )
     assert "--no-telemetry --host 127.0.0.1" in line
+    assert httpx.get(f"http://127.0.0.1:{line.split()[-1]}/", trust_env=False).status_code == 401

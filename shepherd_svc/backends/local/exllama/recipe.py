@@ -9,6 +9,7 @@ from msgspec import Struct, json
 from shepherd_svc.backends.local.hub import model_folder
 from shepherd_svc.backends.local.runner import Recipe
 from shepherd_svc.config.providers import Provider
+from shepherd_svc.system.children import own_variables
 from shepherd_svc.system.errors import SetupError
 from shepherd_svc.system.files import read_json_object
 from shepherd_svc.system.paths import data_dir, user_path
@@ -61,8 +62,10 @@ def recipe(provider: Provider) -> Recipe:
     )
     # -P: a file in the current folder must not stand in for a package.
     command = (sys.executable, "-P", "-m", f"{__package__}.worker", json.encode(options).decode())
-    inherits = (*_INHERITED, "PYTHONPATH", "EXLLAMA_NO_FLASH_ATTN")
-    return Recipe(Path(folder).name, command, _TO_SAVE_MEMORY, title="ExLlamaV2", inherits=inherits)
+    variables = own_variables((*_INHERITED, "PYTHONPATH", "EXLLAMA_NO_FLASH_ATTN"))
+    return Recipe(
+        Path(folder).name, command, _TO_SAVE_MEMORY, title="ExLlamaV2", variables=variables
+    )
 
 
 def _rope_theta(folder: Path) -> float:
