@@ -97,7 +97,8 @@ def try_out(name: str) -> Awaitable[str] | None:
     where = home()
     config = where.config.load()
     server = mcp.find(config, name)
-    logging.getLogger("shepherd_svc.smcp").setLevel(logging.ERROR)  # the error below says it
+    for teller in ("servers", "supervisor"):  # the error below says it
+        logging.getLogger(f"shepherd_svc.smcp.{teller}").setLevel(logging.ERROR)
 
     async def report() -> str:
         tools, states = await mcp.probe(where, config, server)

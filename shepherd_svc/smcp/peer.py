@@ -11,25 +11,25 @@ from typing import Any, Literal, TypeVar
 import httpx2
 import mcp_types as types
 from mcp import Client
-from mcp.client import Transport
-from mcp.client.streamable_http import streamable_http_client
 from mcp.client.subscriptions import ListenNotSupportedError, SubscriptionLost
 from mcp.shared.exceptions import ConnectionClosedError, MCPError
 from msgspec import Raw, Struct
-from yarl import URL
 
 from shepherd_svc import __version__
-from shepherd_svc.backends.network import proxy_for
 from shepherd_svc.chat.messages import Content, Text
+from shepherd_svc.smcp.http import Http
 from shepherd_svc.smcp.launch import Launch
 from shepherd_svc.smcp.stdio import Stdio
 from shepherd_svc.system.errors import SetupError
 from shepherd_svc.tools.errors import ToolError
 from shepherd_svc.wire.media import attachment, sniffed_type
 
+log = logging.getLogger(__name__)
+
 T = TypeVar("T")
 
 _MOST_LISTED = 1000
+_TOO_MANY = f"It lists over {_MOST_LISTED:,}, which is the limit. The rest are left out."
 _LONGEST_PROBLEM = 600
 _LARGEST_IMAGE = 5 * 1024 * 1024
 
@@ -50,7 +50,7 @@ class Peer:
         self.ended, self.changed = asyncio.Event(), asyncio.Event()
         self._launch = launch
         self._stdio = Stdio(launch, self.ended)
-        self._refusal = 0
+        self._http = Http(launch, self.ended)
         self._client: Client
 
     @asynccontextmanager
@@ -62,7 +62,7 @@ class Peer:
                 try:
                     await self._connect(stack, "legacy")
                 except* MCPError:
-                    if self.ended.is_set() or self._refusal in (401, 403):
+                    if self.ended.is_set() or self._http.refusal in (401, 403):
                         raise
                     await self._connect(stack, "auto")
                     stack.callback(asyncio.create_task(self._listen()).cancel)
@@ -78,6 +78,8 @@ class Peer:
         if self._client.server_capabilities.tools is None and self.has_resources:
             return []
         launch, tools = self._launch, await _all_pages(self._client.list_tools, "tools")
+        if len(tools) > _MOST_LISTED:
+            log.warning("MCP server '%s': %s", launch.server.name, _TOO_MANY)
         return [
             Listed(
                 each.name,
@@ -85,7 +87,7 @@ class Peer:
                 Raw(json.dumps(launch.masked_schema(each.input_schema)).encode()),
                 bool(each.annotations and each.annotations.read_only_hint),
             )
-            for each in {each.name: each for each in tools}.values()
+            for each in {each.name: each for each in tools[:_MOST_LISTED]}.values()
         ]
 
     async def call(self, name: str, arguments: dict[str, Any]) -> list[Content]:
@@ -106,8 +108,9 @@ class Peer:
             found += await self._asked(templates)
         lines = [
             f"{getattr(each, 'uri', None) or each.uri_template} ({each.description or each.name})"
-            for each in found
+            for each in found[:_MOST_LISTED]
         ]
+        lines += [f"[{_TOO_MANY}]"] * (len(found) > _MOST_LISTED)
         return self._launch.masked("\n".join(lines))
 
     async def read(self, uri: str) -> list[Content]:
@@ -126,8 +129,8 @@ class Peer:
             words = str(error)
         elif cause := self._stdio.cause_of_end():
             words = cause
-        elif self._refusal:
-            words = f"It answered {self._refusal}. Check its address and its headers."
+        elif self._http.refusal:
+            words = f"It answered {self._http.refusal}. Check its address and its headers."
         elif isinstance(error, httpx2.TransportError):
             words = f"It can't be reached: {str(error) or type(error).__name__}"
         elif isinstance(error, MCPError):
@@ -138,7 +141,7 @@ class Peer:
 
     async def _connect(self, stack: AsyncExitStack, mode: Literal["legacy", "auto"]) -> None:
         client = Client(
-            await self._over_http(stack) if self._launch.url else self._stdio.streams(),
+            await self._http.transport(stack) if self._launch.url else self._stdio.streams(),
             client_info=types.Implementation(name="shepherd", version=__version__),
             message_handler=self._hear,
             mode=mode,
@@ -147,23 +150,6 @@ class Peer:
             middleware=[_with_object_schemas],
         )
         self._client = await stack.enter_async_context(client)
-
-    async def _over_http(self, stack: AsyncExitStack) -> Transport:
-        url, proxy = self._launch.url, proxy_for(URL(self._launch.url))
-        http = httpx2.AsyncClient(
-            headers=self._launch.headers,
-            timeout=httpx2.Timeout(10, read=None),
-            transport=httpx2.AsyncHTTPTransport(proxy=str(proxy) if proxy else None),
-            event_hooks={"response": [self._note_status]},
-        )
-        return streamable_http_client(url, http_client=await stack.enter_async_context(http))
-
-    async def _note_status(self, response: httpx2.Response) -> None:
-        if response.request.method == "POST":
-            self._refusal = response.status_code if response.status_code >= 300 else 0
-            # By this a server says that it has forgotten us, as after a restart.
-            if response.status_code == 404 and "mcp-session-id" in response.request.headers:
-                self.ended.set()
 
     async def _hear(self, message: object) -> None:
         if isinstance(message, types.ToolListChangedNotification):
@@ -228,15 +214,16 @@ async def _with_object_schemas(message: Any, call_next: Callable[[Any], Awaitabl
 
 
 async def _all_pages(page_at: Callable[..., Awaitable[Any]], field: str) -> list[Any]:
+    """It stops once it has more than are used."""
     items: list[Any] = []
     cursor, seen = None, {None, ""}
-    while len(items) < _MOST_LISTED and len(seen) < _MOST_LISTED:
+    while len(items) <= _MOST_LISTED and len(seen) < 2 * _MOST_LISTED:
         page = await page_at(cursor=cursor)
         items += getattr(page, field)
         if (cursor := page.next_cursor) in seen:
             break
         seen.add(cursor)
-    return items[:_MOST_LISTED]
+    return items
 
 
 def _repeats(structured: object, content: Sequence[types.ContentBlock]) -> bool:

@@ -1,6 +1,7 @@
 """MCP over a child's pipes. The SDK's own transport has no handshake, fence or bounds."""
 
 import asyncio
+import json
 import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
@@ -9,7 +10,14 @@ from functools import partial
 import anyio
 from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
 from mcp.shared.message import SessionMessage
-from mcp_types import JSONRPCError, JSONRPCResponse, jsonrpc_message_adapter
+from mcp_types import (
+    PARSE_ERROR,
+    ErrorData,
+    JSONRPCError,
+    JSONRPCMessage,
+    JSONRPCResponse,
+    jsonrpc_message_adapter,
+)
 
 from shepherd_svc.smcp.handshake import hand_over
 from shepherd_svc.smcp.launch import Launch
@@ -21,7 +29,7 @@ Streams = tuple[
     MemoryObjectReceiveStream[SessionMessage | Exception], MemoryObjectSendStream[SessionMessage]
 ]
 
-_LONGEST_LINE = 32 * 1024 * 1024
+LONGEST_MESSAGE = 32 * 1024 * 1024
 # Lines that answer nothing may take a tenth of our time.
 _NOISE_SECONDS, _REST_FOR_NOISE = 0.002, 9
 _LAST_WORDS_SECONDS = 0.1
@@ -69,7 +77,7 @@ class Stdio:
 
     async def _start(self) -> Child:
         launch = self._launch
-        talking = Talking(launch.folder, _LONGEST_LINE)
+        talking = Talking(launch.folder, LONGEST_MESSAGE)
         start = partial(Child.start, launch.words, launch.environment(), talking)
         try:
             try:
@@ -102,9 +110,8 @@ class Stdio:
                 if line.strip() == b"+READY":
                     self._problem = "It is an SMCP server. Add it with `shepherd smcp add`."
                     return
-                began, message = time.perf_counter(), None
-                with suppress(ValueError):  # such as a banner
-                    message = jsonrpc_message_adapter.validate_json(line, by_name=False)
+                began = time.perf_counter()
+                message = _message_in(line)
                 if message:
                     await heard.send(SessionMessage(message))
                 if not isinstance(message, JSONRPCResponse | JSONRPCError):
@@ -113,7 +120,7 @@ class Stdio:
                     await asyncio.sleep(min(noise * _REST_FOR_NOISE, 1))
                     noise = 0
         except ValueError:
-            self._problem = f"It sent a line of over {_LONGEST_LINE >> 20} MiB."
+            self._problem = f"It sent a line of over {LONGEST_MESSAGE >> 20} MiB."
         except (anyio.BrokenResourceError, anyio.ClosedResourceError):
             pass
 
@@ -139,6 +146,22 @@ class Stdio:
         self._ended.set()
 
 
+def _message_in(line: bytes) -> JSONRPCMessage | None:
+    """None for such as a banner. An answer is never dropped, since its call would wait for it."""
+    with suppress(ValueError):
+        return jsonrpc_message_adapter.validate_json(line, by_name=False)
+    with suppress(ValueError, RecursionError):
+        match json.loads(line.decode(errors="replace")):
+            case {"id": int(number), "jsonrpc": _} as answer if "method" not in answer:
+                # Servers cut texts in the middle of a character.
+                mended = json.dumps(answer, ensure_ascii=False).encode(errors="replace")
+                with suppress(ValueError):
+                    return jsonrpc_message_adapter.validate_json(mended, by_name=False)
+                error = ErrorData(code=PARSE_ERROR, message="Its answer is not valid MCP.")
+                return JSONRPCError(jsonrpc="2.0", id=number, error=error)
+    return None
+
+
 async def _write(
     said: MemoryObjectReceiveStream[SessionMessage], writer: asyncio.WriteTransport
 ) -> None:
@@ -146,5 +169,5 @@ async def _write(
         async for each in said:
             line = each.message.model_dump_json(by_alias=True, exclude_unset=True)
             # It is never waited for: a server that has stopped reading must not hold up a cancel.
-            if not writer.is_closing() and writer.get_write_buffer_size() < _LONGEST_LINE:
+            if not writer.is_closing() and writer.get_write_buffer_size() < LONGEST_MESSAGE:
                 writer.write(line.encode() + b"\n")

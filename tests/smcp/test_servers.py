@@ -52,6 +52,8 @@ def test_each_kind_of_result(odd, mock):
     assert odd.call("odd_raw", content=said("Ok"), structuredContent={"a": 1}) == 'Ok\n{"a": 1}'
     assert odd.call("odd_raw", content=said('{"a":1}'), structuredContent={"a": 1}) == '{"a":1}'
     assert "not valid MCP" in odd.call("odd_raw", content=5)
+    assert odd.call("odd_do", what="half") == "cut ?"
+    assert "not valid MCP" in odd.call("odd_raw", content=json.loads("[" * 210 + "]" * 210))
     assert "note://a (A note)" in odd.call("list_mcp_resources")
     assert odd.call("read_mcp_resource", server="odd", uri="note://a") == "Noted {}"
     odd.call("odd_raw", content=[{"type": "image", "data": mcp_server.PNG, "mimeType": "image/x"}])

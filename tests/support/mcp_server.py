@@ -1,4 +1,7 @@
-"""A stdio MCP server that misbehaves on request. With `smcp`, it begins with the handshake."""
+"""A stdio MCP server that misbehaves on request. With `smcp`, it begins with the handshake.
+
+With `many N`, it has that many tools.
+"""
 
 import json
 import os
@@ -44,6 +47,8 @@ def do(what):
         case "grow":
             NAMES.append("new")
             send(method="notifications/tools/list_changed")
+        case "half":
+            return "cut \ud83d"
         case "cancelled":
             return cancelled
     return os.getpid()
@@ -64,7 +69,9 @@ def call(name, arguments):
                 return text(f"{json.dumps(credentials)} {list(credentials.values())}", **arguments)
     except OSError as error:
         return text(error.strerror, isError=True)
-    return text(f"{name} {json.dumps(arguments)}")
+    return text(
+        "x" * arguments["size"] if "size" in arguments else f"{name} {json.dumps(arguments)}"
+    )
 
 
 def answer(method, params):
@@ -95,6 +102,8 @@ def answer(method, params):
 
 
 def main():
+    if "many" in sys.argv:
+        NAMES[:] = [f"tool{n}" for n in range(int(sys.argv[-1]))]
     if "smcp" in sys.argv:
         print("+READY", flush=True)
         credentials.update(json.loads(sys.stdin.readline()))

@@ -4,7 +4,7 @@ import sys
 
 from mcp.server.mcpserver import Context, MCPServer
 
-server = MCPServer("sums")
+server = MCPServer("sums", log_level="WARNING")
 
 
 @server.tool()
