@@ -28,11 +28,11 @@ from shepherd_svc.config.values import read_struct
 from shepherd_svc.smcp.launch import launch_of
 from shepherd_svc.smcp.servers import McpServers
 from shepherd_svc.system.errors import SetupError, unknown
-from shepherd_svc.system.files import read_json_object
+from shepherd_svc.system.files import json_object
 from shepherd_svc.tools.places import Places
 from shepherd_svc.tools.tool import Tool
 
-_ACTIONS = ("add", "list", "show", "test", "remove", "import", "help")
+_ACTIONS = ("add", "list", "show", "test", "remove", "import", "serve", "help")
 _URL_FIELDS = ("url", "serverurl", "httpurl")
 
 
@@ -61,7 +61,7 @@ def add(home: Home, given: Document, asked: dict[str, str]) -> McpServer:
     if any(map(_is_relative_path, (given.get("command", ""), *given["args"]))):
         given = {"cwd": str(Path.cwd())} | given
     with _editing(home) as document:
-        server = _checked(home, document, given)
+        server = _checked(home, _names_in(home, document), given)
         _append(home, document, server, asked)
     return server
 
@@ -77,15 +77,20 @@ def import_file(home: Home, path: Path) -> list[str]:
     """Returns a line for each of its servers."""
     if not path.exists():
         raise SetupError(f"There is no file {path}.")
-    written = read_json_object(path)
+    try:
+        written = json_object(_without_comments(path.read_bytes()), path)
+    except UnicodeError:
+        raise SetupError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     entries = get(written, "mcpservers") or get(written, "servers")
     if not isinstance(entries, dict):
         raise SetupError(f'{path} has no servers. It must hold {{"mcpServers": {{"NAME": ...}}}}.')
     lines = []
     with _editing(home) as document:
+        taken = _names_in(home, document)
         for name, entry in entries.items():
             try:
-                _append(home, document, _checked(home, document, _as_ours(name, entry)), {})
+                _append(home, document, server := _checked(home, taken, _as_ours(name, entry)), {})
+                taken.add(server.name)
                 lines.append(f"Added '{name}'.")
             except SetupError as error:
                 lines.append(f"Left out '{name}'. {error}")
@@ -123,11 +128,15 @@ def _editing(home: Home) -> Iterator[Document]:
     forget_secrets(home, before - references_in(document))
 
 
-def _checked(home: Home, document: Document, given: Document) -> McpServer:
+def _names_in(home: Home, document: Document) -> set[str]:
+    return {each.name for each in home.config.parse(document).mcp_servers}
+
+
+def _checked(home: Home, taken: set[str], given: Document) -> McpServer:
     name, url = str(given["name"]).strip(), given.get("url")
     if name in _ACTIONS:
         raise SetupError(f"'{name}' is one of the command's own words. Choose another name.")
-    if name in (each.name for each in home.config.parse(document).mcp_servers):
+    if name in taken:
         raise SetupError(f"There is a server named '{name}'. Remove it, or use another name.")
     # Some services put the key in the address.
     if isinstance(url, str) and SENSITIVE.search(query := url.partition("?")[2]):
@@ -157,6 +166,15 @@ def _with_secrets_as(change: Callable[[str], str], arguments: Sequence[str]) -> 
     ]
 
 
+def _without_comments(content: bytes) -> bytes:
+    """VS Code's files have them, and last commas. Blanks keep an error's line and column right."""
+    text = content.decode(json.detect_encoding(content))
+    for pattern in (r"//[^\r\n]*|/\*.*?(?:\*/|\Z)", r",(?=\s*[\]}])"):
+        in_text_or = rf'(?s)("(?:[^"\\]|\\.)*+"?)|{pattern}'
+        text = re.sub(in_text_or, lambda found: found[1] or re.sub(r"\S", " ", found[0]), text)
+    return text.encode()
+
+
 def _as_ours(name: str, entry: Any) -> Document:
     if not isinstance(entry, dict):
         raise SetupError("It must be a JSON object, in braces.")
@@ -164,12 +182,15 @@ def _as_ours(name: str, entry: Any) -> Document:
         raise SetupError("It is disabled there.")
     if str(get(entry, "type")).lower() == "sse":
         raise SetupError("It uses the old SSE transport. Add its streamable HTTP address.")
+    if get(entry, "envfile"):
+        raise SetupError("It uses envFile. Add it by hand, with `shepherd mcp add` and -e.")
     fields = {field: get(entry, field) for field in ("command", "args", "cwd", "env", "headers")}
     fields["url"] = next(filter(None, (get(entry, field) for field in _URL_FIELDS)), None)
     text = json.dumps({field: value for field, value in fields.items() if value})
     if found := re.search(r"\$\{(input:|workspace|\w+:-)[^}]*\}", text):
         raise SetupError(f"It uses {found[0]}. Add it by hand, with `shepherd mcp add`.")
-    return {"name": name, **json.loads(text.replace("${env:", "${"))}
+    text = text.replace("${env:", "${").replace("${userHome}", "${HOME}")
+    return {"name": name, **json.loads(text)}
 
 
 def _is_relative_path(word: str) -> bool:

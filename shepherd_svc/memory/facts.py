@@ -38,7 +38,7 @@ def find(db: apsw.Connection, owners: Sequence[str], key: str) -> dict[int, Entr
     shelves = shelves_of(db, owners, "facts")
     rows = db.execute(
         f"SELECT id, {COLUMNS} FROM memory_entries WHERE shelf IN ({placeholders(shelves)})"
-        f" AND conversation = ? AND {VISIBLE} ORDER BY at DESC, id DESC",
+        f" AND conversation = ? AND {VISIBLE} ORDER BY +at DESC, id DESC",  # + shuns its index
         (*shelves, _folded(key)),
     )
     found = {number: Entry(*columns) for number, *columns in rows}

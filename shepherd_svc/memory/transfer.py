@@ -26,6 +26,11 @@ Name = Annotated[str, Meta(min_length=1, max_length=500)] | Annotated[int, Meta(
 
 _LONGEST_LINE = 32 * 1024 * 1024
 _BATCH, _BATCH_BYTES = 2000, 2 * 1024 * 1024
+# By how they begin.
+_OTHER_FORMS = {
+    b"[": "it is an array. Each message must be on its own line, as `jq -c '.[]' FILE` puts it",
+    b"\xff\xfe": "it is UTF-16, as PowerShell's > writes. It must be saved as UTF-8",
+}
 
 
 class Line(Struct, omit_defaults=True):
@@ -148,6 +153,12 @@ def read_line(content: bytes) -> Line:
             fields = json.decode(content, type=dict[str, Any])
             line = convert({plain_key(key): value for key, value in fields.items()}, Line)
     except (DecodeError, UnicodeDecodeError, RecursionError) as error:
+        if sign := next(filter(content.startswith, _OTHER_FORMS), None):
+            raise ValueError(_OTHER_FORMS[sign]) from None
+        if b"}\r{" in content:
+            raise ValueError(
+                "the lines end in CR alone. They must be saved with LF or CRLF"
+            ) from None
         wanted = "a JSON object in UTF-8, with id, conversation, speaker, text and time"
         raise ValueError(f"{str(error).replace('`', '')}. Each line must be {wanted}") from None
     if line.kind == "fact" and not (

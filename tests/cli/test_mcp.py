@@ -32,10 +32,13 @@ def test_import(home):
         "web": {"type": "http", "url": "https://a.test/mcp?api_key=made-up-3"},
         "old": {"type": "sse", "url": "https://a.test/sse"},
         "off": {"command": "x", "disabled": True},
+        "filed": {"command": "x", "envFile": ".env"},
     }
-    (home.path / "f").write_text(json.dumps({"mcpServers": servers}), "utf-8-sig")
+    written = f'// "mine"\n{{"mcpServers": {json.dumps(servers)}, /* more, later */ }}'
+    (home.path / "f").write_text(written, "utf-8-sig")
     assert home.ok("mcp", "import", "f").count("Added") == 3
-    assert home.ok("mcp", "import", "f").count("Left out") == 5
+    (home.path / "f").write_text(written, "utf-16")
+    assert home.ok("mcp", "import", "f").count("Left out") == 6
     assert home.json("mcp", "hub")["env"]["MODE"] == "${MODE}"
     assert "made-up" not in home.config.read_text() + home.ok("mcp", "--json")
     assert len(home.json("secret")) == 3

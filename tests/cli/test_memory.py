@@ -60,6 +60,7 @@ def test_a_file_as_windows_saves_it(home):
     ("bad", "cause"),
     [
         ("{oops", "malformed"),
+        (json.dumps([message(9)]), "jq -c"),
         ('{"id": "x"}', "missing required field"),
         (json.dumps(message(9, time="31/01/2030")), "'31/01/2030' is not a time"),
         (json.dumps(message(0, "Another text")), "already has 'm0'"),

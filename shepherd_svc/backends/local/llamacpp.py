@@ -74,7 +74,7 @@ def _recipe(provider: Provider, model: str, own: dict[str, object], switch: str)
         provider.gpu_layers if provider.gpu_layers >= 0 else os.environ.get("GGML_N_GPU_LAYERS")
     )
     name = Path(model).name.removesuffix(".gguf")
-    options = {"--model": file, "--alias": name, "--threads": provider.n_threads}
+    options: dict[str, object] = {"--model": file, "--alias": name, "--threads": provider.n_threads}
     options |= {"--n-gpu-layers": None if layers is None else str(layers)} | own
     command = (engine, *as_words(options), switch, "--no-webui", "--no-slots", "--offline")
     return Recipe(name, command, _TO_SAVE_MEMORY)
