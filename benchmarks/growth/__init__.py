@@ -5,7 +5,7 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
-from benchmarks.growth import assistant, gateway, lanes
+from benchmarks.growth import assistant, gateway, lanes, tools
 from benchmarks.tables import table
 from tests.support.assistant import Desk
 from tests.support.shepherd import Home
@@ -13,7 +13,7 @@ from tests.support.upstream import Mock
 
 
 async def growth(bench):
-    jobs = [*gateway.JOBS, *assistant.JOBS, *lanes.JOBS]
+    jobs = [*gateway.JOBS, *assistant.JOBS, *lanes.JOBS, *tools.JOBS]
     rows = [await asyncio.to_thread(row, job) for job in jobs if bench.only in job.name]
     table(["Job", "s", "at ten times", "ratio", "peak MB", "at ten times"], rows)
 
