@@ -65,7 +65,7 @@ def test_after_a_kill_in_a_call_the_session_is_valid_and_the_call_is_not_repeate
     chat.send("Go")
     chat.until("tool_result")
     started = until(
-        lambda: len(found := psutil.Process(chat.process.pid).children(True)) == 3 and found
+        lambda: len(found := psutil.Process(chat.process.pid).children(True)) == 4 and found
     )
     chat.process.send_signal(number)
     assert chat.process.wait(10) in (-number, 128 + number)
