@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
@@ -222,6 +222,17 @@ def listed(db: apsw.Connection) -> list[Listed]:
     return [Listed(*row) for row in rows]
 
 
+def unused_since(db: apsw.Connection, moment: float) -> list[tuple[int, str]]:
+    """Ids and names. One with a prompt that has yet to run is in use."""
+    query = """
+        SELECT id, name FROM sessions WHERE ?1 > (
+            SELECT time FROM messages WHERE session = sessions.id ORDER BY id DESC LIMIT 1
+        ) AND NOT EXISTS (SELECT * FROM prompts WHERE session = sessions.id AND body IS NOT NULL)
+        ORDER BY id
+    """
+    return list(db.execute(query, (moment,)))
+
+
 def latest_in(db: apsw.Connection, folder: Path) -> str | None:
     name: str | None = db.execute(
         "SELECT name FROM (SELECT name, (SELECT max(id) FROM messages WHERE session = sessions.id)"
@@ -247,12 +258,15 @@ def page_of(
     return [(n, sender, decoded(body)) for n, sender, body in rows[:most][::-1]], len(rows) > most
 
 
-def remove(db: apsw.Connection, session: int) -> None:
+def remove(db: apsw.Connection, sessions: Iterable[int]) -> None:
     db.pragma("secure_delete", True)
-    with transaction(db):
-        for table in ("messages", "prompts", "events", "notes"):
-            db.execute(f"DELETE FROM {table} WHERE session = ?", (session,))
-        db.execute("DELETE FROM sessions WHERE id = ?", (session,))
+    for session in sessions:
+        with transaction(db):
+            for table in ("messages", "prompts", "events", "notes"):
+                db.execute(f"DELETE FROM {table} WHERE session = ?", (session,))
+            db.execute("DELETE FROM sessions WHERE id = ?", (session,))
+    # While a server has the file open, its journal would keep the text.
+    db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
 
 
 def _checked(name: str) -> str:

@@ -1,9 +1,10 @@
 """`shepherd session`."""
 
 import click
-from click import argument
+from click import argument, option
 
 from shepherd_svc.cli.common import home, json_option, root_flag, show_table
+from shepherd_svc.system.errors import SetupError
 from shepherd_svc.system.terminal import printable_lines
 
 group = click.Group("session", help="Stored conversations. `shepherd -s NAME` goes on with one.")
@@ -39,10 +40,21 @@ def show(name: str, as_json: bool) -> None:
 
 
 @group.command()
-@argument("name")
-def remove(name: str) -> None:
-    """Delete a session, and its messages in memory."""
-    from shepherd_svc.commands import sessions
+@argument("name", required=False)
+@option("--older-than", metavar="SPAN", help="All that were last used longer ago, such as 30d.")
+@option("--keep-memory", is_flag=True, help="Leave their messages in memory.")
+def remove(name: str | None, older_than: str | None, keep_memory: bool) -> None:
+    """Delete a session, or the old ones, and their messages in memory."""
+    from shepherd_svc.commands.sessions import Remover
 
-    sessions.remove(home(), name, root_flag("memory_database"))
-    print(f"Removed session '{name}'.")
+    remover = Remover(home(), root_flag("memory_database"), keep_memory)
+    if name and not older_than:
+        remover.remove(name)
+        print(f"Removed session '{name}'.")
+    elif older_than and not name:
+        count, in_use = remover.remove_older_than(older_than)
+        print(f"Removed {count:,} session{'s' * (count != 1)}.")
+        for each in in_use:
+            print(f"'{each}' is open, and stays.")
+    else:
+        raise SetupError("Give either a session's name, or --older-than 30d.")

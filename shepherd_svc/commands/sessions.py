@@ -1,20 +1,25 @@
 """`shepherd session`: lists, prints and removes stored sessions."""
 
 import os
+import time
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from datetime import datetime
 from typing import Any
 
 import apsw
+from msgspec import Struct
 
 from shepherd_svc.agent import log
 from shepherd_svc.chat.messages import Message
 from shepherd_svc.commands.home import Home
 from shepherd_svc.commands.memory import shelves_at
 from shepherd_svc.system.errors import SetupError, unknown
+from shepherd_svc.system.spans import seconds_in
 
 _WORDS_SHOWN = 50
+# Each is an open file.
+_CLAIMS_AT_ONCE = 200
 
 
 def sessions(home: Home) -> list[dict[str, Any]]:
@@ -37,15 +42,42 @@ def transcript(home: Home, name: str) -> Iterator[Message]:
         yield from log.transcript(db, _find(db, name)[0])
 
 
-def remove(home: Home, name: str, memory_file: str | None) -> None:
-    """From memory too."""
-    with log.sessions_at(home.sessions) as db:
-        session, name = _find(db, name)
-        with closing(log.claim(home.sessions, session, name)):
-            if _has_memory(home, memory_file):
-                with shelves_at(home, memory_file, None) as shelves:
-                    shelves.forget(shelves.of_session(name))
-            log.remove(db, session)
+class Remover(Struct, frozen=True):
+    home: Home
+    memory_file: str | None
+    # Whether the sessions' messages stay in memory.
+    keeps_memory: bool
+
+    def remove(self, name: str) -> None:
+        with log.sessions_at(self.home.sessions) as db:
+            session, name = _find(db, name)
+            with closing(log.claim(self.home.sessions, session, name)):
+                self._erase(db, {session: name})
+
+    def remove_older_than(self, span: str) -> tuple[int, list[str]]:
+        """Returns how many went, and the names of those that stay because they are open."""
+        if not (seconds := seconds_in(span)):
+            raise SetupError(f"'{span}' is not a length of time. Give one such as 30d.")
+        in_use = []
+        with log.sessions_at(self.home.sessions) as db:
+            old = log.unused_since(db, time.time() - seconds)
+            for start in range(0, len(old), _CLAIMS_AT_ONCE):
+                with ExitStack() as claims:
+                    claimed = {}
+                    for session, name in old[start : start + _CLAIMS_AT_ONCE]:
+                        try:
+                            claims.callback(log.claim(self.home.sessions, session, name).close)
+                            claimed[session] = name
+                        except log.InUseError:
+                            in_use.append(name)
+                    self._erase(db, claimed)
+        return len(old) - len(in_use), in_use
+
+    def _erase(self, db: apsw.Connection, names: dict[int, str]) -> None:
+        if not self.keeps_memory and _has_memory(self.home, self.memory_file):
+            with shelves_at(self.home, self.memory_file, None) as shelves:
+                shelves.forget([n for name in names.values() for n in shelves.of_session(name)])
+        log.remove(db, names)
 
 
 def _has_memory(home: Home, memory_file: str | None) -> bool:

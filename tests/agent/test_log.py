@@ -1,12 +1,13 @@
 import json
 import os
+import re
 import shutil
 import signal
 
 import psutil
 import pytest
 
-from shepherd_svc.agent.log import decoded
+from shepherd_svc.agent.log import decoded, find, sessions_at
 from shepherd_svc.chat.messages import Image, Reasoning, Signature, Text, ToolCall, ToolResult
 from tests.support.assistant import calling, results, roles
 from tests.support.shepherd import until
@@ -35,6 +36,24 @@ def test_sessions_go_on_by_folder_and_by_name(desk, mock, tmp_path_factory):
     desk.ok("session", "remove", "work")
     assert b"Three" not in (desk.home.data / "sessions.db").read_bytes()
     assert (desk.home.data / "sessions.db").stat().st_mode & 0o077 == 0
+
+
+def test_old_sessions_are_removed_in_one_command(desk):
+    for name in ("old", "older", "new"):
+        desk.ok("-s", name, "-e", f"Kumquat {name}")
+    desk.chat("-s", "open").say("Hi")
+    with sessions_at(desk.home.data / "sessions.db") as db:
+        for name, days in (("old", 31), ("older", 99), ("open", 99)):
+            statement = "UPDATE messages SET time = time - ? WHERE session = ?"
+            db.execute(statement, (days * 86400, find(db, name)[0]))
+    printed = desk.ok("session", "remove", "--older-than", "60d", "--keep-memory")
+    assert printed == "Removed 1 session.\n'open' is open, and stays.\n"
+    desk.ok("session", "remove", "--older-than", "30 days")
+    assert [each["name"] for each in desk.home.json("session")] == ["open", "new"]
+    found = re.findall(r"Kumquat (\w+)", desk.ok("memory", "search", "kumquat"))
+    assert sorted(found) == ["new", "older"]
+    assert all(b"Kumquat old" not in f.read_bytes() for f in desk.home.data.glob("sessions.db*"))
+    assert "such as 30d" in desk.home.error("session", "remove", "--older-than", "30")
 
 
 def test_a_session_keeps_its_provider_and_never_moves_to_another_unasked(desk, mock):
