@@ -52,10 +52,8 @@ def add(name: str, when: str, prompt: str, unquoted: tuple[str, ...], **options:
         raise SetupError("Put WHEN and PROMPT in quotes: sched add NAME '0 9 * * *' 'The prompt'")
     options |= {each: tuple(listed(options[each])) for each in ("tools", "allow_net")}
     given = Options(**options)
-    if (session := live()) and session.is_remote and given.reaches_out:
-        raise SetupError("Rights, a webhook and a command can be given only on the server itself.")
     with _book() as book:
-        added = add_schedule(home(), book, name, when, prompt, given)
+        added = add_schedule(home(), book, name, when, prompt, given, is_remote=_is_remote())
     print(f"Added schedule '{printable(added.name)}'.")
     _show_next(added)
 
@@ -81,7 +79,7 @@ def show(name: str, as_json: bool) -> None:
 
     with _book() as book:
         record = details(book.find(name))
-    if (session := live()) and session.is_remote and "command" in record:
+    if _is_remote() and "command" in record:
         record["command"] = "(set)"
     show_record(record, as_json)
 
@@ -200,6 +198,10 @@ def _wait_for(schedule: "Schedule", run: int) -> "Run":
         if made.outcome not in ("queued", "running"):
             return made
         time.sleep(0.2)
+
+
+def _is_remote() -> bool:
+    return bool((session := live()) and session.is_remote)
 
 
 def _set() -> "ScheduleSet":

@@ -1,10 +1,11 @@
 """Slash commands: the subcommands themselves, and a few that act on the live session."""
 
+import asyncio
 import inspect
 import io
 import shlex
 import signal
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, redirect_stdout
 
 import click
@@ -40,6 +41,10 @@ _REMOTE: dict[str, tuple[str, ...]] = {
     "tools": ("list", "show"),
     "memory": ("search", "facts", "stats"),
 }
+# These wait for a database, which must not hold up a server. They touch no live session.
+_ON_A_THREAD = ("sched", "memory")
+# Standard output is the whole process's, so one command prints at a time.
+_PRINTING = asyncio.Lock()
 
 
 def words_of(line: str) -> list[str] | None:
@@ -112,24 +117,35 @@ class Live(Struct):
             return None
         if self.is_remote:
             check_remote(words)
+        try:
+            if self.is_remote and words[0] in _ON_A_THREAD:
+                output = await asyncio.shield(self._call_on_a_thread(words))
+            else:
+                async with _PRINTING:
+                    output = self._call(words)
+            return output if isinstance(output, str) else await output
+        except (click.ClickException, click.Abort, OSError, ChatError) as error:
+            raise SetupError(problem_of(error)) from None
+
+    async def _call_on_a_thread(self, words: Sequence[str]) -> str | Awaitable[str]:
+        async with _PRINTING:
+            return await asyncio.to_thread(self._call, words)
+
+    def _call(self, words: Sequence[str]) -> str | Awaitable[str]:
+        """What the command printed, or else the work that it has left for the event loop."""
         files = [
             f"--{name.replace('_', '-')}={self.choices.flag(name)}"
             for name in FILE_FLAGS
             if self.choices.has(name)
         ]
-        try:
-            with (
-                redirect_stdout(io.StringIO()) as printed,
-                _interruptible() if self.has_terminal else nullcontext(),
-            ):
-                waited_for = slash([*files, *words], "/", standalone_mode=False, obj=self)
-            return (
-                await waited_for
-                if inspect.isawaitable(waited_for)
-                else printed.getvalue().replace("Usage: / ", "Usage: /")
-            )
-        except (click.ClickException, click.Abort, OSError, ChatError) as error:
-            raise SetupError(problem_of(error)) from None
+        with (
+            redirect_stdout(io.StringIO()) as printed,
+            _interruptible() if self.has_terminal else nullcontext(),
+        ):
+            work = slash([*files, *words], "/", standalone_mode=False, obj=self)
+        if inspect.isawaitable(work):
+            return work
+        return printed.getvalue().replace("Usage: / ", "Usage: /")
 
     def completions(self, before: Sequence[str]) -> Iterable[str]:
         if not before:

@@ -34,14 +34,23 @@ class Options(Struct, kw_only=True):
     rounds: int | None
     tokens: int | None
 
-    @property
-    def reaches_out(self) -> bool:
-        return bool(self.allow_read or self.allow_net or self.webhook or self.command)
-
 
 def add_schedule(
-    home: Home, book: Book, name: str, when: str, prompt: str, given: Options
+    home: Home, book: Book, name: str, when: str, prompt: str, given: Options, *, is_remote: bool
 ) -> Schedule:
+    terms = Terms(
+        read_timing(when, given.zone, time.time()),
+        prompt,
+        alone=bool(given.alone or given.provider or given.tools),
+        provider=given.provider or "",
+        tools=given.tools,
+        allow_read=given.allow_read,
+        allow_net=given.allow_net,
+        webhook=given.webhook or "",
+        command=given.command or "",
+    )
+    if is_remote and terms.reaches_out:
+        raise SetupError("Rights, a webhook and a command can be given only on the server itself.")
     config = home.config.load()
     if given.provider and given.provider not in config.aliases:
         find_provider(config.providers or from_environment(), given.provider.partition("/")[0])
@@ -54,19 +63,9 @@ def add_schedule(
     for host in given.allow_net:
         HostRule.read(host)
     limits = {"seconds": _seconds(given.timeout), "rounds": given.rounds, "tokens": given.tokens}
-    terms = Terms(
-        read_timing(when, given.zone, time.time()),
-        prompt,
-        alone=bool(given.alone or given.provider or given.tools),
-        provider=given.provider or "",
-        tools=given.tools,
-        allow_read=tuple(
-            tools.allowable(home, config, path, writing=False) for path in given.allow_read
-        ),
-        allow_net=given.allow_net,
-        command=given.command or "",
-        webhook=_stored_webhook(home, given.webhook),
-    )
+    readable = [tools.allowable(home, config, path, writing=False) for path in given.allow_read]
+    webhook = _stored_webhook(home, given.webhook)
+    terms = structs.replace(terms, allow_read=tuple(readable), webhook=webhook)
     try:
         return book.add(name, structs.replace(terms, **{k: v for k, v in limits.items() if v}))
     except SetupError:

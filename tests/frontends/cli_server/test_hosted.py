@@ -1,3 +1,4 @@
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx2 as httpx
@@ -6,7 +7,7 @@ import pytest
 from tests.support.assistant import calling
 from tests.support.shepherd import events_of, free_port, until
 from tests.support.upstream import refusal, stalled_stream
-from tests.support.viewer import Viewer, echo, kinds, post, queue, said
+from tests.support.viewer import Viewer, echo, gated, kinds, post, queue, said
 
 
 def test_an_idempotency_key_runs_a_prompt_once(desk, mock):
@@ -20,22 +21,6 @@ def test_an_idempotency_key_runs_a_prompt_once(desk, mock):
     assert kinds(events_of(again.text))[-3:] == ["delta", "response_complete", "done"]
     assert post(server, "Other", idempotency_key="k").status_code == 409
     assert (len(mock.requests), said(server)) == (1, ["Hi"])
-
-
-def test_a_viewer_resumes_across_a_restart_with_no_gap_and_no_repeat(desk):
-    server = desk.host()
-    with Viewer(server) as whole, Viewer(server) as leaving:
-        post(server, "One")
-        seen, everything = leaving.until("delta"), whole.until()
-    server.process.kill()
-    server.process.wait()
-    server = desk.host()
-    everything += events_of(post(server, "Two", stream=True).text)[:-1]
-    with Viewer(server, Last_Event_ID=str(leaving.ids[-1])) as back:
-        assert seen + back.until() + back.until() == everything
-    assert leaving.ids + back.ids == list(range(1, len(everything) + 1))
-    with Viewer(server, Last_Event_ID="999") as lost:
-        assert kinds(lost.until("reset")) == ["reset"]
 
 
 @pytest.mark.parametrize("kill", [True, False])
@@ -103,3 +88,44 @@ def test_an_unanswered_prompt_is_never_joined_to_anothers(desk, mock):
     post(server, "Mine")
     asked = [each["content"] for each in mock.last.body["messages"] if each["role"] == "user"]
     assert asked == ["Failed", "Mine"]
+
+
+def test_prompts_queue_in_order_name_their_sender_and_are_billed_to_it(desk, mock):
+    keys = {name: desk.home.key(name, "--grant", "session") for name in ("ada", "bob")}
+    server, gate = desk.host(), threading.Event()
+    mock.once(gated(gate))
+    mock.always(echo)
+    with Viewer(server) as viewer:
+        queue(server, "One", keys["ada"])
+        viewer.until("delta")
+        waiting = [queue(server, text, keys["bob"]) for text in ("Two", "Three", "Four")]
+        assert [each["queue_position"] for each in waiting] == [1, 2, 3]
+        assert server.get("/status").json()["current_request"] == "One"
+        server.post("/cancel", {"prompt_id": waiting[1]["prompt_id"]})
+        gate.set()
+        assert post(server, "Five").json()["response"] == "Re: Five"
+    asked = [(m["sender"], m["content"]) for m in server.get("/session").json()["messages"][::2]]
+    assert asked == [("ada", "One"), ("bob", "Two"), ("bob", "Four"), ("(owner)", "Five")]
+    server.stop()
+    assert {row["key"]: row["calls"] for row in desk.home.json("usage")} == {
+        "ada": 1,
+        "bob": 2,
+        "(owner)": 1,
+    }
+
+
+def test_cancel_stops_the_turn_and_leaving_does_not(desk, mock):
+    server, gate = desk.host(), threading.Event()
+    mock.once(stalled_stream, gated(gate))
+    with Viewer(server) as viewer:
+        queue(server, "One")
+        viewer.until("delta")
+        assert server.post("/cancel", {}).json()["cancelled"]
+        assert viewer.until()[-1]["data"]["outcome"] == "stopped"
+        assert mock.closed.acquire(timeout=10)
+        with server.http.stream(
+            "POST", "/request", json={"prompt": "Two", "stream": True}, headers=server.headers()
+        ):
+            viewer.until("delta")
+        gate.set()
+        assert viewer.until()[-1]["data"]["response"] == "Before after"

@@ -1,0 +1,41 @@
+from tests.support.assistant import calling, results
+from tests.support.replies import Answer
+from tests.support.viewer import Viewer, post, queue
+
+
+def test_approvals_go_to_a_client_that_can_answer(desk, mock):
+    (desk.home.path / "notes").write_text("mine")
+    key, server = desk.home.key("laptop", "--grant", "session"), desk.host()
+    mock.always(
+        lambda seen: seen.answer(
+            Answer()
+            if seen.body["messages"][-1]["role"] == "tool"
+            else calling(("read", {"path": "../notes"}))
+        )
+    )
+    with Viewer(server):
+        post(server, "Go")
+        assert "shepherd tools allow read" in results(mock.last)[-1]
+    with Viewer(server, "?approvals=1") as viewer:
+        for who, answer, taken in (
+            (key, "no", "no"),
+            (key, "always", "once"),
+            (None, "always", "always"),
+        ):
+            queue(server, "Go")
+            asked = {"id": viewer.until("approval_request")[-1]["data"]["id"], "answer": answer}
+            assert server.post("/approve", asked, who).json()["answer"] == taken
+            assert server.post("/approve", asked, who).status_code == 404
+            viewer.until()
+            assert (results(mock.last)[-1] == "mine") == (answer != "no")
+            assert ("allow_read" in desk.home.config.read_text()) == (taken == "always")
+
+
+def test_a_question_lapses_when_all_who_could_answer_have_left(desk, mock):
+    server = desk.host("--context-size", 100_000)
+    mock.once(calling(("read", {"path": "../notes"})))
+    with Viewer(server) as watcher:
+        with Viewer(server, "?approvals=1") as asked:
+            server.post("/request", {"prompt": "Go", "async": True})
+            asked.until("approval_request")
+        assert watcher.until("approval_closed")[-1]["data"]["answer"] == "nobody"
