@@ -144,9 +144,7 @@ class Agent(Struct, frozen=True):
     async def _run_together(
         self, calls: Sequence[ToolCall], toolbox: Toolbox, history: History
     ) -> None:
-        async def run(call: ToolCall, earlier: list[asyncio.Task[None]]) -> None:
-            if earlier:
-                await asyncio.wait(earlier)
+        async def run(call: ToolCall) -> None:
             tool = toolbox.find(call.name)
             shown = structs.replace(call, name=tool.name) if tool else call  # not by its alias
             self.turn.emit(ToolStarted(shown, self.via))
@@ -155,14 +153,13 @@ class Agent(Struct, frozen=True):
             self.turn.emit(ToolEnded(shown, self.via, result))
 
         if len(calls) == 1:
-            return await run(calls[0], [])
-        started: list[tuple[Effect, asyncio.Task[None]]] = []
+            return await run(calls[0])
         try:
             async with asyncio.TaskGroup() as group:
-                for call in calls:
-                    effect = found.effect if (found := toolbox.find(call.name)) else Effect.NONE
-                    earlier = [task for other, task in started if effect.must_follow(other)]
-                    started.append((effect, group.create_task(run(call, earlier))))
+                for wave in _waves(calls, toolbox):
+                    tasks = [(effect, group.create_task(run(call))) for effect, call in wave]
+                    if ahead := [task for effect, task in tasks if effect is not Effect.NONE]:
+                        await asyncio.wait(ahead)
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
         return None
@@ -176,6 +173,21 @@ class Agent(Struct, frozen=True):
         history = History(tool_name(connected.provider.name))
         await history.add(Message("user", [Text(question)]))
         return await other.take_turn(history)
+
+
+def _waves(calls: Sequence[ToolCall], toolbox: Toolbox) -> list[list[tuple[Effect, ToolCall]]]:
+    """The calls of a wave can run together. One with no effect is in the first."""
+    waves: list[list[tuple[Effect, ToolCall]]] = [[]]
+    last = Effect.NONE
+    for call in calls:
+        effect = found.effect if (found := toolbox.find(call.name)) else Effect.NONE
+        if effect is Effect.NONE:
+            waves[0].append((effect, call))
+            continue
+        if effect.must_follow(last):
+            waves.append([])
+        waves[-1].append((last := effect, call))
+    return waves
 
 
 def _storable(part: Part) -> Part:
