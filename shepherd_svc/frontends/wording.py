@@ -4,8 +4,10 @@ from msgspec import json
 
 from shepherd_svc.agent.events import Pace, PromptTaken, Spent, Status, arguments_of
 from shepherd_svc.chat.messages import ToolCall
+from shepherd_svc.system.terminal import printable
 
 _LONGEST_VALUE, _LONGEST_CALL, _LONGEST_PROMPT = 160, 400, 2000
+_SHORTEST_NAME = 12
 
 
 def call_line(call: ToolCall) -> str:
@@ -44,10 +46,16 @@ def prompt_line(prompt: PromptTaken) -> str:
     return f"{prompt.sender}> {_shortened(prompt.text, _LONGEST_PROMPT)}"
 
 
-def status_line(status: Status) -> str:
-    fill = f"context {status.tokens:,}"
+def status_line(status: Status, state: str, width: int) -> str:
+    """Where it is too long, the window's size gives way, and then the start of the name."""
+    fill, size = f"{status.tokens:,}", ""
     if status.window:
-        fill = f"context {status.tokens / status.window:.0%} of {status.window:,}"
+        fill, size = f"{status.tokens / status.window:.0%}", f" of {status.window:,}"
     spent = status.spent
     cost = f"{spent.input + spent.output:,} tokens" if spent.cost is None else dollars(spent.cost)
-    return f"{'/'.join(filter(None, (status.provider, status.model)))} | {fill} | {cost}"
+    name = printable("/".join(filter(None, (status.provider, status.model))))
+    if len(whole := f"{name} | context {fill}{size} | {cost} | {state}") <= width:
+        return whole
+    rest = f" | context {fill} | {cost} | {state}"
+    room = max(width - len(rest), _SHORTEST_NAME)
+    return (name if len(name) <= room else f"\u2026{name[1 - room :]}") + rest

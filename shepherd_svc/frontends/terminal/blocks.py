@@ -28,12 +28,16 @@ class Blocks:
         self._pieces.append(rest)
         return finished
 
-    def unfinished(self, most_lines: int | None = None) -> str:
-        lines = self._lines
-        if most_lines and len(lines) > most_lines:
-            lines = [*([self._fence[0]] if self._fence else []), *lines[-most_lines:]]
+    def unfinished(self) -> str:
+        return "\n".join([*self._lines, "".join(self._pieces)])
+
+    def tail(self, most_lines: int, most_characters: int) -> str:
+        """The end of what is unfinished, so that a redraw costs the same however long that is."""
         self._pieces = ["".join(self._pieces)]
-        return "\n".join([*lines, *self._pieces])
+        text = "\n".join([*self._lines[-most_lines:], *self._pieces])
+        if len(self._lines) <= most_lines and len(text) <= most_characters:
+            return text
+        return (f"{self._fence[0]}\n" if self._fence else "") + text[-most_characters:]
 
     def _note_fence(self, line: str) -> None:
         fence = _FENCE.fullmatch(line)

@@ -1,14 +1,16 @@
 """Draws a reply as it streams. A finished block is printed once, and only the last is redrawn."""
 
 import asyncio
+import re
 from contextlib import suppress
 from typing import ClassVar
 
 from markdown_it import MarkdownIt
+from markdown_it.token import Token
 from pygments.lexer import Lexer
 from pygments.lexers import TextLexer, get_lexer_by_name
 from pygments.util import ClassNotFound
-from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
+from rich.console import Console, ConsoleOptions, RenderResult
 from rich.live import Live
 from rich.markdown import CodeBlock, Heading, Markdown, MarkdownElement, TableElement
 from rich.segment import Segment, Segments
@@ -20,6 +22,11 @@ _REDRAW_SECONDS = 0.05
 # Without HTML, which rich would leave out: `List<int>` and `<think>` are text.
 _PARSER = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "table"])
 _PARSER.disable("reference")  # a block is drawn before the definitions after it have come
+# The parser drops what is nested deeper, and all the rest of its block.
+_DEEPEST = _PARSER.options["maxNesting"] - 1
+_CELL_BORDER = re.compile(r"(?<!\\)\|")
+# Of a table's column: a wide character, and its padding.
+_NARROWEST = 5
 
 
 class _Code(CodeBlock):
@@ -59,29 +66,39 @@ class _Markdown(Markdown):
         "table_open": _Table,
     }
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, width: int) -> None:
         super().__init__("", hyperlinks=False)  # a link shows where it leads
         self.parsed = _PARSER.parse(text)
+        if _loses_text(self.parsed, text.split("\n"), width):
+            self.parsed = [Token("code_block", "code", 0, content=text)]
 
 
-def drawn(text: str) -> RenderableType:
+def _loses_text(tokens: list[Token], lines: list[str], width: int) -> bool:
+    """Such a block is shown as it was written."""
+    columns = 0
+    for token in tokens:
+        if token.level >= _DEEPEST:
+            return True
+        if token.type == "table_open":
+            columns = 0
+        elif token.type == "th_open" and (columns := columns + 1) * _NARROWEST > width:
+            return True
+        elif token.type == "tr_open" and columns and token.map:
+            row = lines[token.map[0]].strip("> \t").strip("|")
+            if len(_CELL_BORDER.split(row)) > columns:  # as when a cell has code with a pipe
+                return True
+    return False
+
+
+def drawn(console: Console, text: str, width: int) -> list[list[Segment]]:
     """For a screen of cells, where no line can be left to the terminal."""
-    return _Trimmed(text)
+    narrower = console.options.update(width=min(width, console.width - 1), height=None)
+    return [line[:-1] for line in _lines(console, text, narrower)]
 
 
-class _Trimmed:
-    def __init__(self, text: str) -> None:
-        self._markdown = _Markdown(text)
-
-    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        narrower = options.update(width=min(options.max_width, console.width - 1), height=None)
-        yield from (each for line in _lines(console, self._markdown, narrower) for each in line)
-
-
-def _lines(
-    console: Console, markdown: _Markdown, options: ConsoleOptions | None = None
-) -> list[list[Segment]]:
+def _lines(console: Console, text: str, options: ConsoleOptions) -> list[list[Segment]]:
     """Without the blank lines that rich puts around a block."""
+    markdown = _Markdown(text, options.max_width)
     lines = [
         [*line, Segment.line()] for line in Segment.split_lines(console.render(markdown, options))
     ]
@@ -120,11 +137,11 @@ class MarkdownStream:
     def _draw_the_rest(self) -> None:
         self._redraw, (width, height) = None, self._console.size
         height = max(height - 2, 1)
-        text = self._blocks.unfinished(height)[-width * height * 2 :]
-        lines = _lines(self._console, _Markdown(text))[-height:]
+        text = self._blocks.tail(height, width * height * 2)
+        lines = _lines(self._console, text, self._console.options)[-height:]
         self._live.update(Segments([each for line in lines for each in line][:-1]), refresh=True)
 
     def _print(self, text: str, gap: bool) -> None:
-        if lines := _lines(self._console, _Markdown(text)):
+        if lines := _lines(self._console, text, self._console.options):
             segments = [each for line in lines for each in line] + [Segment.line()] * gap
             self._console.print(Segments(segments), end="", crop=False)

@@ -1,6 +1,7 @@
 """The TUI: the conversation above, a status line, and the prompt below."""
 
 import asyncio
+from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from typing import Any, ClassVar, TypeVar, assert_never
@@ -27,11 +28,11 @@ from shepherd_svc.frontends.conversation import FAREWELLS, Conversation, Partner
 from shepherd_svc.frontends.tui.widgets import Editor, Folded, Question, Reply, ToolCallFold, plain
 from shepherd_svc.frontends.wording import prompt_line, status_line
 from shepherd_svc.system.errors import SetupError
-from shepherd_svc.system.terminal import printable
 from shepherd_svc.tools.access import Answer, Need
 
 # Each is laid out again when the window changes its size.
 _SCROLLBACK = 500
+_STATUS_PADDING = 2
 
 Speaking = TypeVar("Speaking", Reply, Folded)
 
@@ -51,6 +52,7 @@ class Tui(App[SetupError | None]):
         super().__init__(ansi_color=True)
         self._connect = connect
         self._thread = VerticalScroll(id="thread", can_focus=False)
+        self._entries: deque[Widget] = deque()
         self._status, self._editor = Static(id="status"), Editor()
         self._typed: asyncio.Queue[str] = asyncio.Queue()
         self._partner: Partner | None = None
@@ -80,6 +82,9 @@ class Tui(App[SetupError | None]):
         self._editor.focus()
         self._talking = asyncio.create_task(self._talk())
         self._talking.add_done_callback(self._leave_with)
+
+    def on_resize(self) -> None:
+        self.call_later(self._update_status)
 
     def on_editor_sent(self, sent: Editor.Sent) -> None:
         if sent.text.strip() in FAREWELLS:
@@ -166,7 +171,7 @@ class Tui(App[SetupError | None]):
             try:
                 while True:
                     line = await self._typed.get()
-                    self._add(plain(f"> {line}", "prompt"))
+                    self._add(plain(prompt_line(PromptTaken(line, "")), "prompt"))
                     self._taking.add(task := asyncio.create_task(conversation.take(line)))
                     task.add_done_callback(self._taken)
                     self.call_later(self._update_status)
@@ -213,8 +218,9 @@ class Tui(App[SetupError | None]):
     def _add(self, widget: Widget) -> None:
         self._end_words()
         self._thread.mount(widget)
-        if len(self._thread.children) > _SCROLLBACK:
-            self._thread.remove_children(self._thread.children[: _SCROLLBACK // 10])
+        self._entries.append(widget)
+        if len(self._entries) > _SCROLLBACK:
+            self._entries.popleft().remove()
 
     def _update_status(self) -> None:
         if partner := self._partner:
@@ -224,10 +230,5 @@ class Tui(App[SetupError | None]):
                 if self._taking or partner.is_busy
                 else "Ctrl-O unfolds, Ctrl-D leaves"
             )
-            self._status.update(
-                Text(
-                    printable(f"{status_line(partner.status)} | {state}"),
-                    no_wrap=True,
-                    overflow="ellipsis",
-                )
-            )
+            line = status_line(partner.status, state, self.size.width - _STATUS_PADDING)
+            self._status.update(Text(line))

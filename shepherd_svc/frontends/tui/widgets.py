@@ -12,8 +12,11 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Horizontal, Vertical, VerticalScroll
 from textual.content import Content
+from textual.geometry import Size
 from textual.message import Message
 from textual.screen import ModalScreen
+from textual.strip import Strip
+from textual.widget import Widget
 from textual.widgets import Button, Collapsible, Static, TextArea
 
 from shepherd_svc.agent.events import ToolEnded, ToolStarted, arguments_of, text_of
@@ -25,50 +28,68 @@ from shepherd_svc.tools.access import Answer, Need
 
 _LONGEST_DETAIL = 6000
 _REDRAW_SECONDS = 0.05
-_LONGEST_OPEN_BLOCK = 200
+_MOST_OPEN_LINES, _MOST_OPEN_CHARACTERS = 100, 10_000
 
 
 def plain(text: str, classes: str = "") -> Static:
     return Static(Text(printable_lines(text)), classes=classes)
 
 
-class Reply(Vertical):
-    """Streamed Markdown. A finished block is drawn once, and only the last is redrawn."""
+class Reply(Widget):
+    """Streamed Markdown. A finished block is drawn once for each width, and the last at intervals.
+
+    It keeps lines and not a widget for each block, since every widget is laid out at each change.
+    """
 
     def __init__(self) -> None:
         super().__init__()
-        self._blocks, self._open = Blocks(), Static()
+        self._blocks = Blocks()
         self._finished: list[str] = []
         self._is_whole = self._is_stale = False
+        self._lines: list[Strip] = []
+        # What the lines stand for: so many blocks, in so many lines, and then the open block.
+        self._width = self._blocks_drawn = self._lasting_lines = 0
+        self._open: str | None = None
 
-    def compose(self) -> ComposeResult:
-        yield self._open
+    def feed(self, text: str) -> None:
+        self._finished += self._blocks.feed(printable_lines(text))
+        if self.is_mounted and not self._is_stale:
+            self._is_stale = True
+            self.set_timer(_REDRAW_SECONDS, self._redraw)
+
+    def close(self) -> None:
+        self._is_whole = True
+        self._finished.append(self._blocks.unfinished())
+        self._redraw()
 
     def on_mount(self) -> None:
         self._redraw()
 
-    def feed(self, text: str) -> None:
-        self._finished += self._blocks.feed(printable_lines(text))
-        self._go_stale()
+    def get_content_height(self, container: Size, viewport: Size, width: int) -> int:
+        if width != self._width:
+            self._width, self._blocks_drawn, self._lasting_lines = width, 0, 0
+            self._open = None
+        last = "" if self._is_whole else self._blocks.tail(_MOST_OPEN_LINES, _MOST_OPEN_CHARACTERS)
+        if self._blocks_drawn < len(self._finished) or last != self._open:
+            del self._lines[self._lasting_lines :]
+            for block in self._finished[self._blocks_drawn :]:
+                self._draw(block)
+            self._blocks_drawn, self._lasting_lines = len(self._finished), len(self._lines)
+            self._draw(last)
+            self._open = last
+        return len(self._lines)
 
-    def close(self) -> None:
-        self._is_whole = True
-        self._go_stale()
+    def render_line(self, y: int) -> Strip:
+        line = self._lines[y] if y < len(self._lines) else Strip([])
+        return line.apply_style(self.rich_style).adjust_cell_length(self._width, self.rich_style)
 
-    def _go_stale(self) -> None:
-        if self._open.is_attached and not self._is_stale:
-            self._is_stale = True
-            self.set_timer(_REDRAW_SECONDS, self._redraw)
+    def _draw(self, block: str) -> None:
+        if lines := block and drawn(self.app.console, block, self._width):
+            self._lines += map(Strip, [[], *lines] if self._lines else lines)
 
     def _redraw(self) -> None:
-        finished, self._finished, self._is_stale = self._finished, [], False
-        if finished:
-            self.mount(
-                *(Static(drawn(block), classes="block") for block in finished), before=self._open
-            )
-        self._open.update(
-            drawn(self._blocks.unfinished(None if self._is_whole else _LONGEST_OPEN_BLOCK))
-        )
+        self._is_stale = False
+        self.refresh(layout=True)
 
 
 class Folded(Collapsible):

@@ -1,9 +1,12 @@
 import re
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from rich.console import Console
 
 from shepherd_svc.frontends.terminal.blocks import Blocks
+from shepherd_svc.frontends.terminal.markdown import drawn
 from tests.support.assistant import calling, results
 from tests.support.replies import Answer
 from tests.support.screen import Screen
@@ -107,6 +110,19 @@ def test_nothing_wide_is_cut_off(desk, mock):
         shown = screen.wait_for("tokens in")
         assert f"{wide}ONE" in screen.text("-J")
     assert (shown.count("x" * 10) >= 33, "TWO" in shown, "THREE" in shown) == (True, True, True)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "".join(f"{'  ' * depth}- x\n" for depth in range(12)) + "- z",
+        "> " * 20 + "z",
+        "|a|b|\n|-|-|\n|`x|y`|z|",
+        *(f"|{'a|' * count}\n|{'-|' * count}\n|{'x|' * (count - 1)}z|" for count in (15, 40)),
+    ],
+)
+def test_markdown_that_cannot_be_laid_out_loses_no_text(text):
+    assert "z" in "".join(each.text for line in drawn(Console(width=80), text, 78) for each in line)
 
 
 def test_ctrl_c_at_a_key_prompt_changes_nothing(desk, mock):

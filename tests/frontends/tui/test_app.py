@@ -39,9 +39,11 @@ def test_a_turn_with_an_approval_a_fold_and_a_stop(desk, mock, width, is_remote)
 
 def test_scrollback(desk, mock):
     desk.home.configure(tui=True)
+    desk.ok("provider", "main", "set", "model", "meta-llama/llama-3.3-70b-instruct")
     mock.once(Answer([f"Paragraph {number}.\n\n" for number in range(60)]))
-    with Screen(desk.home, desk.folder) as screen:
+    with Screen(desk.home, desk.folder, width=80) as screen:
         screen.answer(IDLE, "Go")
+        screen.wait_for("70b-instruct | context")
         assert "Paragraph 0." not in screen.wait_for("Paragraph 59.")
         screen.press(*["PageUp"] * 6)
         screen.wait_for("Paragraph 0.")
