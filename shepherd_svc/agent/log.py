@@ -63,6 +63,7 @@ MIGRATIONS = [
         session INTEGER NOT NULL, event INTEGER NOT NULL, after_message INTEGER NOT NULL,
         type TEXT NOT NULL, text TEXT NOT NULL, PRIMARY KEY (session, event)
     );
+    CREATE INDEX prompts_unfinished ON prompts (session) WHERE body IS NOT NULL;
     """,
 ]
 _LONGEST_NAME = 100

@@ -41,6 +41,8 @@ _REMOTE: dict[str, tuple[str, ...]] = {
     "tools": ("list", "show"),
     "memory": ("search", "facts", "stats"),
 }
+# Room for a schedule's longest prompt. shlex takes quadratic time on a long word.
+_LONGEST_LINE = 110_000
 # These wait for a database, which must not hold up a server. They touch no live session.
 _ON_A_THREAD = ("sched", "memory")
 # Standard output is the whole process's, so one command prints at a time.
@@ -58,6 +60,8 @@ def words_of(line: str) -> list[str] | None:
         if guess and not user_path(first).exists():
             raise SetupError(f"There is no command {first}. Did you mean /{guess}?")
         return None
+    if len(line) > _LONGEST_LINE:
+        raise SetupError(f"A command has at most {_LONGEST_LINE:,} characters.")
     try:
         words = [name, *shlex.split(line)[1:]]
     except ValueError:

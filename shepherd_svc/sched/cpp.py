@@ -10,7 +10,7 @@ from msgspec import Struct, json
 
 from shepherd_svc.config.file import get
 from shepherd_svc.config.values import read_struct
-from shepherd_svc.sched.schedules import Book, Terms
+from shepherd_svc.sched.schedules import Book, Terms, check_room
 from shepherd_svc.sched.times import read_timing
 from shepherd_svc.store.sqlite import transaction
 from shepherd_svc.system.errors import SetupError
@@ -42,21 +42,22 @@ def copy_changes(book: Book, config: Path) -> None:
                     "DELETE FROM copied WHERE file = ? AND scheduler = ? AND name = ?",
                     (*place, name),
                 )
+        taken = book.names()
         for name, entry in written.items():
             db.execute(
                 "INSERT INTO copied VALUES (?, ?, ?, ?, ?)",
-                (*place, name, json.encode(entry), _copy(book, entry, config)),
+                (*place, name, json.encode(entry), _copy(book, entry, config, taken)),
             )
 
 
-def _copy(book: Book, entry: _Written, config: Path) -> int | None:
+def _copy(book: Book, entry: _Written, config: Path, taken: set[str]) -> int | None:
     try:
-        if entry.name.lower() in (each.name.lower() for each in book.all()):
-            raise SetupError("There is one of that name already.")
+        check_room(entry.name, taken)
         timing = read_timing(entry.cron, "", time.time(), day_and_weekday=True)
     except SetupError as error:
         log.warning("Schedule '%s' of %s is left out. %s", entry.name, config, error)
         return None
+    taken.add(entry.name.lower())
     terms = Terms(timing, entry.prompt, made_by="the C++ Shepherd", cpp_id=entry.id)
     return book.insert(entry.name, terms, "enabled" if entry.enabled else "disabled")
 

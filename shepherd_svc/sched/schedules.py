@@ -109,6 +109,13 @@ def schedules_at(path: Path) -> AbstractContextManager[apsw.Connection]:
     return opened(path, MIGRATIONS, wal=False)
 
 
+def check_room(name: str, taken: set[str]) -> None:
+    if name.lower() in taken:
+        raise SetupError(f"Schedule '{name}' exists. Remove it first, or choose another name.")
+    if len(taken) >= _MOST_SCHEDULES:
+        raise SetupError(f"There are {_MOST_SCHEDULES:,} schedules, the limit. Remove some.")
+
+
 class Book(Struct, frozen=True):
     """One set of schedules."""
 
@@ -124,6 +131,11 @@ class Book(Struct, frozen=True):
             Schedule(number, name, state, due, failures, json.decode(terms, type=Terms))
             for number, name, state, due, failures, terms in rows
         ]
+
+    def names(self) -> set[str]:
+        """In lower case."""
+        rows = self.db.execute("SELECT name FROM schedules WHERE scheduler = ?", (self.scheduler,))
+        return {name.lower() for (name,) in rows}
 
     def find(self, name: str) -> Schedule:
         schedules, wanted = self.all(), name.strip().lower()
@@ -157,15 +169,7 @@ class Book(Struct, frozen=True):
                 f"A schedule needs a prompt, of at most {_LONGEST_PROMPT:,} characters."
             )
         with transaction(self.db):
-            others = self.all()
-            if name.lower() in (each.name.lower() for each in others):
-                raise SetupError(
-                    f"Schedule '{name}' exists. Remove it first, or choose another name."
-                )
-            if len(others) >= _MOST_SCHEDULES:
-                raise SetupError(
-                    f"There are {_MOST_SCHEDULES:,} schedules, which is the limit. Remove some."
-                )
+            check_room(name, self.names())
             self.insert(name, structs.replace(terms, key_id=self.key_id), state)
         return self.find(name)
 

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import apsw
-from msgspec import Struct, json, to_builtins
+from msgspec import Struct, to_builtins
 
 from shepherd_svc.agent import protocol
 from shepherd_svc.agent.asks import Ask
@@ -16,7 +16,6 @@ from shepherd_svc.agent.protocol import Note
 from shepherd_svc.agent.room import Room, Ticket
 from shepherd_svc.agent.session import Session
 from shepherd_svc.auth.keys import ClientKey
-from shepherd_svc.chat.errors import ChatError, Fault
 from shepherd_svc.frontends.cli_server import inbox, notes
 from shepherd_svc.frontends.cli_server.feed import Feed
 from shepherd_svc.frontends.cli_server.inbox import Accepted, Posted
@@ -24,7 +23,6 @@ from shepherd_svc.frontends.cli_server.questions import Questions
 from shepherd_svc.system.errors import SetupError
 from shepherd_svc.tools.access import Approver, Need
 
-_MOST_WAITING, _MOST_WAITING_BYTES = 1000, 256 * 1024 * 1024
 # A prompt that brings the server down must not do so for ever.
 _MOST_STARTS = 5
 _PREVIEW = 300
@@ -69,18 +67,18 @@ class Hosted:
     async def accept(
         self, posted: Posted, key: ClientKey, idempotency_key: str | None, hops: int
     ) -> Accepted:
-        waiting = self._prompts.values()
-        if (
-            len(waiting) >= _MOST_WAITING
-            or sum(len(each.body or b"") for each in waiting) > _MOST_WAITING_BYTES
-        ):
-            raise ChatError(Fault.RATE_LIMIT, "The session's queue is full.", retry_after=5)
-        asked = Accepted(0, key.id, key.name, idempotency_key, hops, json.encode(posted))
+        asked = Accepted(0, key.id, key.name, idempotency_key, hops)
 
         async def store_and_queue() -> Accepted:
-            prompt, is_new = await self.log.run(lambda db: inbox.accept(db, self.log.id, asked))
+            prompt, is_new = await self.log.run(
+                lambda db: inbox.accept(db, self.log.id, asked, posted)
+            )
             if is_new:
-                self._submit(prompt)
+                must_wait, ticket = self.room.is_busy, self._submit(prompt)
+                if must_wait:
+                    place = {"sender": prompt.sender, "queue_position": self.position_of(ticket)}
+                    place["preview"] = posted.prompt[:_PREVIEW]
+                    self.feed.publish("queued", place | _marks(prompt), prompt.id)
             return prompt
 
         # What is stored must be queued, even if its sender leaves this instant.
@@ -129,24 +127,22 @@ class Hosted:
         await self.room.close(to_be_resumed=True)
         await self.feed.close()
 
-    def _submit(self, prompt: Accepted) -> None:
-        posted = json.decode(prompt.body or b"", type=Posted)
-        ask = Ask(posted.prompt, posted.attachments, prompt.sender)
-        ask.max_tokens, ask.recall = posted.max_tokens, posted.memory
-        must_wait = self.room.is_busy
+    def _submit(self, prompt: Accepted) -> Ticket:
+        ask = Ask("", sender=prompt.sender)
         ticket = self.room.submit(ask, partial(self._begin, prompt, ask))
         self._prompts[ticket] = prompt
-        if must_wait:
-            position = {"sender": prompt.sender, "queue_position": self.position_of(ticket)}
-            position["preview"] = posted.prompt[:_PREVIEW]
-            self.feed.publish("queued", position | _marks(prompt), prompt.id)
+        return ticket
 
     async def _begin(self, prompt: Accepted, ask: Ask) -> None:
+        if prompt.after_event is not None and prompt.after_message is not None:
+            self.turn_began = prompt.after_event, prompt.after_message
+        posted = await self.log.run(lambda db: inbox.posted_as(db, prompt.id))
+        ask.text, ask.attachments = posted.prompt, posted.attachments
+        ask.max_tokens, ask.recall = posted.max_tokens, posted.memory
         prompt.starts += 1
-        if prompt.after_event is None or prompt.after_message is None:
+        if prompt.after_message is None:
             self._announce(ask, prompt)
         else:
-            self.turn_began = prompt.after_event, prompt.after_message
             after = prompt.after_message
             ask.is_resumed = any(each.is_prompt and each.number > after for each in self.log.kept)
             ((_, notice),) = protocol.written(Notice(_TAKEN_UP, voids_reply=True))

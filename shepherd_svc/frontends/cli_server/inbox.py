@@ -13,6 +13,7 @@ from shepherd_svc.store.sqlite import transaction
 
 # How long an idempotency key is known.
 _KEPT_SECONDS = 7 * 86400
+_MOST_WAITING, _MOST_WAITING_MIB = 1000, 256
 
 
 class Posted(Struct):
@@ -23,13 +24,13 @@ class Posted(Struct):
 
 
 class Accepted(Struct):
+    """What was posted stays on the disk until its turn, so that a queue takes no memory."""
+
     id: int
     key_id: str
     sender: str
     idempotency_key: str | None
     hops: int
-    # None once it has run.
-    body: bytes | None
     # From its start: the last event, and the last message, before it.
     after_event: int | None = None
     after_message: int | None = None
@@ -40,9 +41,12 @@ class Accepted(Struct):
 _COLUMNS = ", ".join(Accepted.__struct_fields__)
 
 
-def accept(db: apsw.Connection, session: int, prompt: Accepted) -> tuple[Accepted, bool]:
+def accept(
+    db: apsw.Connection, session: int, prompt: Accepted, posted: Posted
+) -> tuple[Accepted, bool]:
     """Returns it as it is stored, and whether it is new."""
-    digest = hashlib.sha256(prompt.body or b"").digest()
+    body = json.encode(posted)
+    digest = hashlib.sha256(body).digest()
     with transaction(db):
         db.execute(
             "DELETE FROM prompts WHERE body IS NULL AND time < ?", (time.time() - _KEPT_SECONDS,)
@@ -54,12 +58,30 @@ def accept(db: apsw.Connection, session: int, prompt: Accepted) -> tuple[Accepte
                 message = "This idempotency key came with another prompt. Use a new key for each."
                 raise ChatError(Fault.BAD_REQUEST, message, status=409)
             return Accepted(*known[1:]), False
+        _check_room(db, session, len(body))
         prompt.id = db.execute(
             "INSERT INTO prompts (session, key_id, idempotency_key, sender, hops, body, digest,"
             " time) VALUES (?, ?, ?, ?, ?, ?, ?, ?) RETURNING id",
-            (*values, prompt.sender, prompt.hops, prompt.body, digest, time.time()),
+            (*values, prompt.sender, prompt.hops, body, digest, time.time()),
         ).get
     return prompt, True
+
+
+def _check_room(db: apsw.Connection, session: int, more: int) -> None:
+    count, size = db.execute(
+        "SELECT count(*), total(length(body)) FROM prompts INDEXED BY prompts_unfinished"
+        " WHERE session = ? AND body IS NOT NULL AND NOT starts",
+        (session,),
+    ).get
+    if count >= _MOST_WAITING or size + more > _MOST_WAITING_MIB << 20:
+        most = f"{_MOST_WAITING:,} prompts or {_MOST_WAITING_MIB} MiB"
+        message = f"The session's queue is full: it holds {most}. Try again later."
+        raise ChatError(Fault.RATE_LIMIT, message, retry_after=5)
+
+
+def posted_as(db: apsw.Connection, prompt: int) -> Posted:
+    body = db.execute("SELECT body FROM prompts WHERE id = ?", (prompt,)).get
+    return json.decode(body, type=Posted)
 
 
 def unfinished(db: apsw.Connection, session: int) -> list[Accepted]:
