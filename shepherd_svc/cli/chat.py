@@ -81,7 +81,9 @@ async def _run(
             conversation = Conversation(partner, view)
             if "prompt" in flags:
                 return await conversation.ask_once(flags["prompt"])
-            inputs: AsyncIterable[Input] = jsonl.prompts() if flags.get("json_lines") else lines
+            inputs: AsyncIterable[Input] = (
+                jsonl.prompts(lines) if flags.get("json_lines") else lines
+            )
             if mode.has_keyboard and isinstance(view, TerminalView):
                 from shepherd_svc.frontends.terminal.prompt import Keyboard
 

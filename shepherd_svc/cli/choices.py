@@ -41,6 +41,8 @@ class Choices:
             from shepherd_svc.agent.attachments import as_text
 
             self._given["system"] = as_text(file, Path(file).read_bytes())
+            if not self._given["system"].strip():
+                raise SetupError(f"{file} is empty. Write the system prompt in it.")
 
     def __getstate__(self) -> dict[str, Any]:
         """For a worker, which can't read standard input again."""

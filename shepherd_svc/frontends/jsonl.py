@@ -29,18 +29,22 @@ class _Input(msgspec.Struct):
     type: Literal["user"] = "user"
 
 
-async def prompts() -> AsyncIterator[str | SetupError]:
-    number = 0
-    async for line in Lines():
-        number += 1
+async def prompts(lines: Lines) -> AsyncIterator[str | SetupError]:
+    async for line in lines:
         if isinstance(line, SetupError):
             yield line
         elif line.strip():
             try:
-                yield msgspec.json.decode(line, type=_Input).content
+                content = msgspec.json.decode(line, type=_Input).content
             except (msgspec.DecodeError, RecursionError) as error:
                 example = '{"type": "user", "content": "..."}'
-                yield SetupError(f"Invalid JSON on line {number}: {error}. Send {example}.")
+                yield SetupError(f"Invalid JSON on line {lines.number}: {error}. Send {example}.")
+            else:  # its sender waits for an answer, even to an empty one
+                yield (
+                    content
+                    if content.strip()
+                    else SetupError(f"Line {lines.number} has no content.")
+                )
 
 
 class JsonView:

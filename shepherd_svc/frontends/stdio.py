@@ -28,6 +28,8 @@ def write(stream: TextIO, text: str) -> None:
 
 class Lines:
     def __init__(self, prompt: str = "") -> None:
+        # Of the last line that was read.
+        self.number = 0
         self._prompt = prompt
         # Not sys.stdin, whose lock the interpreter wants when it exits.
         self._source: BinaryIO = os.fdopen(0, "rb", closefd=False)
@@ -44,9 +46,11 @@ class Lines:
         self._reading = self._reading or _in_background(self._read_line)
         line = await asyncio.shield(self._reading)
         self._reading = None
+        self.number += 1
+        name = f"Line {self.number} of the input"
         if len(line) > LARGEST:
-            raise SetupError("A line of input is over 20 MiB, and was skipped.")
-        return as_text("A line of input", line).removesuffix("\n") if line else None
+            raise SetupError(f"{name} is over 20 MiB, and was skipped.")
+        return as_text(name, line).removesuffix("\n") if line else None
 
     async def __aiter__(self) -> AsyncIterator[str | SetupError]:
         while True:

@@ -69,6 +69,7 @@ def test_files_and_images_are_attached(desk, mock):
         (["-e", "Hi", "-a", "none.txt"], "none.txt: No such file"),
         (["-e", "Hi", "-a", "/bin/sh"], "not UTF-8 text"),
         (["-e", "Hi", "--disable-tools", "shel"], "Did you mean 'shell'?"),
+        (["-e", "Hi", "--system-prompt-file", "/dev/null"], "/dev/null is empty"),
         (["-e", "Hi", "--port", "1"], "Add --server"),
         (["--server", "-e", "Hi"], "--prompt is for a session"),
         (["-e", "Hi", "-p", "mian"], "Did you mean 'main'?"),
@@ -149,10 +150,11 @@ def test_json_lines(desk, mock):
     desk.ok("provider", "main", "price", 1, 2)
     reply = calling(("read", {"path": "none"}))
     mock.once(reply, Answer(["Hi"]))
-    done = desk.run("--json", stdin='oops\n{"type": "user", "content": "Go"}\n')
-    first, *events = map(json.loads, done.stdout.splitlines())
+    done = desk.run("--json", stdin='oops\n{"content": " "}\n{"type": "user", "content": "Go"}\n')
+    first, second, *events = map(json.loads, done.stdout.splitlines())
     call, error = {"name": "read", "id": reply.calls[0][0]}, "No such file or directory: none"
     assert (done.returncode, first["type"], "line 1" in first["message"]) == (1, "error", True)
+    assert second == {"type": "error", "message": "Line 2 has no content."}
     assert events == [
         {"type": "end_turn", "turns": 1, "total_tokens": 18, "cost_usd": 0.000025},
         {"type": "tool_use", **call, "params": {"path": "none"}},
