@@ -87,7 +87,8 @@ def written(event: Event) -> Iterator[Sent]:
         case ReasoningDelta():
             yield "reasoning", {"delta": event.text}
         case ReplyEnded():
-            pass  # what comes next shows it
+            if event.reason is Reason.TOOL_CALLS:  # or else the turn's end shows it
+                yield "reply_end", {"usage": to_builtins(event.spent)}
         case ToolStarted(call=call):
             yield (
                 "tool_call",
@@ -122,11 +123,13 @@ class Reader:
     def __init__(self) -> None:
         self._calls: list[ToolCall] = []
         self._problem = ""
+        # The C++ Shepherd does not say where a reply ends and its calls begin.
+        self._is_told_of_ends = False
 
     def events(self, kind: str, data: Data) -> Iterator[Event]:
         match kind:
             case "message_added":
-                self._calls, self._problem = [], ""
+                self._calls, self._problem, self._is_told_of_ends = [], "", False
                 yield PromptTaken(data.content, data.sender or "someone")
             case "delta":
                 yield TextDelta(data.delta)
@@ -134,8 +137,11 @@ class Reader:
                 yield TextDelta(f"```\n{data.content.rstrip()}\n```")
             case "reasoning":
                 yield ReasoningDelta(data.delta)
+            case "reply_end":
+                self._is_told_of_ends = True
+                yield ReplyEnded(Reason.TOOL_CALLS, data.usage or Spent())
             case "tool_call":
-                if not self._calls:
+                if not (self._calls or self._is_told_of_ends):
                     yield ReplyEnded(Reason.TOOL_CALLS, Spent())
                 arguments = json.encode(data.parameters or {}).decode()
                 self._calls.append(ToolCall(data.tool_call_id, data.tool_call, arguments))

@@ -51,6 +51,14 @@ def test_a_script_hears_only_of_its_own_prompt(desk, mock):
     assert desk.run(*server.flags, "-e", "Fail").returncode == 2
 
 
+def test_json_lines_are_the_same_as_from_a_local_session(desk, mock):
+    reply = calling(*[("write", {"path": "a", "content": "x"})] * 2)
+    mock.once(reply, Answer(), reply, Answer())
+    local = desk.ok("--json", "-e", "Go")
+    (desk.folder / "a").unlink()
+    assert desk.ok(*desk.host().flags, "--json", "-e", "Go") == local
+
+
 def test_a_wrong_key_address_or_certificate_is_named(desk, other_mock):
     plain, server, tls = (
         desk.home.key("plain"),

@@ -16,14 +16,14 @@ def test_the_cpp_protocol(desk, mock):
         assert (viewer.connected["client_id"], viewer.until()) == ("me", streamed[:-1])
         failed = post(server, "Fail")
         assert kinds(viewer.until()) == ["message_added", "error", "response_complete"]
-    before_reply = ["message_added", "tool_call", "tool_result"]
+    before_reply = ["message_added", "reply_end", "tool_call", "tool_result"]
     assert kinds(streamed) == [*before_reply, "delta", "delta", "response_complete", "done"]
     call = {
         "tool_call": "read",
         "parameters": {"file_path": "a.txt"},
         "tool_call_id": reply.calls[0][0],
     }
-    assert (streamed[1]["data"], streamed[-2]["data"]["response"]) == (call, "Hello there")
+    assert (streamed[2]["data"], streamed[-2]["data"]["response"]) == (call, "Hello there")
     assert (failed.status_code, failed.json()["success"], failed.json()["error"]) == (
         500,
         False,
