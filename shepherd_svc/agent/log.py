@@ -134,6 +134,14 @@ class SessionLog(History):
         self.kept, self.has_evicted = [], False
         await self.settle()
 
+    async def keep_last_turns(self, count: int) -> None:
+        """Drops the earlier ones from the store. It counts prompts that have a sender."""
+        prompts = "SELECT id FROM messages WHERE session = ?1 AND sender != '' ORDER BY id DESC"
+        statement = (
+            f"DELETE FROM messages WHERE session = ?1 AND id < ({prompts} LIMIT 1 OFFSET ?2)"
+        )
+        await self._write(statement, (count - 1,))
+
     async def settle(self) -> None:
         newest = "SELECT ifnull(max(id), 0) FROM messages WHERE session = ?1"
         after = self.kept[0].number - 1 if self.kept else None

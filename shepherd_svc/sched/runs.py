@@ -1,5 +1,6 @@
 """Claims due times and records how their runs went. Each step is one transaction."""
 
+from contextlib import ExitStack
 from pathlib import Path
 
 from msgspec import Struct
@@ -14,7 +15,7 @@ from shepherd_svc.system.claims import Claim
 
 _LATE_SECONDS = 60
 _LONGEST_BACK_OFF = 6 * 3600
-_RUNS_KEPT = 200
+RUNS_KEPT = 200
 _LONGEST_TEXT = 20_000
 _UNFINISHED = "outcome IN ('queued', 'running')"
 
@@ -36,18 +37,25 @@ class Found(Struct):
     next_due: float | None = None
 
 
-def claim_due(book: Book, now: float, only: int | None = None) -> Found:
+def claim_due(book: Book, now: float, most: int, only: int | None = None) -> Found:
+    """Beyond `most`, they stay due. The one that has waited longest comes first."""
     db, found = book.db, Found()
-    with transaction(db):
-        unfinished = {
-            each for (each,) in db.execute(f"SELECT schedule FROM runs WHERE {_UNFINISHED}")
-        }
-        for schedule in book.all():
-            is_due = schedule.due is not None and schedule.due <= now and only is None
-            if (is_due or schedule.id in unfinished) and only in (None, schedule.id):
-                _claim(book, schedule, now if is_due else None, found)
-        soonest = "SELECT min(due) FROM schedules WHERE scheduler = ?"
-        found.next_due = db.execute(soonest, (book.scheduler,)).get
+    with ExitStack() as if_it_fails:
+        with transaction(db):
+            unfinished = {
+                each for (each,) in db.execute(f"SELECT schedule FROM runs WHERE {_UNFINISHED}")
+            }
+            for schedule in sorted(book.all(), key=lambda each: each.due or 0):
+                is_due = schedule.due is not None and schedule.due <= now and only is None
+                is_wanted = (is_due or schedule.id in unfinished) and only in (None, schedule.id)
+                if is_wanted and len(found.claimed) < most:
+                    path = Path(db.filename).with_suffix(".running") / str(schedule.id)
+                    if claim := Claim.take(path):
+                        if_it_fails.callback(claim.close)
+                    _take_up(book, schedule, claim, now if is_due else None, found)
+            soonest = "SELECT min(due) FROM schedules WHERE scheduler = ?"
+            found.next_due = db.execute(soonest, (book.scheduler,)).get
+        if_it_fails.pop_all()
     return found
 
 
@@ -103,9 +111,10 @@ def note_delivery(book: Book, run: int, how: str) -> None:
     book.db.execute("UPDATE runs SET delivery = ? WHERE id = ?", (how, run))
 
 
-def _claim(book: Book, schedule: Schedule, due_at: float | None, found: Found) -> None:
+def _take_up(
+    book: Book, schedule: Schedule, claim: Claim | None, due_at: float | None, found: Found
+) -> None:
     db = book.db
-    claim = Claim.take(Path(db.filename).with_suffix(".running") / str(schedule.id))
     due, cause = _move_on(book, schedule, due_at) if due_at else (None, "")
     if claim is None:
         if due:
@@ -151,5 +160,5 @@ def _enter(book: Book, claimed: Claimed, spent: Spent, now: float) -> tuple[int,
 
 
 def _forget_old_runs(book: Book, schedule: int) -> None:
-    newest = f"SELECT id FROM runs WHERE schedule = ?1 ORDER BY id DESC LIMIT 1 OFFSET {_RUNS_KEPT}"
+    newest = f"SELECT id FROM runs WHERE schedule = ?1 ORDER BY id DESC LIMIT 1 OFFSET {RUNS_KEPT}"
     book.db.execute(f"DELETE FROM runs WHERE schedule = ?1 AND id <= ({newest})", (schedule,))

@@ -32,6 +32,8 @@ log = logging.getLogger(__name__)
 # For a run whose process has died, which changes no file.
 _LOOK_AGAIN_SECONDS = 60
 _MOST_ALONE = 4
+# Each claim is an open file.
+_MOST_CLAIMED = 100
 _CUT_SHORT = TurnEnded(Outcome.FAILED, "Shepherd stopped during this run.", Spent(), 0)
 
 Begin = Callable[[], Awaitable[None]]
@@ -81,7 +83,9 @@ class Scheduler:
 
     async def run_now(self, schedule: int) -> TurnEnded | None:
         """The run that was asked for, unless another process has taken it."""
-        found = await self._schedules.run(lambda book: runs.claim_due(book, time.time(), schedule))
+        found = await self._schedules.run(
+            lambda book: runs.claim_due(book, time.time(), 1, only=schedule)
+        )
         return await self._run(found.claimed[0]) if found.claimed else None
 
     async def finish(self) -> None:
@@ -97,8 +101,11 @@ class Scheduler:
             await self._schedules.run(lambda _: None, with_cpp=True)
         except (SetupError, OSError) as error:  # a broken config must not stop our own schedules
             trouble = str(error)
+        room = _MOST_CLAIMED - len(self._running)
         try:
-            found = await self._schedules.run(lambda book: runs.claim_due(book, now - deference))
+            found = await self._schedules.run(
+                lambda book: runs.claim_due(book, now - deference, room)
+            )
         except (SetupError, OSError) as error:
             found, trouble = runs.Found(), str(error)
         if trouble and trouble != last_trouble:
@@ -149,6 +156,7 @@ class Scheduler:
             room = Room(Session(session_log, stage.setups, lambda _: None, None), lambda *_: None)
             stack.push_async_callback(room.close)
             room.session.model = schedule.terms.provider or stage.usual_model()
+            await session_log.keep_last_turns(runs.RUNS_KEPT - 1)
             return await asyncio.shield(room.submit(ask, room.session.clear).done)
 
     async def _begin(self, claimed: Claimed, ask: Ask) -> None:

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import threading
 import time
@@ -6,6 +7,8 @@ from contextlib import ExitStack
 
 import pytest
 
+from shepherd_svc.agent.log import SessionLog
+from shepherd_svc.chat.messages import Message, Text
 from shepherd_svc.sched.schedules import Book, Terms, schedules_at
 from shepherd_svc.sched.times import Timing
 from tests.support.assistant import calling, results
@@ -210,6 +213,21 @@ def test_the_schedules_that_are_copied_from_the_cpp_shepherd(desk):
     desk.home.configure(schedulers=[{"name": "default", "schedules": entries}])
     done = desk.run("sched", "list", "--json")
     assert (len(json.loads(done.stdout)), "1,000 schedules" in done.stderr) == (1000, True)
+
+
+def test_the_log_of_a_job_that_runs_alone(desk):
+    async def fill():
+        log = SessionLog(desk.home.data / "sessions.db", "sched:job", desk.folder)
+        for number in range(2000):
+            await log.add(Message("user", [Text(f"Run {number}")]), "schedule job")
+            await log.add(Message("assistant", [Text("Done")]))
+        await log.close()
+
+    asyncio.run(fill())
+    desk.ok("sched", "add", "job", "@yearly", "Go", "--alone")
+    desk.ok("sched", "run", "job")
+    shown = desk.ok("session", "show", "sched:job")
+    assert (shown.startswith("user: Run 1801"), shown.count("user: ")) == (True, 200)
 
 
 def test_a_schedules_history_and_its_webhook(desk, other_mock):
