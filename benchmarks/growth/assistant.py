@@ -1,3 +1,202 @@
-"""Jobs."""
+"""The assistant's jobs: in a pipe, at the prompt, in the TUI, on a CLI server and on a schedule."""
 
-JOBS = []
+import asyncio
+import json
+import os
+import pty
+import select
+import subprocess
+import termios
+import time
+from contextlib import contextmanager
+from functools import partial
+
+from benchmarks.growth.cost import Job, cost_in, cost_of
+from shepherd_svc.agent.log import SessionLog
+from shepherd_svc.chat.messages import Message, Text
+from shepherd_svc.sched.schedules import Book, Terms, schedules_at
+from shepherd_svc.sched.times import Timing
+from tests.support.assistant import calling, results
+from tests.support.replies import Answer
+from tests.support.shepherd import until
+from tests.support.viewer import Viewer, post, queue
+
+END = "THEEND"
+WINDOW = ("--context-size", 100_000)
+
+
+def paragraphs(size):
+    return [f"Paragraph **{number}** has some `words`.\n\n" for number in range(size)]
+
+
+def code_block(size):
+    return ["```python\n", *(f"print({number} + x)  # a line\n" for number in range(size))]
+
+
+def one_line(size):
+    return [f"word{number} " for number in range(size)]
+
+
+class Terminal:
+    """Shepherd on a pseudo-terminal, whose output is read as fast as it comes."""
+
+    def __init__(self, process, descriptor):
+        self.process, self._descriptor = process, descriptor
+
+    def type_until(self, keys, awaited):
+        keys, shown = keys.encode(), b""
+        while awaited.encode() not in shown:
+            ours = [self._descriptor]
+            readable, writable, _ = select.select(ours, ours if keys else [], [], 120)
+            assert readable or writable, shown
+            if writable:
+                keys = keys[os.write(self._descriptor, keys[:4096]) :]
+            if readable:
+                shown = shown[-100:] + os.read(self._descriptor, 1 << 16)
+
+
+@contextmanager
+def terminal(desk, *flags):
+    ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (30, 100))
+    os.set_blocking(ours, False)
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
+    # Nothing here would answer the question of where the cursor is.
+    variables = {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
+    where = {"env": desk.home.env | variables, "cwd": desk.folder}
+    process = subprocess.Popen([desk.home.command, *map(str, flags)], **where, **streams)
+    try:
+        screen = Terminal(process, ours)
+        screen.type_until("", "leaves" if "--tui" in flags else "\x1b[?2004h")
+        yield screen
+    finally:
+        process.kill()
+        process.wait()
+        os.close(ours)
+        os.close(theirs)
+
+
+def drawn(shape, flags, desk, size):
+    """The reply is closed by a call, so that it has been drawn whole when the next one shows."""
+    desk.mock.once(Answer(shape(size), calling(("get_time", {})).calls), Answer([END]))
+    with terminal(desk, "--context-size", 9_000_000, *flags) as screen:
+        return cost_in(screen.process, lambda: screen.type_until("Go\r", END))
+
+
+def pasted(flags, desk, size):
+    text = "".join(f"line {number} of a long log\r" for number in range(size))
+    desk.mock.once(Answer([END]))
+    with terminal(desk, "--context-size", 9_000_000, *flags) as screen:
+        keys = f"\x1b[200~{text}\x1b[201~"
+
+        def paste_and_send():
+            screen.type_until(keys, f"{size - 1} of")
+            screen.type_until("\r", END)
+
+        cost = cost_in(screen.process, paste_and_send)
+    assert desk.mock.last.body["messages"][-1]["content"].count("long log") == size
+    return cost
+
+
+def piped(desk, size):
+    desk.mock.once(Answer([*one_line(size), END]))
+    return cost_of(desk, *WINDOW, "-e", "Go", shows=END)
+
+
+def piped_from_a_server(desk, size):
+    desk.mock.once(Answer([*one_line(size), END]))
+    return cost_of(desk, *desk.host(*WINDOW).flags, "-e", "Go", shows=END)
+
+
+def calls_at_once(desk, size):
+    calls = [("write", {"path": f"{number}.txt", "content": "x"}) for number in range(size)]
+    desk.mock.once(calling(*calls), Answer([END]))
+    cost = cost_of(desk, "--json", "--context-size", 9_000_000, "-e", "Go", shows=END)
+    assert len(results(desk.mock.last)) == len(list(desk.folder.iterdir())) == size
+    return cost
+
+
+def evicting(desk, size):
+    lines = [json.dumps({"content": f"Note {number}: {'word ' * 200}"}) for number in range(size)]
+    flags = ("--json", "--context-size", 16_000)
+    return cost_of(desk, *flags, stdin="\n".join(lines), shows=f'"turns": {size},')
+
+
+def attached(desk, size):
+    text = f"{'a line of a long log ' * 3}\n" * size
+    cost = cost_of(desk, *WINDOW, "-e", "Go", stdin=text, shows="Hello there")
+    assert b"characters left out" in desk.mock.last.raw
+    return cost
+
+
+def queued(desk, size):
+    server = desk.host("--context-size", 8000)
+
+    def send_all():
+        with Viewer(server) as viewer:
+            for number in range(size):
+                queue(server, f"Note {number}")
+            assert all(viewer.until()[-1]["data"]["response"] for _ in range(size))
+
+    return cost_in(server.process, send_all)
+
+
+def caught_up(desk, size):
+    server = desk.host(*WINDOW)
+    desk.mock.once(Answer(one_line(size)))
+
+    def ask_and_catch_up():
+        post(server, "Go")
+        with Viewer(server, Last_Event_ID="0") as viewer:
+            assert len(viewer.until()) == size + 2
+
+    return cost_in(server.process, ask_and_catch_up)
+
+
+def removed(desk, size):
+    async def fill():
+        for number in range(size):
+            log = SessionLog(desk.home.data / "sessions.db", f"s{number}", desk.folder)
+            for _ in range(10):
+                await log.add(Message("user", [Text("Please look at the next file. " * 5)]))
+            await log.close()
+
+    desk.ok("-e", "So that there is a memory")
+    asyncio.run(fill())
+    time.sleep(1)
+    return cost_of(desk, "session", "remove", "--older-than", "1s", shows=f"{size + 1:,} sessions")
+
+
+def all_due(desk, size):
+    with schedules_at(desk.home.data / "schedules.db") as db, db:
+        terms = Terms(Timing("@yearly"), "Any news? " * 100, alone=True)
+        for number in range(size):
+            Book(db, "default").insert(f"job{number}", terms, "enabled")
+    server = desk.host(*WINDOW)
+
+    def run_all():
+        with schedules_at(desk.home.data / "schedules.db") as db:
+            db.execute("UPDATE schedules SET due = 1")
+            answered = "SELECT count(*) FROM runs WHERE outcome = 'answered'"
+            until(lambda: time.sleep(0.1) or db.execute(answered).get == size, 300)
+
+    return cost_in(server.process, run_all)
+
+
+TUI = ("--tui",)
+JOBS = [
+    Job("A pipe: a reply of {} words", 10_000, piped),
+    Job("A pipe: {} lines of input, over the window", 20_000, attached),
+    Job("The prompt: a code block of {} lines", 2000, partial(drawn, code_block, ())),
+    Job("The prompt: a paste of {} lines", 2000, partial(pasted, ())),
+    Job("The TUI: a reply of {} paragraphs", 300, partial(drawn, paragraphs, TUI)),
+    Job("The TUI: one line of {} words", 10_000, partial(drawn, one_line, TUI)),
+    Job("The TUI: a paste of {} lines", 2000, partial(pasted, TUI)),
+    Job("JSON lines: {} tool calls in one reply", 200, calls_at_once),
+    Job("JSON lines: {} turns, with eviction", 100, evicting),
+    Job("A remote client: a reply of {} words", 10_000, piped_from_a_server),
+    Job("The CLI server: {} queued prompts", 90, queued),
+    Job("The CLI server: catching up on {} events", 10_000, caught_up),
+    Job("The CLI server: {} schedules due at once", 100, all_due),
+    Job("`session remove --older-than`, of {} sessions", 200, removed),
+]
