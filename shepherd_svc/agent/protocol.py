@@ -4,7 +4,6 @@ The shapes are the C++ Shepherd's. Its clients pass over the fields and the type
 """
 
 from collections.abc import Iterator, Sequence
-from heapq import merge
 from typing import Any, Literal, assert_never
 
 from msgspec import Struct, json, to_builtins
@@ -226,7 +225,8 @@ class Note(Struct):
 def replayed(messages: Sequence[Listed], notes: Sequence[Note]) -> Iterator[Event]:
     """The past, as the events that would have shown it."""
     calls: dict[str, ToolCall] = {}
-    for message in merge(messages, notes, key=_place):
+    past: list[Listed | Note] = [*messages, *notes]
+    for message in sorted(past, key=_place):
         if isinstance(message, Note):
             failure = TurnEnded(Outcome.FAILED, message.text, Spent(), 0)
             yield failure if message.type == "error" else Notice(message.text)
