@@ -212,6 +212,11 @@ class Listed(Struct):
     tool_name: str = ""
     tool_call_id: str = ""
 
+    @property
+    def text(self) -> str:
+        calls = [ToolCall(x.id, x.function.name, x.function.arguments) for x in self.tool_calls]
+        return spoken(Message("assistant", [Text(self.content or ""), *calls]))[1]
+
 
 class Note(Struct):
     """A failed turn's error, or news such as a scheduled run's result."""

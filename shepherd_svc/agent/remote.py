@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -24,7 +24,7 @@ from shepherd_svc.chat.messages import Content, Text
 from shepherd_svc.system.errors import SetupError
 from shepherd_svc.tools.access import Answer, Approver, Need
 
-_RECENT_MESSAGES = 20
+_RECENT_MESSAGES, _LARGEST_PAGE = 20, 1000
 _FIRST_WAIT, _LONGEST_WAIT = 0.2, 5
 # How long a script goes on trying. A person can press Ctrl-C.
 _SCRIPTS_PATIENCE = 120
@@ -41,6 +41,7 @@ class _Attached(Struct):
     context_size: int = 0
     total_tokens: int = 0
     # The C++ Shepherd has none of these.
+    has_more: bool = False
     notes: list[Note] = []
     status: Status | None = None
     resume: _Resume | None = None
@@ -102,6 +103,16 @@ class RemoteSession:
             each for each in found.messages if not found.resume or each.id <= found.resume.message
         ]
         return list(replayed(earlier[-_RECENT_MESSAGES:], found.notes[-_RECENT_MESSAGES:]))
+
+    async def transcript(self) -> Iterator[tuple[str, str]]:
+        """Who said what, from the first message on."""
+        pages = [await self._line.get("session", _Attached, limit=_LARGEST_PAGE)]
+        while pages[-1].has_more:
+            before = pages[-1].messages[0].id
+            pages.append(
+                await self._line.get("session", _Attached, limit=_LARGEST_PAGE, before=before)
+            )
+        return ((each.role, each.text) for page in reversed(pages) for each in page.messages)
 
     async def follow(self, earlier: Sequence[Event]) -> None:
         for event in earlier if self._attended else ():

@@ -1,6 +1,7 @@
 """A session takes prompts one at a time, and tells its listener what comes of them."""
 
 import asyncio
+import re
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -20,13 +21,13 @@ from shepherd_svc.agent.transcript import spoken
 from shepherd_svc.auth.runtime import OWNER
 from shepherd_svc.backends.factory import Connected
 from shepherd_svc.backends.local.backend import LocalBackend
-from shepherd_svc.backends.routing import Deployment
+from shepherd_svc.backends.routing import Deployment, Router
 from shepherd_svc.chat.errors import ChatError, Fault
 from shepherd_svc.chat.events import Reason, TextDelta
 from shepherd_svc.chat.messages import Message, Text
 from shepherd_svc.chat.prompt import Prompt, Sampling, Thinking
 from shepherd_svc.config.settings import AssistantSettings
-from shepherd_svc.system.errors import SetupError, unknown
+from shepherd_svc.system.errors import ProviderError, SetupError, unknown
 from shepherd_svc.tools.access import Approver
 from shepherd_svc.tools.tool import Tool, TurnState
 
@@ -52,6 +53,8 @@ class Setup(Struct, frozen=True):
     tools: Sequence[Tool]
     workspace: Path
     sampling: Sampling
+    # The provider or alias that a session starts on.
+    default: str
     # By name, why a provider can't be used.
     left_out: dict[str, str]
     has_local_tools: bool
@@ -68,7 +71,8 @@ class Session:
         self.log = log
         self.spent = Spent()
         self._setups = setups
-        self.model = log.model or self.provider_names()[0]
+        self.model = log.model or self.setup.default
+        self._follows_the_default = False
         # The turn that is being stopped will be taken up again by the next process.
         self.is_abandoning = False
         self._emit = emit
@@ -78,6 +82,10 @@ class Session:
     @property
     def setup(self) -> Setup:
         return self._setups()
+
+    def follow_the_default(self) -> None:
+        """Whichever it is at each turn, until a provider is chosen for this session."""
+        self.model, self._follows_the_default = self.setup.default, True
 
     def provider_names(self) -> list[str]:
         return list(self.setup.assistant.gateway.router.providers)
@@ -91,6 +99,8 @@ class Session:
         with suppress(SetupError):
             deployment = self._deployment()
             provider, model = deployment.connected.provider.name, deployment.model
+            if self.setup.assistant.gateway.router.is_alias(self.model):
+                provider = self.model
             answered_as = gauge.answered_as if gauge.model == self.model else ""
             window = smallest_window([deployment], answered_as)
         window = min(filter(None, (window, gauge.window)), default=None)
@@ -108,6 +118,7 @@ class Session:
         """Switches to a provider, an alias, or PROVIDER/MODEL, for good."""
         earlier = self._local_engine()
         self.model = self.log.model = await self._routable(name)
+        self._follows_the_default = False
         await self.log.settle()
         if earlier and earlier is not self._local_engine():
             await earlier.unload_if_idle()
@@ -141,7 +152,8 @@ class Session:
     async def ask(self, ask: Ask) -> TurnEnded:
         """Cancelling it stops the turn, and leaves the session whole."""
         began = time.monotonic()
-        self.model = await self._routable(self.model)
+        wanted = self.setup.default if self._follows_the_default else self.model
+        self.model = await self._routable(wanted)
         await self.setup.assistant.mcp.settle()
         for trouble in self.setup.assistant.mcp.news():
             self._emit(Notice(trouble))
@@ -155,7 +167,10 @@ class Session:
             for setting, flag in _FLAGS_OF_A_JOB.items() if ask.job else ():
                 problem = problem.replace(setting, flag)
         except ChatError as error:
-            outcome, problem = Outcome.FAILED, _for_the_owner(error, self.model)
+            outcome, problem = (
+                Outcome.FAILED,
+                _for_the_owner(error, agent.model.gateway.router, self.model),
+            )
         except SetupError as error:
             outcome, problem = Outcome.FAILED, str(error)
         except asyncio.CancelledError:
@@ -185,12 +200,14 @@ class Session:
         try:
             if connected := router.providers.get(name):
                 name = await name_for(connected, router)
-            names = router.route(name, OWNER).names
+            route = router.route(name, OWNER)
         except ChatError as error:
             if error.param == "model":
                 raise unknown("provider", name, [*self.provider_names(), *left_out]) from None
-            raise SetupError(_for_the_owner(error, name)) from None
-        if (sole := router.sole) and sole.model and name not in names:
+            raise ProviderError(_for_the_owner(error, router, name)) from None
+        if route.is_open:  # a slip in a provider's name must not be taken for a model's
+            raise unknown("provider", name, [*self.provider_names(), *left_out])
+        if (sole := router.sole) and sole.model and name not in route.names:
             raise SetupError(
                 f"Under --server, a lone provider answers with its set model, {sole.model}, and "
                 f"not with '{name}'. Add an alias, or `/provider use {sole.provider.name}`."
@@ -272,14 +289,17 @@ def _under(job: Job | None, settings: AssistantSettings) -> AssistantSettings:
     )
 
 
-def _for_the_owner(error: ChatError, model: str) -> str:
+def _for_the_owner(error: ChatError, router: Router, model: str) -> str:
     """The gateway's words are for a client, who can't mend a provider."""
-    if error.fault is Fault.PROVIDER_AUTH:
-        provider = model.partition("/")[0]
+    provider = error.provider or model.partition("/")[0]
+    if error.fault is Fault.PROVIDER_AUTH and not error.quoted:
         return (
-            f"Provider '{provider}' refused its key, or has none. Give one with --api-key, or "
-            f"save it with `shepherd provider {provider} set api_key`."
+            f"Provider '{provider}' refused its key, or has none. Give one with --api-key, or if "
+            f"it is a saved provider, with `shepherd provider {provider} set api_key`."
         )
+    if not error.quoted and (connected := router.providers.get(provider)) and connected.host:
+        named = f"Provider '{provider}', at {connected.host},"
+        error.message = re.sub("^The provider(?= )", lambda _: named, error.message)
     if error.fault is Fault.OVERFLOW:
         return (
             f"{error.message}\nEven the least of the conversation does not fit beside the system "

@@ -1,6 +1,7 @@
 """A message as plain text."""
 
 from shepherd_svc.chat.messages import File, Image, Message, Part, Text, ToolCall, ToolResult
+from shepherd_svc.system.terminal import printable_lines
 
 
 def spoken(message: Message) -> tuple[str, str]:
@@ -20,3 +21,7 @@ def _text(part: Part) -> str:
         case Image() | File():
             return f"[{part.media_type}]"
     return ""
+
+
+def as_paragraph(who: str, text: str) -> str:
+    return printable_lines(f"{who}: {text}\n\n")

@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import Struct, json
 
 from shepherd_svc.backends.factory import Connected
-from shepherd_svc.metering.prices import _matches
+from shepherd_svc.metering.prices import matches
 
 
 class _Table(Struct):
@@ -22,7 +22,7 @@ def published_window(connected: Connected, model: str) -> int | None:
 
 
 def _look_up(vendor: str, model: str) -> int | None:
-    return next((size for names, size in _table().windows[vendor] if _matches(names, model)), None)
+    return next((size for names, size in _table().windows[vendor] if matches(names, model)), None)
 
 
 @cache

@@ -12,7 +12,7 @@ from msgspec import Struct
 from shepherd_svc.chat.errors import ChatError, Fault
 from shepherd_svc.config.limits import NO_LIMITS, Limits
 
-Grant = Literal["tools", "network", "session", "metrics", "admin"]
+Grant = Literal["tools", "network", "watch", "session", "metrics", "admin"]
 
 
 class KeySecret(Struct, frozen=True):
@@ -38,6 +38,10 @@ class ClientKey(Struct, frozen=True, kw_only=True):
 
     def has(self, grant: Grant) -> bool:
         return grant in self.grants or "admin" in self.grants
+
+    @property
+    def only_watches(self) -> bool:
+        return self.has("watch") and not self.has("session")
 
     def has_expired(self) -> bool:
         return bool(self.expires and self.expires <= time.time())

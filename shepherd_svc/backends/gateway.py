@@ -150,6 +150,7 @@ class Gateway:
 
     def _note_failure(self, call: Call, deployment: Deployment, error: ChatError) -> None:
         self._balancer.failed(deployment, error)
+        error.provider = deployment.connected.provider.name
         fields = {
             "request_id": call.request_id,
             "key": call.key.name,

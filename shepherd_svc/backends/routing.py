@@ -91,6 +91,9 @@ class Router:
             )
         return route
 
+    def is_alias(self, name: str) -> bool:
+        return name in self._aliases
+
     def allows(self, connected: Connected, key: ClientKey) -> bool:
         """Whether the key may use a provider's own model."""
         return key.may_use(*self._own_routes[connected.provider.name].names)

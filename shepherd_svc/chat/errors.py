@@ -60,6 +60,8 @@ class ChatError(Exception):
         self.param = param
         self.retry_after = retry_after
         self.original: Original | None = None
+        # The name of the provider that failed.
+        self.provider = ""
         # Asking the same provider again is known to be of no use.
         self.final = False
         # The message is the provider's. It may quote a prompt, so it is kept out of the log.

@@ -24,7 +24,10 @@ group = click.Group("apikey", help="Clients' keys. A running server follows ever
 _RULES = (
     option("--models", multiple=True, metavar="NAMES", help="Such as 'gpt-4o,claude-*'; or `all`."),
     option(
-        "--grant", multiple=True, metavar="RIGHT", help="tools, network, session, metrics, admin."
+        "--grant",
+        multiple=True,
+        metavar="RIGHT",
+        help="tools, network, watch, session, metrics, admin.",
     ),
     option("--expires", metavar="WHEN", help="Such as 30d or 2030-01-31; or `never`."),
     option("--rpm", metavar="N", help="Requests a minute; or `none`."),

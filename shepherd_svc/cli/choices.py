@@ -7,15 +7,24 @@ from typing import Any
 
 from msgspec import Struct, convert, structs
 
+from shepherd_svc.auth.runtime import running_servers
 from shepherd_svc.chat.prompt import Sampling
-from shepherd_svc.cli.common import listed, provider_fields
+from shepherd_svc.cli.common import provider_fields
 from shepherd_svc.commands.home import Home
-from shepherd_svc.commands.providers import find_provider
+from shepherd_svc.commands.providers import find_provider, type_meant
 from shepherd_svc.config.presets import is_gguf
 from shepherd_svc.config.providers import Provider, from_environment
-from shepherd_svc.config.settings import AssistantSettings, Config, Settings
+from shepherd_svc.config.settings import (
+    ANY_OTHER,
+    AssistantSettings,
+    Config,
+    Settings,
+    first_provider_of,
+)
 from shepherd_svc.config.values import fields_of, read_value
 from shepherd_svc.system.errors import SetupError, unknown
+from shepherd_svc.system.paths import runtime_dir
+from shepherd_svc.system.words import listed
 
 _NAMING_A_PROVIDER = {"provider", "type", "base_url"}
 _TURNING_OFF = {"nostream": "streaming", "nomemory": "recall", "norag": "memory"}
@@ -31,6 +40,8 @@ class Choices:
         self.home = home
         self._last_resort = last_resort and cache(last_resort)
         self._given = provider_fields(flags)
+        if self._given.get("type", "").lower() == "cli" and "base_url" not in self._given:
+            self._given |= _own_cli_server()
         self.keyless = _keyless(self._given)
         # Laid over `disabled_tools`.
         self.tool_rules = ["*"] if flags.get("notools") else []
@@ -74,7 +85,7 @@ class Choices:
         return None if "model" in given else earlier
 
     def has_provider(self) -> bool:
-        return bool(_providers(self.home.config.load().providers, self._given))
+        return bool(_chosen(self.home.config.load(), self._given)[0])
 
     def for_sessions(self) -> Config:
         """The chosen provider comes first, and the others are there to switch to."""
@@ -105,7 +116,8 @@ class Choices:
         mode = given.get("auth_mode", config.shared.auth_mode).lower()
         if mode == "msi" and not settings.apikey_store:  # the early C++ Shepherd's way to say so
             settings = structs.replace(settings, apikey_store="msi://")
-        providers = _providers(config.providers, given)
+        providers, default = _chosen(config, given)
+        settings = structs.replace(settings, default_provider=default)
         if not providers and self._last_resort:
             providers = [self._last_resort()]
         self._last_resort = self._last_resort if not config.providers else None
@@ -121,6 +133,21 @@ class Choices:
         return Config(settings, assistant, config.shared, providers, config.aliases, mcp_servers)
 
 
+def _chosen(config: Config, given: dict[str, Any]) -> tuple[list[Provider], str]:
+    """The providers to serve, and the default among them and the aliases."""
+    naming = given.keys() & {*_NAMING_A_PROVIDER, "model", "api_key"}
+    name = given.get("provider") or given.get("model", "")
+    alias = None if name == ANY_OTHER else config.aliases.get(name)
+    if alias and "provider" in given and len(naming) > 1:
+        raise SetupError(f"'{name}' is an alias, which has its own models and keys. Give it alone.")
+    if not alias or len(naming) > 1:
+        default = "" if naming else config.settings.default_provider
+        return _providers(config.providers, given), default
+    behind = [x for x in config.providers if x.name in {target.provider for target in alias}]
+    behind.sort(key=lambda each: each.name != first_provider_of(alias))
+    return _providers(behind, {k: v for k, v in given.items() if k not in naming}), name
+
+
 def _providers(saved: list[Provider], given: dict[str, Any]) -> list[Provider]:
     fields = _fields(Provider, given)
     model = fields.get("model", "")
@@ -131,8 +158,7 @@ def _providers(saved: list[Provider], given: dict[str, Any]) -> list[Provider]:
         if "base_url" in fields and "api_key" not in fields and chosen[0].api_key:
             raise SetupError("A saved key goes only to its saved address. Add --api-key.")
     elif "type" in given or fields.keys() & {"base_url", "api_key"} or is_gguf(model):
-        local = is_gguf(model) and "base_url" not in fields
-        kind = fields.get("type", "llamacpp" if local else "openai")
+        kind = type_meant(fields)
         described = [each for each in from_environment() if each.type == kind]
         usual = described and "base_url" not in fields
         chosen = described if usual else [Provider(name=kind, type=kind)]
@@ -141,6 +167,15 @@ def _providers(saved: list[Provider], given: dict[str, Any]) -> list[Provider]:
         if model and not chosen:
             chosen = [Provider(name="llamacpp", type="llamacpp")]
     return [Provider(**structs.asdict(each) | fields) for each in chosen]
+
+
+def _own_cli_server() -> dict[str, str]:
+    servers = [each for each in running_servers(runtime_dir(), None) if each.has_sessions]
+    chosen = servers if len(servers) == 1 else [each for each in servers if each.port == 8000]
+    if servers and not chosen:
+        addresses = ", ".join(each.url for each in servers)
+        raise SetupError(f"Several CLI servers of yours are running. Add --api-base: {addresses}.")
+    return {"base_url": chosen[0].url} if chosen else {}
 
 
 def _fields(kind: type[Struct], given: dict[str, Any]) -> dict[str, Any]:

@@ -42,7 +42,7 @@ class Hosting:
         self._choices = choices
         self._keyring = keyring
         self.setups = Setups(home, choices, wiring, partial(log.warning, "%s"))
-        if reason := wiring.left_out.get(first := self.setups.first_provider.name):
+        if reason := wiring.left_out.get(first := wiring.config.default):
             raise SetupError(f"Provider '{first}': {reason}")
         self._port = port
         self._scheduler: Scheduler | None = None
@@ -116,9 +116,8 @@ class Hosting:
         session = Session(
             SessionLog(self._home.sessions, name, Path()), self.setups.current, emit, approver
         )
-        session.model = session.log.model or self.setups.first_provider.name
-        if self._choices.names_a_provider:
-            session.model = self.setups.first_provider.name
+        if self._choices.names_a_provider or not session.log.model:
+            session.follow_the_default()
         return session
 
     async def _command(self, room: Room, line: str, key: ClientKey) -> str | None:

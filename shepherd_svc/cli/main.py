@@ -45,7 +45,8 @@ def main() -> None:
         sys.exit(shepherd(rewritten(arguments, shepherd), "shepherd", standalone_mode=False))
     except (click.ClickException, click.Abort, SetupError, OSError) as error:
         problem = problem_of(error)
-        code = 130 if isinstance(error.__cause__, KeyboardInterrupt) else 1
+        code = error.exit_code if isinstance(error, SetupError) else 1
+        code = 130 if isinstance(error.__cause__, KeyboardInterrupt) else code
     print("Error:", os.linesep.join(map(printable, problem.splitlines())), file=sys.stderr)
     sys.exit(code)
 

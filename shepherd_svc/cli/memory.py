@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 import click
@@ -81,6 +82,17 @@ def facts(key: str | None, as_json: bool) -> None:
     show_table(rows if as_json else list(map(_narrow, rows)), [*_FACT_WIDTHS], as_json, "No facts.")
 
 
+@group.command("set", context_settings=TAKES_ANY_VALUE)
+@argument("fact")
+@argument("value")
+@_key_option
+def set_fact(fact: str, value: str, key: str | None) -> None:
+    """Add a fact, or correct one."""
+    with _shelves(key) as shelves:
+        before = shelves.set_fact(fact.strip(), value, "the command line")
+    print(printable(f"Saved. It was: {before.text}") if before else "Saved.")
+
+
 @group.command()
 @argument("names", metavar="[ID|FACT]...", nargs=-1)
 @option("--conversation", metavar="NAME", help="Only in this one; with no ID, all of it.")
@@ -120,8 +132,8 @@ def export(file: str, key: str | None) -> None:
         path = user_path(file)
         if not path.parent.is_dir():
             raise SetupError(f"There is no folder {path.parent}. Make it, or name another file.")
-        if path.exists() and path.samefile(shelves.db.filename):
-            raise SetupError(f"{file} is the memory database itself. Name another file.")
+        if path.is_file() and not _may_be_replaced(path):
+            raise SetupError(f"{file} exists, and is no export of memory. Choose another name.")
         with path.open("wb") if path.exists() and not path.is_file() else replacing(path) as target:
             for count, line in enumerate(exported(shelves), start=1):
                 target.write(line)
@@ -157,6 +169,12 @@ def _shelves(key: str | None) -> AbstractContextManager["Shelves"]:
     if key and (session := live()) and session.is_remote:
         raise SetupError("--key works only on the server itself.")
     return shelves_at(home(), root_flag("memory_database"), key)
+
+
+def _may_be_replaced(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(1000)
+    return not start or (start.startswith(b"{") and b'"conversation":' in start)
 
 
 def _say_who_is_left_out(shelves: "Shelves") -> None:

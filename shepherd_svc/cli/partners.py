@@ -126,6 +126,8 @@ class _Remote:
             return None
         if words[0] == "attach":
             return slash.attach_to(self._attachments, words[1:])
+        if words[0] == "export":
+            return slash.export_to(words[1:], await self._session.transcript())
         slash.check_remote(words)  # here too, so that a typed key never leaves this machine
         return await self._session.command(line)
 
@@ -143,7 +145,7 @@ async def _local(
     session = Session(
         log, setups.current, seat.show, seat.approver and partial(_approve, home, seat)
     )
-    await _choose(session, earlier, setups.first_provider.name)
+    await _choose(session, earlier)
     _check_tool_names(choices, session, notify)
     room = Room(session, lambda _, ended: seat.show(ended))
     stack.push_async_callback(room.close)
@@ -244,10 +246,10 @@ async def _open_log(home: Home, choices: Choices, notify: Callable[[str], None])
     return log
 
 
-async def _choose(session: Session, earlier: str | None, default: str) -> None:
+async def _choose(session: Session, earlier: str | None) -> None:
     """A conversation never goes to another provider unless the user says so."""
     try:
-        await session.use(earlier or default)
+        await session.use(earlier or session.setup.default)
     except SetupError:
         if not earlier:
             raise
@@ -273,7 +275,7 @@ def _banner(session: Session) -> str:
     earlier = f", after {len(session.log.kept)} messages" if session.log.kept else ""
     lines = [
         f"Shepherd v{__version__}",
-        f"Provider: {provider.name} ({provider.type})",
+        f"Provider: {session.status().provider} ({provider.type})",
         f"Model: {session.status().model}",
         provider.context_size and f"Context: {provider.context_size} tokens",
         f"Tools: {len(tools)} available, {where}" if tools else "Tools: none",

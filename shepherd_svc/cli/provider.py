@@ -140,10 +140,10 @@ def price(name: str, model: str | None, **rates: str | None) -> None:
 @group.command()
 @argument("name")
 def use(name: str | None) -> None:
-    """Make a provider the default, which answers a request that names no model."""
+    """Make a provider or an alias the default, on which sessions start."""
     from shepherd_svc.commands.providers import use_provider
 
-    print(f"The default provider is now '{use_provider(home(), name).name}'.")
+    print(f"The default provider is now '{use_provider(home(), name)}'.")
 
 
 @group.command("next")

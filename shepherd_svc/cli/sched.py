@@ -10,22 +10,37 @@ from click import argument, option
 from shepherd_svc.cli.common import (
     home,
     json_option,
-    listed,
     live,
     root_flag,
     show_record,
     show_table,
+    with_options,
 )
 from shepherd_svc.system.errors import SetupError
 from shepherd_svc.system.terminal import printable, printable_lines
+from shepherd_svc.system.words import listed
 
 if TYPE_CHECKING:
+    from shepherd_svc.commands.schedules import Options
     from shepherd_svc.sched.schedules import Book, Run, Schedule
     from shepherd_svc.sched.sets import ScheduleSet
 
 group = click.Group("sched", help="Prompts that are sent at set times.")
 
 _BRIEF = 48
+_TERMS = (
+    option("--tz", "--timezone", "zone", metavar="ZONE", help="Such as Europe/Oslo."),
+    option("--alone/--shared", default=None, help="In a conversation of its own."),
+    option("-p", "--provider", metavar="NAME", help="Alone, on this provider."),
+    option("--tools", multiple=True, metavar="NAMES", help="Alone, with only these; or `none`."),
+    option("--allow-read", multiple=True, metavar="PATH", help="It may read this."),
+    option("--allow-net", multiple=True, metavar="HOST", help="It may reach this private host."),
+    option("--webhook", metavar="URL", help="Post each result here, as JSON."),
+    option("--command", metavar="LINE", help="Pipe each result to this shell command."),
+    option("--timeout", metavar="SPAN", help="The most for one run (10m)."),
+    option("--max-rounds", "rounds", type=click.IntRange(1, 10**6), help="Likewise (30)."),
+    option("--max-tokens", "tokens", type=click.IntRange(1, 10**12), help="Likewise (1000000)."),
+)
 
 
 @group.command()
@@ -33,29 +48,35 @@ _BRIEF = 48
 @argument("when")
 @argument("prompt")
 @argument("unquoted", nargs=-1, metavar="")
-@option("--tz", "--timezone", "zone", metavar="ZONE", default="", help="Such as Europe/Oslo.")
-@option("--alone", is_flag=True, help="In a conversation of its own, not the shared one.")
-@option("-p", "--provider", metavar="NAME", help="Alone, on this provider.")
-@option("--tools", multiple=True, metavar="NAMES", help="Alone, with only these; or `none`.")
-@option("--allow-read", multiple=True, metavar="PATH", help="It may read this.")
-@option("--allow-net", multiple=True, metavar="HOST", help="It may reach this private host.")
-@option("--webhook", metavar="URL", help="Post each result here, as JSON.")
-@option("--command", metavar="LINE", help="Pipe each result to this shell command.")
-@option("--timeout", metavar="SPAN", help="The most for one run (10m).")
-@option("--max-rounds", "rounds", type=click.IntRange(1, 10**6), help="Likewise (30).")
-@option("--max-tokens", "tokens", type=click.IntRange(1, 10**12), help="Likewise (1000000).")
+@with_options(_TERMS)
 def add(name: str, when: str, prompt: str, unquoted: tuple[str, ...], **options: Any) -> None:
     """Add one. WHEN is '0 9 * * 1-5', @daily, '2030-01-31 09:00' or 'in 20m'."""
-    from shepherd_svc.commands.schedules import Options, add_schedule
+    from shepherd_svc.commands.schedules import add_schedule
 
     if unquoted:
         raise SetupError("Put WHEN and PROMPT in quotes: sched add NAME '0 9 * * *' 'The prompt'")
-    options |= {each: tuple(listed(options[each])) for each in ("tools", "allow_net")}
-    given = Options(**options)
+    given = _options(options)
     with _book() as book:
         added = add_schedule(home(), book, name, when, prompt, given, is_remote=_is_remote())
     print(f"Added schedule '{printable(added.name)}'.")
     _show_next(added)
+
+
+@group.command("set")
+@argument("name")
+@option("--when", metavar="WHEN", help="As for add.")
+@option("--prompt", metavar="TEXT", help="Likewise.")
+@with_options(_TERMS)
+def change(name: str, when: str | None, prompt: str | None, **options: Any) -> None:
+    """Change one. An empty provider, webhook or command takes that away."""
+    from shepherd_svc.commands.schedules import change_schedule
+
+    given, is_remote = _options(options), _is_remote()
+    with _book() as book:
+        changed = change_schedule(home(), book, name, when, prompt, given, is_remote=is_remote)
+    print(f"Changed schedule '{printable(changed.name)}', which is {changed.state}.")
+    if changed.due:
+        _show_next(changed)
 
 
 @group.command("list")
@@ -156,9 +177,13 @@ def run(context: click.Context, name: str) -> None:
                 click.echo("The run goes on. See `shepherd sched history`.", err=True)
         raise
     if made.outcome != "answered":
-        click.echo(printable_lines(f"Error: The run was {made.outcome}. {made.text}"), err=True)
+        ending = "failed" if made.outcome == "failed" else f"was {made.outcome}"
+        click.echo(printable_lines(f"Error: The run {ending}. {made.text}"), err=True)
         context.exit(3 if made.outcome == "limited" else 2)
     print(printable_lines(made.text))
+    if made.is_undelivered:
+        click.echo(printable_lines(f"Error: It was not delivered: {made.delivery}."), err=True)
+        context.exit(2)
 
 
 @group.command()
@@ -198,6 +223,13 @@ def _wait_for(schedule: "Schedule", run: int) -> "Run":
         if made.outcome not in ("queued", "running"):
             return made
         time.sleep(0.2)
+
+
+def _options(flags: dict[str, Any]) -> "Options":
+    from shepherd_svc.commands.schedules import Options
+
+    flags |= {each: tuple(listed(flags[each])) for each in ("tools", "allow_net")}
+    return Options(**flags)
 
 
 def _is_remote() -> bool:

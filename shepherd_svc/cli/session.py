@@ -5,7 +5,6 @@ from click import argument, option
 
 from shepherd_svc.cli.common import home, json_option, root_flag, show_table
 from shepherd_svc.system.errors import SetupError
-from shepherd_svc.system.terminal import printable_lines
 
 group = click.Group("session", help="Stored conversations. `shepherd -s NAME` goes on with one.")
 
@@ -29,14 +28,14 @@ def show(name: str, as_json: bool) -> None:
 
     from msgspec import to_builtins
 
-    from shepherd_svc.agent.transcript import spoken
+    from shepherd_svc.agent.transcript import as_paragraph, spoken
     from shepherd_svc.commands.sessions import transcript
 
     for message in transcript(home(), name):
         if as_json:
             print(json.dumps(to_builtins(message)))
         else:
-            print(printable_lines("{}: {}\n".format(*spoken(message))))
+            print(end=as_paragraph(*spoken(message)))
 
 
 @group.command()

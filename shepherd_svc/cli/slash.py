@@ -15,6 +15,7 @@ from msgspec import Struct
 from shepherd_svc.agent.attachments import attached
 from shepherd_svc.agent.room import Room
 from shepherd_svc.agent.session import Session
+from shepherd_svc.agent.transcript import as_paragraph, spoken
 from shepherd_svc.auth.keys import ClientKey
 from shepherd_svc.chat.errors import ChatError
 from shepherd_svc.chat.messages import Content
@@ -25,9 +26,11 @@ from shepherd_svc.cli.common import FILE_FLAGS, json_option, show_record
 from shepherd_svc.cli.problems import problem_of
 from shepherd_svc.cli.subcommands import SUBCOMMANDS
 from shepherd_svc.commands.providers import described
+from shepherd_svc.commands.sessions import transcript
 from shepherd_svc.commands.settings import setting_names
 from shepherd_svc.frontends.wording import figures
 from shepherd_svc.system.errors import SetupError, nearest
+from shepherd_svc.system.files import replacing
 from shepherd_svc.system.paths import user_path
 
 _KEYS = """
@@ -41,6 +44,7 @@ _REMOTE: dict[str, tuple[str, ...]] = {
     "tools": ("list", "show"),
     "memory": ("search", "facts", "stats"),
 }
+_ON_THE_CLIENT = ("attach", "export")
 # Room for a schedule's longest prompt. shlex takes quadratic time on a long word.
 _LONGEST_LINE = 110_000
 # These wait for a database, which must not hold up a server. They touch no live session.
@@ -82,7 +86,7 @@ def check_remote(words: Sequence[str]) -> None:
 
 def remote_completions(before: Sequence[str]) -> Iterable[str]:
     if not before:
-        return [f"/{name}" for name in (*_REMOTE, "attach")]
+        return [f"/{name}" for name in (*_REMOTE, *_ON_THE_CLIENT)]
     command = slash.commands.get(before[0][1:])
     actions = command.commands if isinstance(command, click.Group) and len(before) == 1 else ()
     return actions and (_REMOTE.get(before[0][1:]) or list(actions))
@@ -96,6 +100,17 @@ def attach_to(attachments: list[Content], files: Sequence[str]) -> str:
     except OSError as error:
         raise SetupError(problem_of(error)) from None
     return f"With your next prompt: {', '.join(files)}"
+
+
+def export_to(files: Sequence[str], said: Iterable[tuple[str, str]]) -> str:
+    if len(files) != 1 or files[0].startswith("-") or user_path(files[0]).exists():
+        raise SetupError("Name one new file after /export.")
+    try:
+        with replacing(user_path(files[0])) as file:
+            file.writelines(as_paragraph(*each).encode() for each in said)
+    except OSError as error:
+        raise SetupError(problem_of(error)) from None
+    return f"Wrote {files[0]}."
 
 
 class Live(Struct):
@@ -254,6 +269,17 @@ def attach(live: Live, files: Sequence[str]) -> None:
 
 
 @slash.command()
+@argument("file")
+@click.pass_obj
+def export(live: Live, file: str) -> None:
+    """Write the whole conversation to a new file, as text."""
+    messages = (
+        transcript(live.choices.home, live.session.log.name) if live.session.log.newest else ()
+    )
+    print(export_to([file], map(spoken, messages)))
+
+
+@slash.command()
 @click.pass_obj
 async def clear(live: Live) -> str:
     """Start afresh. What was said stays in `session show`."""
@@ -276,6 +302,6 @@ def cost(live: Live) -> None:
 def show_help(live: Live) -> None:
     """List the commands."""
     for name, command in sorted(slash.commands.items()):
-        if name in (*_REMOTE, "attach") or not live.is_remote:
+        if name in (*_REMOTE, *_ON_THE_CLIENT) or not live.is_remote:
             print(f"/{name:<12} {command.get_short_help_str(64)}")
     print(_KEYS)

@@ -3,20 +3,25 @@
 import os
 import sys
 
-from shepherd_svc.backends.local.install import install_llamacpp, require_local_extra
+from shepherd_svc.backends.local.install import has_local_extra, install_llamacpp
 from shepherd_svc.backends.local.llamacpp import find_engine
 from shepherd_svc.config.providers import Provider
+from shepherd_svc.system.errors import SetupError
 from shepherd_svc.system.paths import data_dir
 
 
 def starter_provider() -> Provider:
     model = data_dir() / "models" / "SmolLM2-135M-Instruct.gguf"
+    if not (has_local_extra() or (model.exists() and find_engine())):
+        raise SetupError(
+            "There is no provider. Add one with `shepherd provider add NAME TYPE`. To try a small "
+            "model instead, run `make run` in a checkout: this build can't fetch one."
+        )
     _say("No provider is configured, so a small model will run on this machine.")
     if not find_engine():
         _say("Installing llama.cpp from conda-forge (about 1 GB on disk, once)...")
         install_llamacpp()
     if not model.exists():
-        require_local_extra()
         from shepherd_svc.backends.local import starter_model
 
         _say(f"Fetching {starter_model.REPOSITORY} (270 MB, once)...")

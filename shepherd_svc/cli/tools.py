@@ -6,8 +6,9 @@ from typing import Any
 import click
 from click import argument, option
 
-from shepherd_svc.cli.common import home, json_option, listed, live, show_record, show_table
+from shepherd_svc.cli.common import home, json_option, live, show_record, show_table
 from shepherd_svc.system.errors import unknown
+from shepherd_svc.system.words import listed
 
 group = click.Group("tools", help="What the model can do, and what it may reach.")
 

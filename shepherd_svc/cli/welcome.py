@@ -2,6 +2,7 @@
 
 import click
 
+from shepherd_svc.backends.local.install import has_local_extra
 from shepherd_svc.commands.home import Home
 from shepherd_svc.commands.providers import add_provider
 from shepherd_svc.config.presets import PRESETS
@@ -26,9 +27,10 @@ _OFFERS = (
 
 def add_first_provider(home: Home) -> None:
     print("Welcome to Shepherd. Where does your model run?\n")
-    for number, (offer, _, _) in enumerate(_OFFERS, start=1):
+    offers = [each for each in _OFFERS if each[1] != "llamacpp" or has_local_extra()]
+    for number, (offer, _, _) in enumerate(offers, start=1):
         print(f"  {number}  {offer}")
-    _, kind, questions = _OFFERS[click.prompt("\nNumber", type=click.IntRange(1, len(_OFFERS))) - 1]
+    _, kind, questions = offers[click.prompt("\nNumber", type=click.IntRange(1, len(offers))) - 1]
     if not questions:
         from shepherd_svc.cli.starter import starter_provider
 

@@ -38,3 +38,5 @@ def remove_alias(home: Home, name: str) -> None:
         aliases = get(document, "aliases") or {}
         find_alias(aliases, name)
         del aliases[name]
+        if get(document, "default_provider") == name:
+            put(document, "default_provider", None)

@@ -16,7 +16,7 @@ from shepherd_svc.config.limits import Pricing, RateLimits, Rates
 from shepherd_svc.config.presets import LOCAL_TYPES, PRESETS, is_gguf
 from shepherd_svc.config.providers import KEPT_FIELDS, SENSITIVE, Provider
 from shepherd_svc.config.secrets import masked
-from shepherd_svc.config.settings import ANY_OTHER
+from shepherd_svc.config.settings import ANY_OTHER, Config
 from shepherd_svc.config.values import fields_of, plain_key, read_struct, read_value, storable
 from shepherd_svc.system.errors import SetupError, unknown
 from shepherd_svc.system.files import write_json_object
@@ -58,10 +58,10 @@ def wants_key(kind: str) -> bool:
     return read_value(Provider, "type", kind) not in (*LOCAL_TYPES, "ollama")
 
 
-def type_meant(fields: Mapping[str, Any], name: str = "") -> str:
+def type_meant(fields: Mapping[str, Any], name: str = "") -> Any:
     """Never a vendor by guess, which would be sent another's key."""
     if "type" in fields:
-        return str(fields["type"])
+        return fields["type"]
     if name.strip().lower() in PRESETS:
         return name.strip().lower()
     if "base_url" in fields:
@@ -155,16 +155,23 @@ def remove_provider(home: Home, name: str) -> None:
                 )
 
 
-def use_provider(home: Home, name: str | None) -> Provider:
-    """Makes it the default. None means the one after the present default."""
-    providers = home.config.load().providers
-    if name is None and providers:
+def use_provider(home: Home, name: str | None) -> str:
+    """Makes a provider or an alias the default. None means the provider after the present one."""
+    config = home.config.load()
+    if name is None and (providers := config.providers):
         in_turn = sorted(providers, key=lambda provider: (provider.priority, provider.name))
         name = in_turn[(in_turn.index(providers[0]) + 1) % len(in_turn)].name
-    provider = find_provider(providers, name or "")
+    check_usable(config, name := name or "")
     with home.config.editing() as document:
-        put(document, "default_provider", provider.name)
-    return provider
+        put(document, "default_provider", name)
+    return name
+
+
+def check_usable(config: Config, name: str) -> None:
+    """Raises unless it is a provider's name or an alias."""
+    _position(
+        name, [*(each.name for each in config.providers), *config.aliases.keys() - {ANY_OTHER}]
+    )
 
 
 @contextmanager

@@ -2,6 +2,8 @@
 
 import re
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from msgspec import Struct, structs
 
@@ -12,6 +14,7 @@ from shepherd_svc.commands.secrets import forget_secrets, stored_secret
 from shepherd_svc.config.hosts import HostRule
 from shepherd_svc.config.providers import from_environment
 from shepherd_svc.config.secrets import REFERENCE
+from shepherd_svc.config.settings import Config
 from shepherd_svc.sched.schedules import Book, Schedule, Terms
 from shepherd_svc.sched.times import read_timing
 from shepherd_svc.system.errors import SetupError
@@ -22,8 +25,8 @@ from shepherd_svc.system.spans import seconds_in
 class Options(Struct, kw_only=True):
     """As they were typed."""
 
-    zone: str
-    alone: bool
+    zone: str | None
+    alone: bool | None
     provider: str | None
     tools: tuple[str, ...]
     allow_read: tuple[str, ...]
@@ -38,20 +41,65 @@ class Options(Struct, kw_only=True):
 def add_schedule(
     home: Home, book: Book, name: str, when: str, prompt: str, given: Options, *, is_remote: bool
 ) -> Schedule:
-    terms = Terms(
-        read_timing(when, given.zone, time.time()),
-        prompt,
-        alone=bool(given.alone or given.provider or given.tools),
-        provider=given.provider or "",
-        tools=given.tools,
-        allow_read=given.allow_read,
-        allow_net=given.allow_net,
-        webhook=given.webhook or "",
-        command=given.command or "",
-    )
+    terms = Terms(read_timing(when, given.zone or "", time.time()), prompt)
+    with _changed(home, terms, given, is_remote) as terms:
+        return book.add(name, terms)
+
+
+def change_schedule(
+    home: Home,
+    book: Book,
+    name: str,
+    when: str | None,
+    prompt: str | None,
+    given: Options,
+    *,
+    is_remote: bool,
+) -> Schedule:
+    """What is not given stays, and so does its history."""
+    before = terms = book.find(name).terms
+    if when or given.zone is not None:
+        zone = terms.timing.zone if given.zone is None else given.zone
+        timing = read_timing(when or terms.timing.when, zone, time.time())
+        terms = structs.replace(terms, timing=timing)
+    if prompt is not None:
+        terms = structs.replace(terms, prompt=prompt)
+    with _changed(home, terms, given, is_remote) as terms:
+        if terms == before:
+            raise SetupError("Say what to change. `shepherd sched set --help` lists the options.")
+        changed = book.change(name, terms)
+    forget_secrets(home, {before.webhook} - {terms.webhook})
+    return changed
+
+
+@contextmanager
+def _changed(home: Home, before: Terms, given: Options, is_remote: bool) -> Iterator[Terms]:
+    """A webhook that is stored for them is forgotten again if they can't be saved."""
+    typed = {
+        name: value for name, value in structs.asdict(given).items() if value not in (None, ())
+    }
+    changes = {name: value for name, value in typed.items() if name not in ("zone", "timeout")}
+    terms = structs.replace(before, **changes)
     if is_remote and terms.reaches_out:
         raise SetupError("Rights, a webhook and a command can be given only on the server itself.")
     config = home.config.load()
+    _check(home, config, given)
+    readable = [tools.allowable(home, config, path, writing=False) for path in given.allow_read]
+    terms = structs.replace(
+        terms,
+        alone=bool(terms.alone or terms.provider or terms.tools),
+        seconds=_seconds(given.timeout) or terms.seconds,
+        allow_read=tuple(readable) or before.allow_read,
+        webhook=before.webhook if given.webhook is None else _stored_webhook(home, given.webhook),
+    )
+    try:
+        yield terms
+    except SetupError:
+        forget_secrets(home, {terms.webhook} - {before.webhook})
+        raise
+
+
+def _check(home: Home, config: Config, given: Options) -> None:
     if given.provider and given.provider not in config.aliases:
         find_provider(config.providers or from_environment(), given.provider.partition("/")[0])
     # An MCP server's tools are known only while it runs.
@@ -62,15 +110,6 @@ def add_schedule(
         raise SetupError(f"--allow-read {missing}: it does not exist. Name the folder above it.")
     for host in given.allow_net:
         HostRule.read(host)
-    limits = {"seconds": _seconds(given.timeout), "rounds": given.rounds, "tokens": given.tokens}
-    readable = [tools.allowable(home, config, path, writing=False) for path in given.allow_read]
-    webhook = _stored_webhook(home, given.webhook)
-    terms = structs.replace(terms, allow_read=tuple(readable), webhook=webhook)
-    try:
-        return book.add(name, structs.replace(terms, **{k: v for k, v in limits.items() if v}))
-    except SetupError:
-        forget_secrets(home, [terms.webhook])
-        raise
 
 
 def remove_schedule(home: Home, book: Book, name: str) -> Schedule:

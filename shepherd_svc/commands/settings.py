@@ -7,7 +7,7 @@ from urllib.parse import unquote
 from msgspec import Struct, structs
 
 from shepherd_svc.commands.home import Home
-from shepherd_svc.commands.providers import find_provider
+from shepherd_svc.commands.providers import check_usable
 from shepherd_svc.commands.secrets import forget_secrets, stored_secret
 from shepherd_svc.config.file import get, put
 from shepherd_svc.config.secrets import masked
@@ -47,7 +47,7 @@ def change_setting(home: Home, key: str, text: str | None) -> Any:
         file = home.memory_file(value)
         value = value if value.startswith(("~", "sqlite:")) else str(file)  # whatever the folder
     if key == "default_provider" and value:
-        find_provider(home.config.load().providers, value)
+        check_usable(home.config.load(), value)
     with home.config.editing() as document:
         before = get(document, key)
         if key in _ADDRESSES and value:

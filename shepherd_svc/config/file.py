@@ -17,6 +17,7 @@ from shepherd_svc.config.settings import (
     Config,
     Settings,
     SharedSettings,
+    first_provider_of,
 )
 from shepherd_svc.config.values import check_for_slip, fields_of, plain_key, read_struct
 from shepherd_svc.config.vault import Vaults
@@ -98,10 +99,12 @@ class ConfigFile:
         if get(document, "upstream_timeout") is None and get(document, "timeout"):
             document = document | {"upstream_timeout": get(document, "timeout")}  # its C++ name
         settings = read_struct(Settings, document, where, _NO_SLIPS)
-        providers.sort(key=lambda each: (each.name != settings.default_provider, each.priority))
         shared = read_struct(SharedSettings, document, where, _NO_SLIPS)
         assistant = read_struct(AssistantSettings, document, where, _NO_SLIPS)
         aliases, mcp_servers = self._aliases(document, names), self._mcp_servers(document)
+        default = settings.default_provider
+        first = first_provider_of(aliases[default]) if default in aliases else default
+        providers.sort(key=lambda each: (each.name != first, each.priority))
         return Config(settings, assistant, shared, providers, aliases, mcp_servers)
 
     def _mcp_servers(self, document: Document) -> list[McpServer]:

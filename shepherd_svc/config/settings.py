@@ -129,6 +129,10 @@ class AliasTarget(Struct, frozen=True, omit_defaults=True):
     weight: Annotated[float, Meta(gt=0, le=1e9)] = 1
 
 
+def first_provider_of(alias: list[AliasTarget]) -> str:
+    return min(alias, key=lambda target: target.priority).provider
+
+
 class Config(Struct, frozen=True):
     settings: Settings
     assistant: AssistantSettings
@@ -136,3 +140,9 @@ class Config(Struct, frozen=True):
     providers: list[Provider]
     aliases: dict[str, list[AliasTarget]]
     mcp_servers: list[McpServer]
+
+    @property
+    def default(self) -> str:
+        """The provider or alias that a session starts on."""
+        chosen = self.settings.default_provider
+        return chosen if chosen in self.aliases else self.providers[0].name

@@ -18,7 +18,12 @@ from shepherd_svc.memory.entries import (
 )
 
 MOST_FACTS, LONGEST_KEY, LONGEST_VALUE = 10_000, 200, 10_000
+SIZES = f"1 to {LONGEST_KEY} characters, and its text at most {LONGEST_VALUE:,}"
 _SEPARATORS = re.compile(r"[\s_-]+")
+
+
+def fits(key: str, value: str) -> bool:
+    return 0 < len(key.strip()) <= LONGEST_KEY and len(value) <= LONGEST_VALUE
 
 
 def fact(key: str, value: str, time: str, source: str) -> Entry:

@@ -120,6 +120,8 @@ class Shelves(Struct, frozen=True):
 
     def set_fact(self, key: str, value: str, source: str) -> Entry | None:
         """Returns the fact that it replaces."""
+        if not facts.fits(key, value):
+            raise SetupError(f"A fact's key must be {facts.SIZES}.")
         with transaction(self.db):
             before = self.facts_named(key)
             if not before and self.count("facts") >= facts.MOST_FACTS:

@@ -161,13 +161,8 @@ def read_line(content: bytes) -> Line:
             ) from None
         wanted = "a JSON object in UTF-8, with id, conversation, speaker, text and time"
         raise ValueError(f"{str(error).replace('`', '')}. Each line must be {wanted}") from None
-    if line.kind == "fact" and not (
-        0 < len(str(line.id).strip()) <= facts.LONGEST_KEY and len(line.text) <= facts.LONGEST_VALUE
-    ):
-        raise ValueError(
-            f"a fact's id must be 1 to {facts.LONGEST_KEY} characters, and its text at most "
-            f"{facts.LONGEST_VALUE:,}"
-        )
+    if line.kind == "fact" and not facts.fits(str(line.id), line.text):
+        raise ValueError(f"a fact's id must be {facts.SIZES}")
     line.time = line.time.strip()
     try:
         datetime.fromisoformat(line.time).timestamp()

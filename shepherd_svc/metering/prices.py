@@ -143,7 +143,7 @@ class PriceList:
 def published_price(vendor: str, model: str) -> Price | None:
     for seller in (vendor, *_table().vendors[vendor].fallbacks):
         for clause, raw in _models(seller):
-            if _matches(clause, model):
+            if matches(clause, model):
                 services = json.decode(raw, type=dict[str, list[Tariff]])
                 priced = {
                     name: Price(tariffs)
@@ -184,12 +184,12 @@ def _models(vendor: str) -> list[tuple[Any, Raw]]:
     return json.decode(_table().vendors[vendor].models, type=list[tuple[Any, Raw]])
 
 
-def _matches(clause: tuple[str, Any], model: str) -> bool:
+def matches(clause: tuple[str, Any], model: str) -> bool:
     match clause:
         case "or_", clauses:
-            return any(_matches(each, model) for each in clauses)
+            return any(matches(each, model) for each in clauses)
         case "and_", clauses:
-            return all(_matches(each, model) for each in clauses)
+            return all(matches(each, model) for each in clauses)
         case "starts_with", text:
             return model.startswith(text)
         case "ends_with", text:

@@ -39,6 +39,7 @@ ACTIONS = (
     "add",
     "list",
     "show",
+    "set",
     "enable",
     "disable",
     "approve",
@@ -103,6 +104,10 @@ class Run(Struct):
     text: str
     delivery: str
 
+    @property
+    def is_undelivered(self) -> bool:
+        return self.delivery.startswith(("the webhook", "the command"))
+
 
 def schedules_at(path: Path) -> AbstractContextManager[apsw.Connection]:
     """Without a write-ahead log, so that every change shows in the file's own time."""
@@ -114,6 +119,11 @@ def check_room(name: str, taken: set[str]) -> None:
         raise SetupError(f"Schedule '{name}' exists. Remove it first, or choose another name.")
     if len(taken) >= _MOST_SCHEDULES:
         raise SetupError(f"There are {_MOST_SCHEDULES:,} schedules, the limit. Remove some.")
+
+
+def _check_prompt(prompt: str) -> None:
+    if not prompt.strip() or len(prompt) > _LONGEST_PROMPT:
+        raise SetupError(f"A schedule needs a prompt, of at most {_LONGEST_PROMPT:,} characters.")
 
 
 class Book(Struct, frozen=True):
@@ -164,10 +174,7 @@ class Book(Struct, frozen=True):
             )
         if name.lower() in ACTIONS:
             raise SetupError(f"'{name}' is one of the command's own words. Choose another name.")
-        if not terms.prompt.strip() or len(terms.prompt) > _LONGEST_PROMPT:
-            raise SetupError(
-                f"A schedule needs a prompt, of at most {_LONGEST_PROMPT:,} characters."
-            )
+        _check_prompt(terms.prompt)
         with transaction(self.db):
             check_room(name, self.names())
             self.insert(name, structs.replace(terms, key_id=self.key_id), state)
@@ -181,6 +188,19 @@ class Book(Struct, frozen=True):
                 "INSERT INTO schedules VALUES (NULL, ?, ?, ?, ?, 0, ?) RETURNING id", row
             ).get
         )
+
+    def change(self, name: str, terms: Terms) -> Schedule:
+        """A key that changes one pays for it from then on."""
+        _check_prompt(terms.prompt)
+        with transaction(self.db):
+            schedule = self._to_change(name)
+            state, due = schedule.state, schedule.due
+            if terms.timing != schedule.terms.timing and state in ("enabled", "done"):
+                state, due = "enabled", terms.timing.next_after(time.time())
+            written = json.encode(structs.replace(terms, key_id=self.key_id or terms.key_id))
+            statement = "UPDATE schedules SET state = ?, due = ?, terms = ? WHERE id = ?"
+            self.db.execute(statement, (state, due, written, schedule.id))
+        return self.find(name)
 
     def enable(self, name: str) -> Schedule:
         """Nothing is caught up for the time that it was off."""

@@ -13,6 +13,14 @@ _ADVICE = {
 class SetupError(Exception):
     """Shown as its message alone, which names the cause and the next step."""
 
+    exit_code = 1
+
+
+class ProviderError(SetupError):
+    """A provider is down or refuses, before any turn has begun."""
+
+    exit_code = 2
+
 
 class StoreError(SetupError):
     """A database can't be used, through no fault of whoever asked."""

@@ -6,7 +6,7 @@ from msgspec import DecodeError, Raw, Struct, json
 
 from shepherd_svc.backends.http import Request
 from shepherd_svc.backends.link import Link
-from shepherd_svc.chat.errors import ChatError
+from shepherd_svc.chat.errors import ChatError, Fault
 from shepherd_svc.system.errors import SetupError
 from shepherd_svc.tools.errors import ToolError
 from shepherd_svc.tools.tool import Effect, Output, Tool, Use
@@ -57,6 +57,8 @@ def _tool(listed: _Listed, link: Link, path: str) -> Tool:
 
 async def _exchange(link: Link, method: bytes, path: str, body: bytes = b"") -> bytes:
     response = await link.request(Request(method, path.encode(), link.lines, body), hops=0)
+    if response.status == 401:
+        raise ChatError(Fault.PROVIDER_AUTH, "It did not accept the key. Check --api-key.")
     if response.status != 200:
         raise link.error_of(response, FAMILY)
     return link.redactor.answer(response.body or b"")

@@ -220,3 +220,17 @@ def test_with_the_cpp_shepherds_server(desk, other_mock):
     assert (done.returncode, done.stdout) == (0, "Here:\n```\nprint(1)\n```\n")
     assert done.stderr == '* read(file_path="a")\n  not found\n'
     assert "notes" in json.loads(other_mock.last.raw)["prompt"]
+
+
+def test_a_watcher_finds_the_server_reads_and_exports_and_does_nothing_else(desk, mock):
+    key, server = desk.home.key("boss", "--grant", "watch"), desk.host()
+    mock.once(calling(("get_time", {})))
+    server.post("/request", {"prompt": "What time is it?"})
+    watcher = desk.chat("--backend", "cli", "--api-key", key)
+    assert watcher.command("/export copy.txt") == "Wrote copy.txt."
+    assert (desk.folder / "copy.txt").read_text() == desk.ok("session", "show", "server")
+    assert "new file" in watcher.command("/export copy.txt")
+    assert "--grant session" in watcher.command("/memory facts")
+    assert "--grant session" in desk.run("--backend", "cli", "--api-key", key, "-e", "Hi").stderr
+    desk.ok("-s", "own", stdin="Hi\n/export own.txt\n")
+    assert (desk.folder / "own.txt").read_text() == "user: Hi\n\nassistant: Hello there\n\n"

@@ -7,6 +7,7 @@ import pytest
 from tests.support.assistant import calling, offered, results
 from tests.support.replies import Answer
 from tests.support.screen import Screen
+from tests.support.shepherd import provider
 from tests.support.upstream import KEY, refusal
 
 
@@ -213,3 +214,31 @@ def test_input_from_a_socket_is_attached_too(desk, mock):
 def test_the_servers_setting_does_not_change_the_terminal(desk):
     desk.home.configure(server_tools=True)
     assert desk.call("shell", {"command": "pwd"}) == f"{desk.folder}\n"
+
+
+def test_an_alias_stands_wherever_a_provider_does_and_fails_over(desk, mock):
+    down = provider(mock, "openai", "down", model="d", base_url="http://127.0.0.1:1/v1")
+    desk.home.configure(providers=[down, provider(mock, "openai", "up", model="u")])
+    desk.ok("alias", "add", "smart", "down", "up")
+    failed = desk.run("-e", "Hi")
+    assert (failed.returncode, "Provider 'down', at 127.0.0.1," in failed.stderr) == (2, True)
+    assert (
+        desk.ok("-p", "smart", "-e", "Hi") == desk.ok("-m", "smart", "-e", "Hi") == "Hello there\n"
+    )
+    server = desk.host()
+    desk.ok("provider", "use", "smart")
+    desk.ok("ctl", "reload")
+    assert server.post("/request", {"prompt": "Hi"}).json()["success"]
+    assert server.get("/session").json()["status"]["provider"] == "smart"
+    assert desk.ok("-e", "Hi") == "Hello there\n"
+
+
+def test_a_key_goes_to_no_vendor_that_was_not_named(desk):
+    assert "Add --backend" in desk.home.error("-m", "claude-x", "--api-key", "sk-ant-x", "-e", "Hi")
+
+
+def test_a_gateways_trouble_with_its_own_key_is_not_blamed_on_ours(desk, mock):
+    mock.always(refusal(401, "No"))
+    flags = ("--backend", "openai", "--api-base", f"{desk.home.serve().url}/v1", "-m", "m")
+    assert "Your own key is fine" in desk.run(*flags, "-e", "Hi").stderr
+    assert "refused its key" in desk.run(*flags, "--api-key", "sk-shep-wrong", "-e", "Hi").stderr

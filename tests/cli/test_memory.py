@@ -320,3 +320,12 @@ def test_a_long_fact_is_cut_in_the_table_and_whole_in_json(home):
     home.ok("memory", "import", stdin=jsonl([fact("k" * 200, "v" * 900) | {"source": "s" * 99}]))
     assert max(map(len, home.ok("memory", "facts").splitlines())) <= 100
     assert values(home) == ["v" * 900]
+
+
+def test_a_fact_is_corrected_and_an_export_replaces_only_an_export(home):
+    home.ok("memory", "set", "Due date", "Monday")
+    assert "It was: Monday" in home.ok("memory", "set", "due_date", "Friday")
+    assert "at most 10,000" in home.error("memory", "set", "long", "x" * 10_001)
+    assert home.ok("memory", "export", "all") == home.ok("memory", "export", "all") == ""
+    assert json.loads((home.path / "all").read_text())["text"] == "Friday"
+    assert "no export" in home.error("memory", "export", home.config)

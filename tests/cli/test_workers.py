@@ -58,9 +58,9 @@ def test_a_worker_is_replaced_and_none_outlives_the_main_process(home, mock, pos
     key, server = home.key("ada", "--concurrency", 1), home.relay(mock, "--workers", 2)
     (first,) = workers_of(server)
     assert KEY not in " ".join(first.cmdline())
-    assert "Choose another --port" in home.error(
-        "--server", "--api-base", mock.url, "--workers", 2, "--port", server.port
-    )
+    again = ("--server", "--api-base", mock.url, "--workers", 2, "--port", server.port)
+    assert "ctl shutdown" in home.error(*again)
+    assert "Choose another --port" in home.error(*again, XDG_RUNTIME_DIR=str(home.path))
     server.key, line = key, line_to(first, server)
     line.sendall(server.raw_request(extra="Connection: close\r\n"))
     assert b"Hello there" in read_all(line)

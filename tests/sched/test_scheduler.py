@@ -284,3 +284,21 @@ def test_a_schedule_made_without_a_key_stops_once_keys_are_wanted(desk):
     keyless.stop()
     desk.host()
     assert "may no longer use" in desk.run("sched", "run", "open").stderr
+
+
+def test_a_change_keeps_the_rest_and_a_failed_delivery_is_told(desk, other_mock):
+    other_mock.always(refusal(404, "Gone"))
+    add(desk, "job", "--webhook", f"{other_mock.url}/old", "--timeout", "5m")
+    done = desk.run("sched", "run", "job")
+    assert (done.returncode, "the webhook answered 404" in done.stderr) == (2, True)
+    assert "could not deliver" in desk.run("doctor").stdout
+    desk.ok("sched", "job", "set", "--when", "@daily", "--prompt", "New", "--webhook", "")
+    shown = desk.home.json("sched", "show", "job")
+    assert [shown.get(x) for x in ("when", "prompt", "seconds", "webhook")] == [
+        "@daily",
+        "New",
+        300,
+        None,
+    ]
+    assert (desk.home.json("secret", "list"), len(desk.home.json("sched", "history"))) == ([], 1)
+    assert "Say what to change" in desk.home.error("sched", "set", "job")

@@ -12,8 +12,12 @@ from shepherd_svc.system.errors import SetupError
 _LLAMA_CPP = "llama.cpp 9222.*"
 
 
+def has_local_extra() -> bool:
+    return all(map(find_spec, ("rattler", "huggingface_hub", "gguf")))
+
+
 def require_local_extra() -> None:
-    if not all(map(find_spec, ("rattler", "huggingface_hub", "gguf"))):
+    if not has_local_extra():
         raise SetupError(
             "This needs Shepherd's `local` extra, which the single file lacks. In a checkout, run "
             "`pip install '.[local]'`; or put your own llama-server on PATH."

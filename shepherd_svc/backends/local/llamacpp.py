@@ -67,8 +67,8 @@ def _recipe(provider: Provider, model: str, own: dict[str, object], switch: str)
     engine = find_engine()
     if engine is None:
         raise SetupError(
-            "llama-server is not on PATH. Install llama.cpp, or let Shepherd fetch it with "
-            "`shepherd engine install llamacpp`."
+            "llama-server is not on PATH. Install llama.cpp. Or, if Shepherd was installed with "
+            "its `local` extra, run `shepherd engine install llamacpp`."
         )
     layers = (
         provider.gpu_layers if provider.gpu_layers >= 0 else os.environ.get("GGML_N_GPU_LAYERS")

@@ -75,6 +75,7 @@ def schedules(home: Home, _: Config) -> Iterator[Finding]:
         return
     with usual.opened() as book:
         found = book.all()
+        last_runs = {each.id: book.runs(each.id, 1) for each in found}
     for each in found:
         name = shlex.quote(each.name)
         if each.state == "pending":
@@ -82,6 +83,12 @@ def schedules(home: Home, _: Config) -> Iterator[Finding]:
         elif each.state == "enabled" and each.failures:
             text = f"Schedule {name} has failed {each.failures} times in a row."
             yield Finding("warn", text, f"shepherd sched history {name}")
+        for run in last_runs[each.id]:
+            if run.is_undelivered:
+                text = f"Schedule {name} could not deliver its last result: {run.delivery}."
+                yield Finding(
+                    "warn", text, f"shepherd sched set {name} --webhook URL, or --command"
+                )
     if enabled := sum(each.state == "enabled" for each in found):
         if usual.schedulers.is_shown():
             yield Finding("ok", f"A scheduler is at work on {enabled} schedules.")

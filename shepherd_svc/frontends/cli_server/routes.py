@@ -1,4 +1,4 @@
-"""The CLI server's paths. All are for keys with the `session` grant."""
+"""The CLI server's paths. They are for keys with the `session` grant, or to read, `watch`."""
 
 from typing import Any, Literal, TypeVar
 
@@ -6,7 +6,7 @@ from msgspec import DecodeError, Struct, ValidationError, field, json, to_builti
 
 from shepherd_svc.agent import protocol
 from shepherd_svc.agent.log import page_of
-from shepherd_svc.auth.keys import ClientKey
+from shepherd_svc.auth.keys import ClientKey, Grant
 from shepherd_svc.chat.errors import ChatError, Fault, bad_request
 from shepherd_svc.frontends.api_server.connection import Connection, Exchange
 from shepherd_svc.frontends.cli_server import notes
@@ -22,6 +22,7 @@ T = TypeVar("T")
 
 _LONGEST_KEY = 200
 _LARGEST_PAGE = 1000
+_READS = ("updates", "session")
 
 
 class _Request(Posted):
@@ -104,8 +105,9 @@ class SessionRoutes:
     async def answer(
         self, connection: Connection, exchange: Exchange, path: str, key: ClientKey, hops: int
     ) -> None:
-        key.require("session", "use the session")
-        exchange.grants = ("session",)
+        needed: Grant = "watch" if path in _READS and key.only_watches else "session"
+        key.require(needed, "use the session")
+        exchange.grants = (needed,)
         content = await connection.body(exchange.request)
         visit = _Visit(connection, exchange, key, hops, dict(exchange.request.query()), content)
         try:
@@ -178,7 +180,8 @@ async def _request(hosted: Hosted, visit: _Visit, asked: _Request) -> None:
 async def _updates(hosted: Hosted, visit: _Visit) -> None:
     after = visit.number("after", visit.header(b"last-event-id"))
     client = visit.header(b"x-client-id")[:_LONGEST_KEY] or visit.connection.peer
-    start, answers = hosted.feed.sent if after is None else after, "approvals" in visit.query
+    start = hosted.feed.sent if after is None else after
+    answers = "approvals" in visit.query and not visit.key.only_watches
     visit.exchange.reply.stream(None, _farewell)
     connected = {"type": "connected", "data": {"client_id": client, "last_event_id": start}}
     visit.write(data_event(connected))

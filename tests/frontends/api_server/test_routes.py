@@ -45,5 +45,7 @@ def test_each_route_wants_a_key_with_its_grant(desk):
                 if endpoint.page == "web":  # which takes only its own sign-in
                     assert answer == 401
                 else:
-                    assert (answer not in (401, 403)) == (grant in ADMITTED[endpoint.page]), path
+                    watches = (grant, endpoint.page, method) == ("watch", "session", b"GET")
+                    is_admitted = grant in ADMITTED[endpoint.page] or watches
+                    assert (answer not in (401, 403)) == is_admitted, path
                     assert answer < 500, path
