@@ -102,7 +102,11 @@ def remove_worktree(git: Repository, lane: Lane) -> None:
     folder = Path(lane.worktree)
     admin = Path(lane.git_dir) if lane.git_dir else _admin_folder(git, folder)
     if admin and admin.parent == Path(git.repo.git_dir, "worktrees"):
-        remove_tree(folder)
+        # Half of a worktree would look like uncommitted work to whoever takes this step again.
+        doomed = folder.with_name(f".{folder.name}.{lane.id}.closed")
+        with suppress(FileNotFoundError):
+            folder.rename(doomed)
+        remove_tree(doomed)
         shutil.rmtree(admin, ignore_errors=True)
     with suppress(OSError):  # unless it is the last
         folder.parent.rmdir()

@@ -20,12 +20,12 @@ class Yard:
         self.git("push", "origin", "trunk")
         self.ok("init", self.repo.parent, "--yes")
 
-    def attempt(self, *words, cwd=None):
+    def attempt(self, *words, cwd=None, stdin=None):
         where = {"cwd": cwd or self.repo, "env": self.home.env, "errors": "replace"}
-        return subprocess.run(["git", *map(str, words)], capture_output=True, **where)
+        return subprocess.run(["git", *map(str, words)], input=stdin, capture_output=True, **where)
 
-    def git(self, *words, cwd=None):
-        done = self.attempt(*words, cwd=cwd)
+    def git(self, *words, **options):
+        done = self.attempt(*words, **options)
         assert done.returncode == 0, done.stderr
         return done.stdout.strip()
 
@@ -70,8 +70,8 @@ class Yard:
 
     def start(self, *words):
         command = [self.home.command, *map(str, words)]
-        streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        return subprocess.Popen(command, cwd=self.repo, env=self.home.env, **streams)
+        streams = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        return subprocess.Popen(command, cwd=self.repo, env=self.home.env, text=True, **streams)
 
     def remote_head(self, branch):
         return self.git(
