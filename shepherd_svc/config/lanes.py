@@ -9,6 +9,7 @@ from shepherd_svc.config.limits import Amount
 from shepherd_svc.config.providers import check_url
 from shepherd_svc.config.settings import Positive, Seconds
 from shepherd_svc.config.values import read_struct
+from shepherd_svc.system.errors import SetupError
 
 
 class Profile(Struct, frozen=True, kw_only=True):
@@ -41,6 +42,12 @@ class Profile(Struct, frozen=True, kw_only=True):
     merge_method: Literal["squash", "merge", "rebase"] = "squash"
     # How long a pull request may have no checks before it is taken to have no CI.
     ci_grace: Seconds = 180
+    # How long a forge may give no answer before the person is told.
+    forge_timeout: Seconds = 1800
+
+    def __post_init__(self) -> None:
+        for name in ("setup", "gate", "agent", "model"):
+            _check_no_nul(name, getattr(self, name))
 
 
 class ForgeAccess(Struct, frozen=True):
@@ -80,6 +87,16 @@ class LaneSettings(Profile, frozen=True, kw_only=True):
     ci_poll: Seconds = 15
     ide: Literal["vscode", "cursor", "windsurf", "zed", "idea"] = "vscode"
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, command in self.agents.items():
+            _check_no_nul("agents", name + command)
+
 
 def lane_settings(file: ConfigFile, document: Document) -> LaneSettings:
     return read_struct(LaneSettings, get(document, "lanes") or {}, f"{file.where}, lanes")
+
+
+def _check_no_nul(setting: str, text: str) -> None:
+    if "\0" in text:
+        raise SetupError(f"'{setting}' has a NUL character, which no command can take. Remove it.")

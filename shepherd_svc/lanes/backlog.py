@@ -39,8 +39,8 @@ def move(site: Site, item: Item, place: str) -> None:
     site.actor.require("decide", f"next move {item.id} {place}")
     with site.editing() as book:
         rows = in_order(book)
-        state = next(state for each, state in rows if each.id == item.id)
-        peers = [each for each, its_state in rows if its_state == state]
+        state = next(state for each, state, _ in rows if each.id == item.id)
+        peers = [each for each, its_state, _ in rows if its_state == state]
         ranks, now = [each.rank for each in peers], [each.id for each in peers].index(item.id)
         wanted = {"top": 0, "up": max(now - 1, 0), "down": now + 1, "bottom": len(peers)}[place]
         peers.insert(wanted, peers.pop(now))
@@ -53,7 +53,9 @@ def move(site: Site, item: Item, place: str) -> None:
 def link(site: Site, item: Item, lane: Lane) -> None:
     site.actor.require("work", f"next link {item.id} {lane.name}")
     check_can_start(site, item)
-    with site.changing(item):
+    with site.changing(item) as book:
+        if (found := book.get(Lane, lane.id)).closed and not found.merged:
+            raise SetupError(f"Lane '{lane.name}' is closed. See `shepherd lane list`.")
         item.lane = lane.id
 
 
@@ -63,16 +65,18 @@ def check_can_start(site: Site, item: Item) -> None:
         site.actor.require("decide", f"next approve {item.id}")
 
 
-def in_order(book: Book) -> list[tuple[Item, str]]:
-    """Each with its state. A lane that closes unmerged gives its item the stored state back."""
+def in_order(book: Book) -> list[tuple[Item, str, str | None]]:
+    """Each with its state, and its lane's name."""
     items = book.all(Item)
-    lanes = {each.id: each for each in book.all(Lane, id=tuple(x.lane for x in items if x.lane))}
-
-    def state_of(item: Item) -> str:
-        lane = lanes.get(item.lane or 0)
-        if lane and lane.merged:
-            return "done"
-        return "started" if lane and not lane.closed else item.state
-
-    rows = [(each, state_of(each)) for each in items]
+    lanes = book.newest_first(Lane, id=tuple(each.lane for each in items if each.lane))
+    fates = {each.id: (_state_given_by(each), each.name) for each in lanes}
+    rows = []
+    for item in items:
+        state, lane_name = fates.get(item.lane or 0, (None, None))
+        rows.append((item, state or item.state, lane_name))
     return sorted(rows, key=lambda row: (_ORDER.index(row[1]), row[0].rank))
+
+
+def _state_given_by(lane: Lane) -> str | None:
+    """One that closes unmerged gives its item the stored state back."""
+    return "done" if lane.merged else None if lane.closed else "started"

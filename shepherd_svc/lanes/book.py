@@ -40,19 +40,23 @@ class Book:
         self._db = db
 
     def all(self, record: type[R], /, last: int = -1, **where: object) -> list[R]:
-        """Oldest first. A condition is a value, a tuple of choices, or an After."""
+        """Oldest first."""
+        return list(self.newest_first(record, last, **where))[::-1]
+
+    def newest_first(self, record: type[R], most: int = -1, /, **where: object) -> Iterator[R]:
+        """A condition is a value, a tuple of choices, or an After."""
         tests, values = ["true"], list[Any]()
         for name, wanted in where.items():
             column = "id" if name == "id" else f"record ->> '{name}'"
-            choices = wanted if isinstance(wanted, tuple) else (wanted,)
             if isinstance(wanted, tuple):
-                tests.append(f"{column} IN ({', '.join('?' * len(choices))})")
+                tests.append(f"{column} IN (SELECT value FROM json_each(?))")
+                values.append(json.encode(wanted).decode())
             else:
                 tests.append(f"{column} {'>' if isinstance(wanted, After) else 'IS'} ?")
-            values += choices
+                values.append(wanted)
         query = f"SELECT record FROM {record.table} WHERE {' AND '.join(tests)}"
-        rows = self._db.execute(f"{query} ORDER BY id DESC LIMIT ?", (*values, last))
-        return [json.decode(each, type=record) for (each,) in rows][::-1]
+        rows = self._db.execute(f"{query} ORDER BY id DESC LIMIT ?", (*values, most))
+        return (json.decode(each, type=record) for (each,) in rows)
 
     def latest(self, record: type[R], /, **where: Any) -> R | None:
         return next(iter(self.all(record, 1, **where)), None)

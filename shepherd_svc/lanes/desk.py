@@ -182,13 +182,22 @@ class Desk:
 
         @tool(Effect.WRITES, reads_outside=False)
         async def feat_new(
-            use: Use, repo: str, text: str, scope: Globs = (), plan_first: bool = False
+            use: Use,
+            repo: str,
+            text: str,
+            scope: Globs = (),
+            plan_first: bool = False,
+            item: int = 0,
         ) -> Output:
             """Start a feature: a lane in which an agent builds `text`, which is then checked."""
-            wish = features.Wish(text, scope, switches={"fast": False} if plan_first else {})
-            return await self._set_going(
-                use, lambda site: features.start(site, site.repo(repo), wish)
-            )
+
+            def job(site: Site) -> Lane:
+                switches = {"fast": False} if plan_first else {}
+                planned = site.get(Item, item) if item else None
+                wish = features.Wish(text, scope, switches=switches, item=planned)
+                return features.start(site, site.repo(repo), wish)
+
+            return await self._set_going(use, job)
 
         return [feat_new, lane_run, run_show, run_continue, run_stop]
 
@@ -209,6 +218,21 @@ class Desk:
             return await self._do(use, lambda site: tags.reserve(site, site.repo(repo), bump).name)
 
         @tool(Effect.WRITES, reads_outside=False)
+        async def tag_release(use: Use, repo: str, tag: str) -> Output:
+            """Give up a reserved version, so that it is free again."""
+            return await self._do(
+                use, lambda site: f"{tags.release(site, tag, site.repo(repo)).name} is free again."
+            )
+
+        @tool(Effect.WRITES, reads_outside=False)
+        async def next_link(use: Use, item: int, lane: str) -> Output:
+            """Link a next-up item to a lane. It is done when that lane is merged."""
+            return await self._do(
+                use,
+                lambda site: backlog.link(site, site.get(Item, item), repos.find_lane(site, lane)),
+            )
+
+        @tool(Effect.WRITES, reads_outside=False)
         async def next_add(use: Use, title: str, notes: str = "") -> Output:
             """Add planned work to the next-up list."""
             return await self._do(use, lambda site: f"Item {backlog.add(site, title, notes).id}")
@@ -223,7 +247,7 @@ class Desk:
             how = backlog.move if change in backlog.PLACES else backlog.decide
             return await self._do(use, lambda site: how(site, site.get(Item, item), change))
 
-        return [decision_answer, tag_reserve, next_add, next_change]
+        return [decision_answer, tag_reserve, tag_release, next_add, next_link, next_change]
 
 
 def overview(site: Site) -> str:

@@ -9,8 +9,8 @@ from contextlib import closing, nullcontext
 from functools import partial
 
 from shepherd_svc.lanes.book import After
-from shepherd_svc.lanes.flow.steps import HEAVY, take_step
-from shepherd_svc.lanes.flow.table import TABLE, is_at_rest
+from shepherd_svc.lanes.flow.steps import is_heavy, take_step
+from shepherd_svc.lanes.flow.table import is_at_rest
 from shepherd_svc.lanes.records import LIVE, Decision, Event, Lane, Run
 from shepherd_svc.lanes.roles import Actor
 from shepherd_svc.lanes.runs import queue
@@ -20,7 +20,7 @@ from shepherd_svc.lanes.site import Site
 from shepherd_svc.system.errors import SetupError
 from shepherd_svc.system.files import fingerprint, is_settled
 from shepherd_svc.system.threads import end_task, in_thread
-from shepherd_svc.system.ticks import next_tick
+from shepherd_svc.system.ticks import next_tick, until_tick
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +50,11 @@ class Foreman:
         """Makes this process the daemon."""
         seen: tuple[int, ...] | None = None
         self._is_daemon = True
-        with self._site.daemons.shown():
+        others = self._site.daemons_with_other_providers
+        with (
+            others.shown() if self._stage.has_other_providers else nullcontext(),
+            self._site.daemons.shown(),
+        ):
             while True:
                 mark = fingerprint(self._site.database)
                 if mark != seen or time.time() >= self._look_at:
@@ -108,9 +112,9 @@ class Foreman:
     async def _attend(self, lane: int) -> None:
         try:
             while True:
-                if claim := self._site.claim(lane):
+                if not self._site.is_being_cleared(lane) and (claim := self._site.claim(lane)):
                     with closing(claim):
-                        await self._work_off(lane)
+                        await self._work_until_cleared(lane)
                     # The daemon comes back by itself when the next step is due.
                     if self._is_daemon or is_at_rest(await self._read(lane)):
                         return
@@ -123,6 +127,16 @@ class Foreman:
         finally:
             del self._attending[lane]
 
+    async def _work_until_cleared(self, lane: int) -> None:
+        work = asyncio.create_task(self._work_off(lane))
+        try:
+            while not self._site.is_being_cleared(lane):
+                if (await asyncio.wait([work], timeout=until_tick()))[0]:
+                    return work.result()
+        finally:
+            await end_task(work)
+        return None
+
     async def _work_off(self, number: int) -> None:
         await in_thread(lambda _: clear_up(self._site, self._site.get(Lane, number)))
         while True:
@@ -133,7 +147,8 @@ class Foreman:
             elif run:
                 await next_tick()
             elif lane.flow.due is not None and lane.flow.due <= time.time():
-                async with self._heavy_steps if TABLE[lane.state].step in HEAVY else nullcontext():
+                must_queue = await asyncio.to_thread(is_heavy, self._site, lane)
+                async with self._heavy_steps if must_queue else nullcontext():
                     await in_thread(partial(take_step, self._site, lane))
             else:
                 return

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from shepherd_svc.config.lanes import Profile
-from shepherd_svc.config.values import fields_of, plain_key, read_value, storable
+from shepherd_svc.config.values import fields_of, plain_key, read_struct, storable
 from shepherd_svc.lanes.book import MIGRATIONS
 from shepherd_svc.lanes.git.command import Git
 from shepherd_svc.lanes.git.repository import remote_of
@@ -76,7 +76,7 @@ def change_profile(site: Site, repo: Repo, key: str, text: str | None) -> str:
         raise unknown("field", key, ["base", *fields_of(Profile)])
     given: dict[str, Any] = {}
     if value is None and text is not None:
-        given[key] = storable(read_value(Profile, key, text))
+        given[key] = storable(getattr(read_struct(Profile, {key: text}, repo.name), key))
     if key == "agent" and text:
         from shepherd_svc.lanes.agents.adapters import agent_named
 
@@ -99,7 +99,9 @@ def find_repo(site: Site, name: str | None, folder: Path | None = None) -> Repo:
             return site.repo(known)
     if name:
         raise SetupError(f"Shepherd does not manage {name}. Add it: shepherd init {name}")
-    if len(repos) == 1 and not (folder and any(_is_a_checkout(folder, repos[0]))):
+    # Whoever stands in another repo does not mean the managed one.
+    around = checkouts_around(folder) if folder else []
+    if len(repos) == 1 and all(map(Path(repos[0].path).is_relative_to, around)):
         return repos[0]
     names = ", ".join(each.name for each in repos) or "none yet"
     raise SetupError(
@@ -144,10 +146,10 @@ def find_lane(
     return found[0]
 
 
-def _is_a_checkout(folder: Path, repo: Repo) -> Iterator[bool]:
-    """Whoever stands in another repo does not mean the managed one."""
+def checkouts_around(folder: Path) -> list[Path]:
+    """The nearest first. A repo of the home folder's dotfiles does not count."""
     above = (each for each in (folder, *folder.parents) if each != Path.home())
-    return ((x / ".git").exists() and not Path(repo.path).is_relative_to(x) for x in above)
+    return [each for each in above if (each / ".git").exists()]
 
 
 def _base_of(git: Git) -> str:

@@ -1,10 +1,11 @@
 """Scopes: which paths a set of globs covers, and whether two sets could cover the same one."""
 
+import fnmatch
 import os
 import re
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from functools import lru_cache
+from functools import lru_cache, reduce
 from pathlib import Path
 
 from shepherd_svc.system.errors import SetupError
@@ -35,15 +36,17 @@ class Scope:
 
     def outside(self, paths: Iterable[str]) -> list[str]:
         escaped = {tuple(name.replace("[", "[[]") for name in each) for each in self.patterns}
-        root = Glob.of_names(escaped)
-
-        @lru_cache(4096)
-        def within(folder: str) -> Glob:
-            above, _, name = folder.rpartition("/")
-            return within(above).after(name) if folder else root
-
-        split = (path.rpartition("/") for path in paths)
-        return ["".join(each) for each in split if not within(each[0]).after(each[2]).matched]
+        root, in_folder = Glob.of_names(escaped), dict[str, Callable[[str], object]]()
+        after, outside = lru_cache(4096)(Glob.after), []
+        for path in paths:
+            folder, _, name = path.rpartition("/")
+            if folder not in in_folder:
+                in_folder[folder] = _last_names(
+                    reduce(after, filter(None, folder.split("/")), root)
+                )
+            if not in_folder[folder](name):
+                outside.append(path)
+        return outside
 
     def shared_path(self, other: "Scope") -> str | None:
         """A path that both cover, whether or not there is such a file."""
@@ -100,6 +103,13 @@ def _patterns(glob: str) -> list[Pattern]:
     # A literal covers that file, or all below it.
     whole = (each if _WILD.search(each) else f"{each}/**" for each in choices)
     return [tuple(name for name in each.split("/") if name not in ("", ".")) for each in whole]
+
+
+@lru_cache(256)
+def _last_names(glob: Glob) -> Callable[[str], object]:
+    """One test for the names that would complete it, however many globs it has."""
+    names = {rest[0] for rest in glob.rests if rest and set(rest[1:]) <= {"**"}}
+    return re.compile("|".join(map(fnmatch.translate, names)) or "(?!)").match
 
 
 def _is_a_file(checkout: Path, pattern: Pattern) -> bool:

@@ -34,6 +34,8 @@ class Site(Struct, frozen=True):
     secrets: SecretStore
     secret_files: Callable[[Config], list[Path]]
     actor: Actor
+    # Raises for a model that the gateway of a run would not know.
+    check_model: Callable[[str], None] | None = None
 
     def acting_as(self, actor: Actor) -> "Site":
         return structs.replace(self, actor=actor)
@@ -41,6 +43,11 @@ class Site(Struct, frozen=True):
     @property
     def daemons(self) -> Presence:
         return Presence(self._locks / "daemons")
+
+    @property
+    def daemons_with_other_providers(self) -> Presence:
+        """They have some from their own flags or variables, which no command can know of."""
+        return Presence(self._locks / "other-providers")
 
     @contextmanager
     def reading(self) -> Iterator[Book]:
@@ -90,17 +97,22 @@ class Site(Struct, frozen=True):
         return Claim.take(self._locks / f"lane-{lane}")
 
     @contextmanager
+    def clearing(self, lane: Lane) -> Iterator[None]:
+        """Meanwhile every foreman breaks off its work in that lane, and keeps out."""
+        with closing(_waited_for(self._locks / f"clear-{lane.id}", lane)):
+            yield
+
+    def is_being_cleared(self, lane: int) -> bool:
+        if not (sign := self._locks / f"clear-{lane}").exists():
+            return False
+        if forsaken := Claim.take(sign):
+            forsaken.close()
+        return not forsaken
+
+    @contextmanager
     def holding(self, lane: Lane) -> Iterator[Lane]:
         """Yields the lane as it stands by then."""
-        deadline = time.monotonic() + _CLAIM_SECONDS
-        while not (claim := self.claim(lane.id)):
-            if time.monotonic() > deadline:
-                raise SetupError(
-                    f"Lane '{lane.name}' is busy with its setup, its gate or a run. Wait for "
-                    "that, or stop the run: shepherd run list"
-                )
-            time.sleep(_CLAIM_POLL_SECONDS)
-        with closing(claim):
+        with closing(_waited_for(self._locks / f"lane-{lane.id}", lane)):
             if (lane := self.get(Lane, lane.id)).closed:
                 raise SetupError(f"Lane '{lane.name}' is closed. Open another.")
             yield lane
@@ -125,3 +137,15 @@ class Site(Struct, frozen=True):
             (transaction if writing else snapshot)(db),
         ):
             yield Book(db)
+
+
+def _waited_for(lock: Path, lane: Lane) -> Claim:
+    deadline = time.monotonic() + _CLAIM_SECONDS
+    while not (claim := Claim.take(lock)):
+        if time.monotonic() > deadline:
+            raise SetupError(
+                f"Lane '{lane.name}' is busy with its setup, its gate or a run. Wait for that, or "
+                "stop the run: shepherd run list"
+            )
+        time.sleep(_CLAIM_POLL_SECONDS)
+    return claim

@@ -20,7 +20,7 @@ Row = dict[str, Any]
 _EVIDENCE_LINES, _EVIDENCE_BYTES = 40, 4096
 _EVENTS_SHOWN = 20
 _CI = {
-    **dict.fromkeys(("ci_rate_limited", "ci_forbidden", "ci_unreachable"), "unknown"),
+    **dict.fromkeys(("ci_rate_limited", "ci_forbidden", "ci_unreachable", "ci_lost"), "unknown"),
     **dict.fromkeys(("ci_no_checks", "no_ci"), "has no checks"),
     "ci_pending": "running",
     "ci_held": "held",
@@ -89,11 +89,10 @@ def decisions(site: Site, *, answered_too: bool = False) -> list[Row]:
 def items(site: Site, *, finished_too: bool = False) -> list[Row]:
     with site.reading() as book:
         found = backlog.in_order(book)
-        names = {x.id: x.name for x in book.all(Lane, id=tuple(x.lane for x, _ in found if x.lane))}
     return [
         {"id": item.id, "state": state, "title": item.title, "notes": item.notes}
-        | {"lane": names.get(item.lane or 0), "added_by": item.added_by}
-        for item, state in found
+        | {"lane": lane_name, "added_by": item.added_by}
+        for item, state, lane_name in found
         if finished_too or state not in ("dropped", "done")
     ]
 
@@ -128,16 +127,18 @@ def dollars(cost: Cost) -> float | None:
 def _lane_rows(site: Site, found: list[Lane]) -> list[Row]:
     """Git is asked once for each repo, and never about a worktree."""
     numbers = tuple(each.id for each in found)
+    latest, costs = dict[int, Run](), dict.fromkeys(numbers, Cost())
     with site.reading() as book:
         repos = book.all(Repo, name=tuple({each.repo for each in found if not each.closed}))
         asking = {each.lane for each in book.all(Decision, state="open")}
-        all_runs = book.all(Run, lane=numbers)
+        for each in book.newest_first(Run, lane=numbers):  # one at a time, for their prompts
+            latest.setdefault(each.lane, each)
+            costs[each.lane] += each.cost
     heads = {repo.name: _heads(repo) for repo in repos}
-    by_lane: dict[int, list[Run]] = {number: [] for number in numbers}
-    for each in all_runs:
-        by_lane[each.lane].append(each)
     return [
-        _lane_row(x, heads.get(x.repo, {}).get(x.name), by_lane[x.id], x.id in asking)
+        _lane_row(
+            x, heads.get(x.repo, {}).get(x.name), latest.get(x.id), costs[x.id], x.id in asking
+        )
         for x in found
     ]
 
@@ -149,8 +150,7 @@ def _heads(repo: Repo) -> dict[str, str]:
         return {}
 
 
-def _lane_row(one: Lane, head: str | None, its_runs: list[Run], is_asking: bool) -> Row:
-    last = its_runs[-1] if its_runs else None
+def _lane_row(one: Lane, head: str | None, last: Run | None, cost: Cost, is_asking: bool) -> Row:
     gate = "not run"
     if one.gate:
         is_stale = one.gate.commit != head and not one.closed
@@ -181,11 +181,11 @@ def _lane_row(one: Lane, head: str | None, its_runs: list[Run], is_asking: bool)
         "run": last.id if last else None,
         "agent": last.agent if last else None,
         "problem": diagnosis.line if diagnosis else None,
-        "cost_usd": dollars(sum((each.cost for each in its_runs), Cost())),
+        "cost_usd": dollars(cost),
         "opened": moment(one.created),
         "opened_by": one.opened_by,
         "since": moment(
-            max([one.created, one.flow.entered, *(x.ended or x.created for x in its_runs[-1:])])
+            max(one.created, one.flow.entered, last.ended or last.created if last else 0)
         ),
     }
 
@@ -211,7 +211,7 @@ def _status(one: Lane, head: str | None, last: Run | None, is_asking: bool) -> s
         return "needs you"
     if one.state == "opening" or (last and last.state in LIVE):
         return "working"
-    if one.state != "open" and head:
+    if one.state != "open" and (head or one.merged):  # its branch goes just before it closes
         return TABLE[one.state].status
     has_failed_gate = one.gate and one.gate.commit == head and not one.gate.passed
     if not head or has_failed_gate or (last and last.ending and last.start in ("", head)):

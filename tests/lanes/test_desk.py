@@ -27,7 +27,8 @@ def asking(yard):
 
 
 def is_undecided(yard):
-    return yard.json("next", "list")[0]["state"] == "planned" and yard.json("decision", "list")
+    states = {row["id"]: row["state"] for row in yard.json("next", "list")}
+    return states[1] == "planned" and yard.json("decision", "list")
 
 
 def test_the_front_desk_drives_lanes_in_a_turn_that_the_person_started(yard):
@@ -71,11 +72,17 @@ def test_an_outside_agent_has_the_same_tools_and_cannot_decide(asking):
                 assert (await client.call_tool(name, arguments)).is_error
             await client.call_tool("lane_open", {"repo": "app", "name": "b", "scope": ["docs"]})
             await client.call_tool("lane_run", {"lane": "b", "prompt": "Go", "agent": "script"})
+            await client.call_tool("next_link", {"item": 2, "lane": "b"})
+            await client.call_tool("tag_reserve", {"repo": "app", "bump": "patch"})
+            freed = await client.call_tool("tag_release", {"repo": "app", "tag": "v0.0.1"})
+            assert "free again" in freed.content[0].text
             shown = await client.call_tool("run_show", {"run": 2, "wait_seconds": 30})
             return json.loads(shown.content[0].text)
 
     asking.settings(agents={"script": "touch docs/a"})
+    asking.ok("next", "add", "Docs")
     assert asyncio.run(session())["state"] == "succeeded"
+    assert (asking.json("next", "list")[0]["lane"], asking.json("tag", "list")) == ("b", [])
     for words in (
         ("next", "approve", 1),
         ("decision", "answer", 1, "Yes"),

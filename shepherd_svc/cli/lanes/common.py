@@ -3,11 +3,13 @@
 import json
 import sys
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import click
 from click import argument, option
+from msgspec import structs
 
 from shepherd_svc.cli.common import home
 from shepherd_svc.lanes import hook, repos
@@ -34,7 +36,7 @@ TERMS: tuple[Callable[..., Any], ...] = (
 
 def site() -> Site:
     """With whatever a crash has left cleared up."""
-    found = home().lanes(Actor.at_the_command_line())
+    found = structs.replace(home().lanes(Actor.at_the_command_line()), check_model=_check_model)
     if found.database.exists():
         recover(found)
     return found
@@ -48,8 +50,8 @@ def the_lane(name: str | None, *, exact: bool = False) -> tuple[Site, Lane]:
 def the_repo(name: str | None, *, adopting: bool = False) -> tuple[Site, Repo]:
     """With `adopting`, a repo that is not managed yet becomes so."""
     found, place = site(), resolved(user_path(name or "."))
-    above = [each for each in (place, *place.parents) if each != Path.home()]
-    if adopting and not name and not any((each / ".git").exists() for each in above):
+    above = repos.checkouts_around(place)
+    if adopting and not name and not above:
         raise SetupError(
             "This folder is in no git repo. Name one with --repo, or make it one: "
             "git init && git add -A && git commit -m Start"
@@ -73,3 +75,13 @@ def say(text: str, record: object = None, as_json: bool = False) -> None:
 def brief(text: str, most: int = 60) -> str:
     text = " ".join(text.split())
     return text if len(text) <= most else f"{text[: most - 3]}..."
+
+
+@cache
+def _check_model(model: str) -> None:
+    import asyncio
+
+    from shepherd_svc.cli.lanes.staging import check_model
+
+    if not home().lanes(Actor.PERSON).daemons_with_other_providers.is_shown():
+        asyncio.run(check_model(home(), model))

@@ -1,6 +1,7 @@
 """`shepherd feat` and `app`."""
 
 import shutil
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -23,10 +24,13 @@ from shepherd_svc.cli.lanes.common import (
 from shepherd_svc.config.lanes import IDES
 from shepherd_svc.lanes import views
 from shepherd_svc.lanes.records import Item, Lane, Terms
+from shepherd_svc.lanes.repos import checkouts_around
 from shepherd_svc.lanes.site import Site
 from shepherd_svc.system.children import launch
 from shepherd_svc.system.errors import SetupError
+from shepherd_svc.system.exact import resolved
 from shepherd_svc.system.paths import user_path
+from shepherd_svc.system.terminal import printable_lines
 
 if TYPE_CHECKING:
     from shepherd_svc.lanes.flow.features import Wish
@@ -92,8 +96,14 @@ def new_app(
     from shepherd_svc.lanes.flow.features import slug
 
     where, from_starter = site(), starter == "vite" or bool(given["fast"] and not starter)
-    folder = user_path(folder or slug(given["text"])).absolute()
+    folder = resolved(user_path(folder or slug(given["text"])).absolute())
     lane = start_app(where, folder, _wish(given, (), None), from_starter=from_starter)
+    if outer := next(iter(checkouts_around(folder.parent)), None):
+        warning = (
+            f"The new repo {folder} is inside the repo {outer}, which will show it as untracked. "
+            "For a feature of that one, use `shepherd feat new`. For another place, add --dir."
+        )
+        print(printable_lines(warning), file=sys.stderr)
     _go_on(where, lane, follow, as_json)
 
 

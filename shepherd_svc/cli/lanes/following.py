@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
-from math import inf
+from operator import attrgetter
 
 from shepherd_svc.cli.common import home
 from shepherd_svc.cli.lanes.common import say
@@ -90,16 +90,14 @@ class Tail:
     def show_lane(self, lane: Lane) -> None:
         with self._site.reading() as book:
             events = book.all(Event, lane=lane.id, created=After(self._since))
-            runs = [x for x in book.all(Run, lane=lane.id) if (x.ended or inf) >= self._since]
-        for event in [*events, None]:
-            for run in runs:
-                if run.created < (event.created if event else inf):
-                    self.show(run)
-            if event:
-                self._write(
-                    f"[{time.strftime('%X', time.localtime(event.created))}] {event.text}\n"
-                )
-                self._since = event.created
+            runs = book.all(Run, lane=lane.id, ended=After(self._since))
+            runs += book.all(Run, lane=lane.id, state=LIVE)
+        for each in sorted([*events, *runs], key=attrgetter("created")):
+            if isinstance(each, Run):
+                self.show(each)
+            elif isinstance(each, Event):
+                self._write(f"[{time.strftime('%X', time.localtime(each.created))}] {each.text}\n")
+                self._since = each.created
 
 
 def _progress(is_quiet: bool) -> Callable[[str], None]:

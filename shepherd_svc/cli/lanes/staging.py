@@ -8,7 +8,9 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from shepherd_svc.agent.assistant import Assistant
 from shepherd_svc.auth.keyring import Keyring
 from shepherd_svc.auth.keys import ClientKey
+from shepherd_svc.auth.runtime import OWNER
 from shepherd_svc.backends.gateway import Gateway
+from shepherd_svc.chat.errors import ChatError
 from shepherd_svc.cli.choices import Choices
 from shepherd_svc.cli.wiring import Wiring
 from shepherd_svc.commands.home import Home
@@ -17,6 +19,7 @@ from shepherd_svc.frontends.api_server.server import ApiServer, Offer
 from shepherd_svc.lanes.foreman import Foreman
 from shepherd_svc.lanes.roles import Actor
 from shepherd_svc.lanes.runs.runner import Stage
+from shepherd_svc.system.errors import SetupError
 
 
 def foreman_on(home: Home, wiring: Wiring, notify: Callable[[str], None]) -> Foreman:
@@ -24,7 +27,9 @@ def foreman_on(home: Home, wiring: Wiring, notify: Callable[[str], None]) -> For
         await wiring.reload_if_edited()
         return wiring.assistant(with_mcp=False)
 
-    return Foreman(home.lanes(Actor.PIPELINE), Stage(assistant, _door), notify)
+    saved = home.config.load().providers
+    stage = Stage(assistant, _door, any(each not in saved for each in wiring.config.providers))
+    return Foreman(home.lanes(Actor.PIPELINE), stage, notify)
 
 
 def own_foreman(home: Home, stack: AsyncExitStack) -> Foreman:
@@ -35,9 +40,7 @@ def own_foreman(home: Home, stack: AsyncExitStack) -> Foreman:
     async def assistant() -> Assistant:
         async with making:
             if not made:
-                wiring = Wiring(
-                    home, Choices(home, {}).for_terminal, Keyring(()), for_sessions=True
-                )
+                wiring = _own_wiring(home)
                 closing.push_async_callback(wiring.close)
                 await wiring.start()
                 made.append(wiring)
@@ -48,6 +51,24 @@ def own_foreman(home: Home, stack: AsyncExitStack) -> Foreman:
     stack.push_async_callback(closing.aclose)
     stack.push_async_callback(foreman.close)
     return foreman
+
+
+async def check_model(home: Home, model: str) -> None:
+    wiring = _own_wiring(home)
+    try:
+        await wiring.start()
+        wiring.gateway.router.route(model, OWNER)
+    except ChatError as error:
+        if not wiring.left_out:
+            raise SetupError(error.message.replace("This key may use", "Use one of")) from None
+    except SetupError:
+        pass  # the daemon may have the keys that this process lacks, and if not, the run will say
+    finally:
+        await wiring.close()
+
+
+def _own_wiring(home: Home) -> Wiring:
+    return Wiring(home, Choices(home, {}).for_terminal, Keyring(()), for_sessions=True)
 
 
 @asynccontextmanager

@@ -72,7 +72,8 @@ def propose(job: Job) -> Move:
             lane.name, lane.base, subject_of(text), f"Opened by Shepherd, for:\n\n{body}"
         )
     except ForgeError as error:
-        if error.trouble in ("forbidden", "refused"):
+        is_lost = error.trouble == "unreachable" and job.is_overdue()
+        if is_lost or error.trouble in ("forbidden", "refused"):
             raise
         return Move(wait=error.wait, note=str(error))
     return _found(job, pull)

@@ -14,13 +14,14 @@ from msgspec import Struct
 from shepherd_svc.config.lanes import Profile
 from shepherd_svc.lanes import checks
 from shepherd_svc.lanes.book import Book
-from shepherd_svc.lanes.closing import close_lane
+from shepherd_svc.lanes.closing import close_held
 from shepherd_svc.lanes.flow import specs
 from shepherd_svc.lanes.flow.job import Job
 from shepherd_svc.lanes.flow.table import TABLE, Move, make_move, ways_on
 from shepherd_svc.lanes.opening import NameTakenError, opening, planned
 from shepherd_svc.lanes.records import LIVE, Feature, Item, Lane, Repo, Run, Terms
 from shepherd_svc.lanes.runs import queue
+from shepherd_svc.lanes.runs.recovery import clear_up
 from shepherd_svc.lanes.shipping import commit_work
 from shepherd_svc.lanes.site import Site
 from shepherd_svc.system.errors import SetupError
@@ -121,13 +122,14 @@ def resume(site: Site, lane: Lane) -> None:
 def delete(site: Site, lane: Lane) -> str:
     """Returns what became of its work, which is never thrown away."""
     site.actor.require("decide", f"feat del {lane.name}")
-    with site.reading() as book:
-        run = book.latest(Run, lane=lane.id, state=LIVE)
-    if run:
-        queue.stop(site, run)
-        queue.wait_for_end(site, run)
-    pull = f" {lane.flow.pull_url} is left open." if lane.flow.pull and not lane.merged else ""
-    return close_lane(site, lane, force=True) + pull
+    _stop_its_run(site, lane)
+    with site.clearing(lane), site.holding(lane) as held:
+        clear_up(site, held)
+        _stop_its_run(site, held)  # one that its last step has queued
+        fate = close_held(site, held, force=True)
+    return fate + (
+        f" {held.flow.pull_url} is left open." * bool(held.flow.pull and not held.merged)
+    )
 
 
 def slug(text: str) -> str:
@@ -162,6 +164,15 @@ def _read(attachments: Sequence[Path]) -> dict[str, bytes]:
         if len(files) > _MOST_ATTACHMENTS:
             raise SetupError(f"A feature has at most {_MOST_ATTACHMENTS} attachments.")
     return files
+
+
+def _stop_its_run(site: Site, lane: Lane) -> None:
+    with site.reading() as book:
+        run = book.latest(Run, lane=lane.id, state=LIVE)
+    if run:
+        with suppress(queue.EndedError):
+            queue.stop(site, run)
+        queue.wait_for_end(site, run)
 
 
 def _waiting_for(site: Site, lane: Lane, outcome: str) -> Job:

@@ -1,5 +1,6 @@
 """One lane, held for one step."""
 
+import time
 from functools import cached_property
 from threading import Event
 
@@ -36,6 +37,10 @@ class Job:
         """Whether it may merge once it has passed."""
         flow = self.lane.flow
         return flow.approved == head or (self.feature.allow_merge and flow.rejected != head)
+
+    def is_overdue(self) -> bool:
+        """For a state in which it only waits for the forge to answer."""
+        return time.time() - self.lane.flow.entered > self.profile.forge_timeout
 
     def fetch_base(self) -> str:
         with self.site.alone_in(self.git.repo):

@@ -26,8 +26,14 @@ STEPS: dict[Step, Callable[[Job], Move]] = {
     "merge": merge_steps.merge,
     "close": merge_steps.close,
 }
-# These run the repo's own commands, which may be long and heavy.
-HEAVY: tuple[Step, ...] = ("set_up", "gate")
+
+
+def is_heavy(site: Site, lane: Lane) -> bool:
+    """Whether its next step runs one of the repo's own commands, which may be long."""
+    if (step := TABLE[lane.state].step) not in ("set_up", "gate"):
+        return False
+    profile = site.profile(site.repo(lane.repo))
+    return bool(profile.setup if step == "set_up" else profile.gate)
 
 
 def take_step(site: Site, lane: Lane, stop: Event) -> None:

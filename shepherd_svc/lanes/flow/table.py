@@ -118,7 +118,15 @@ TABLE = {
     "ci_pending": State("working", "CI is running", "watch", _WATCHED),
     "ci_no_checks": State("working", "CI has no checks yet", "watch", _WATCHED),
     "ci_rate_limited": State("working", "CI is unknown: a rate limit", "watch", _WATCHED),
-    "ci_unreachable": State("working", "CI is unknown: no answer", "watch", _WATCHED),
+    "ci_unreachable": State(
+        "working", "CI is unknown: no answer", "watch", _WATCHED | {"overdue": "ci_lost"}
+    ),
+    "ci_lost": State(
+        "broken",
+        "CI is unknown: its forge has long given no answer",
+        "watch",
+        _WATCHED | {"unreachable": "ci_lost"},
+    ),
     "ci_forbidden": State("broken", "CI is unknown: no access", "watch", _WATCHED),
     "ci_held": State(
         "needs you", "A CI job waits for a person, or was cancelled", "watch", _WATCHED

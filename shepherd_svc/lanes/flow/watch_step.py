@@ -37,6 +37,8 @@ def watch(job: Job) -> Move:
             wait=wait + random.uniform(1, 20) * job.profile.ci_poll, note=job.lane.flow.note
         )
     move = verdict(job, hosted.forge)[0]
+    if (job.lane.state, move.outcome) == ("ci_unreachable", "unreachable") and job.is_overdue():
+        return structs.replace(move, outcome="overdue")
     next_state = ways_on(job.lane).get(move.outcome or "")
     if move.wait or not next_state or TABLE[next_state].step != "watch":
         return move

@@ -1,18 +1,22 @@
 """An agent's one way to speak to Shepherd: it can report, ask, and word its commit."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from shepherd_svc.lanes.records import Decision, Run
 from shepherd_svc.lanes.sandbox import Sandbox
 from shepherd_svc.lanes.site import Site
 
-# It stands first on the agent's PATH. Any agent that has a shell can use it.
+# It stands first on the agent's PATH. Any agent that has a shell can use it. Its words are few and
+# are cut, so that each letter fits in one reading.
 _COMMAND = r"""#!/bin/sh
-case "$1 ${2:+.}" in
-"report ." | "ask ." | "message .")
-    printf '%s\0' "$#" "$@" >> "${0%/*}/../mailbox" && echo "Noted." ;;
+kind=$1
+[ $# = 0 ] || shift
+[ "$kind" = ask ] || set -- "$*"
+case "$kind ${1:+.} $#" in
+"report . 1" | "message . 1" | "ask . "?)
+    printf '%.16000s\0' $(($# + 1)) "$kind" "$@" >> "${0%/*}/../mailbox" && echo "Noted." ;;
 *)
-    echo "In a lane: shepherd report TEXT | ask QUESTION [OPTION...] | message TEXT" >&2
+    echo "In a lane: shepherd report TEXT | ask QUESTION [up to 8 OPTIONS] | message TEXT" >&2
     exit 1 ;;
 esac
 """
@@ -34,14 +38,9 @@ class Mailbox:
         sandbox.put("bin/shepherd", _COMMAND.encode(), executable=True)
 
     def collect(self) -> None:
-        """Each letter is the count of its words, and those words, each ended by a NUL."""
-        waiting = self._sandbox.get("mailbox", _MOST_BYTES, self._read_to)
-        words = waiting.split(b"\0")[:-1]
-        while words and words[0].isdigit() and 2 <= (count := int(words[0][:9])) < len(words):
-            letter, words = words[: count + 1], words[count + 1 :]
-            self._read_to += sum(map(len, letter)) + len(letter)
-            kind, *rest = (each.decode(errors="replace") for each in letter[1:])
-            self.deliver(kind, rest)
+        while self._letters < _MOST_LETTERS and (letters := list(self._unread())):
+            for kind, *words in letters[:_MOST_LETTERS]:
+                self.deliver(kind, words)
 
     def deliver(self, kind: str, words: Sequence[str]) -> str:
         self._letters += 1
@@ -59,3 +58,11 @@ class Mailbox:
                 book.add(Decision(lane=run.lane, run=run.id, question=text, options=choices))
             book.note(run.lane, "asked" if kind == "ask" else "report", text)
         return "It waits for the person. End your turn." if kind == "ask" else "Noted."
+
+    def _unread(self) -> Iterator[list[str]]:
+        """Each letter is the count of its words, and those words, each ended by a NUL."""
+        words, at = self._sandbox.get("mailbox", _MOST_BYTES, self._read_to).split(b"\0"), 0
+        while words[at].isdigit() and at + 3 <= (end := at + 1 + int(words[at][:9])) < len(words):
+            self._read_to += sum(len(each) + 1 for each in words[at:end])
+            yield [each.decode(errors="replace") for each in words[at + 1 : end]]
+            at = end

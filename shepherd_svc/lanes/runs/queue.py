@@ -15,6 +15,10 @@ _POLL_SECONDS, _STOP_SECONDS = 0.1, 20
 GO_ON = "Go on with the task. What you had done so far is in the worktree."
 
 
+class EndedError(SetupError):
+    pass
+
+
 def start(site: Site, lane: Lane, prompt: str, terms: Terms) -> Run:
     run = drafted(site, lane, prompt, terms)
     with site.editing() as book:
@@ -47,6 +51,8 @@ def drafted(site: Site, lane: Lane, prompt: str, terms: Terms, earlier: Run | No
     subscription = agent != OWN_AGENT and (subscription or not adapter_for(agent, profile).metered)
     if subscription and (terms.usd or terms.tokens):
         raise SetupError(f"On its own login, {agent} bypasses the gateway: no budget can stop it.")
+    if terms.model and not subscription and site.check_model:
+        site.check_model(terms.model)
     run = Run(
         lane=lane.id,
         prompt=prompt,
@@ -91,7 +97,7 @@ def stop(site: Site, run: Run) -> None:
     site.actor.require("work", f"run stop {run.id}")
     with site.changing(run) as book:
         if run.state not in LIVE:
-            raise SetupError(f"Run {run.id} has ended already. See `shepherd run show {run.id}`.")
+            raise EndedError(f"Run {run.id} has ended already. See `shepherd run show {run.id}`.")
         run.stop_asked = True
         if run.state == "queued":
             record_end(book, run, Ending("stopped"))

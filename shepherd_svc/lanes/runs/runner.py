@@ -37,6 +37,8 @@ class Stage(Struct, frozen=True):
     # On the configuration as it stands. It is not asked for by an agent on its own login.
     assistant: Callable[[], Awaitable[Assistant]]
     door: Door
+    # Than those of the config file.
+    has_other_providers: bool = False
 
 
 async def execute(site: Site, stage: Stage, run: Run) -> None:

@@ -7,6 +7,7 @@ import pytest
 from shepherd_svc.lanes.flow.specs import EXAMPLES
 from tests.support.assistant import calling
 from tests.support.shepherd import until
+from tests.support.upstream import KEY
 from tests.support.yard import scripted, writing
 
 
@@ -49,6 +50,7 @@ def test_a_sentence_becomes_a_gated_commit_and_nothing_is_pushed_unasked(yard):
         (("a", "--pr", "--no-push"), "can't go with"),
         (("a", "--budget", "nan"), "above 0"),
         (("a", "--scope", ".."), "'..'"),
+        (("a", "--model", "mian"), "no model 'mian'. Use one of: main"),
     ],
 )
 def test_bad_input_makes_nothing(yard, words, cause):
@@ -173,6 +175,36 @@ def test_the_daemon_takes_features_side_by_side_also_from_the_front_desk(yard, m
     until(lambda: [row["state"] for row in yard.json("feat", "ls")] == ["ready"] * 2)
 
 
+def test_a_deletion_breaks_off_a_gate_and_the_wait_for_one(yard):
+    yard.settings(gate="touch ~/gating; sleep 600")
+    yard.desk.host()
+    for name in "abcde":
+        yard.ok("feat", "new", name)
+    until(lambda: [row["state"] for row in yard.json("feat", "ls")] == ["gating"] * 5, 30)
+
+    def at_its_gate():
+        return {file.parts[-3] for file in yard.home.data.glob("lanes/*/home/gating")}
+
+    until(lambda: len(at_its_gate()) == 4)
+    for number in (*set("12345") - at_its_gate(), min(at_its_gate())):
+        assert "stays on the branch" in yard.ok("feat", "del", number)
+    assert [row["state"] for row in yard.json("feat", "ls")] == ["gating"] * 3
+
+
+def test_a_model_is_checked_at_once_unless_the_daemon_has_providers_of_its_own(yard, mock):
+    usual = yard.desk.host()
+    assert "no model" in yard.error("feat", "new", "a", "-m", "openai/x")
+    usual.stop()
+    yard.desk.host("--backend", "openai", "--api-base", f"{mock.url}/v1", "--api-key", KEY)
+    assert yard.json("feat", "new", "a", "-m", "openai/x", "--follow")["state"] == "ready"
+
+
+def test_a_nul_in_a_setting_is_named(yard):
+    for name, value in (("gate", "a\0"), ("agents", {"scribe": "a\0"})):
+        yard.home.configure(lanes={name: value})
+        assert f"'{name}' has a NUL" in yard.error("feat", "new", "a")
+
+
 def test_a_first_feature_adopts_its_repo_and_an_app_gets_a_new_one(desk, yard):
     yard.ok("repo", "remove", "app")
     assert "now manages" in yard.run("feat", "new", "Hello").stderr
@@ -183,6 +215,7 @@ def test_a_first_feature_adopts_its_repo_and_an_app_gets_a_new_one(desk, yard):
     assert "exists already" in yard.error("app", "new", "A diary", cwd=desk.folder)
     assert "Unknown agent" in yard.error("app", "new", "Other", "--agent", "x", cwd=desk.folder)
     assert not (desk.folder / "other").exists()
+    assert f"inside the repo {yard.repo}" in yard.run("app", "new", "Nested").stderr
     yard.write(desk.folder, "code", text='#!/bin/sh\necho "$1" > ~/opened')
     (desk.folder / "code").chmod(0o755)
     yard.ok("feat", "ide-open", "a-diary", PATH=f"{desk.folder}:/usr/bin:/bin")

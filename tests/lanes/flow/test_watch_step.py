@@ -67,6 +67,18 @@ def test_unknown_is_never_green(yard, forge):
     assert yard.json("feat", "approve", "a", "--follow")["status"] == "merged"
 
 
+def test_a_forge_that_stays_silent_is_given_up_on_but_still_watched(yard, github):
+    yard.settings(forge_timeout=0.3)
+    github.trouble = lambda seen: (502, "Bad gateway", {})
+    assert yard.json("feat", "new", "a", "--pr")["state"] == "stuck"
+    github.trouble = lambda seen: github.pulls and (502, "Bad gateway", {})
+    row = yard.json("feat", "resume", "a")
+    assert (row["state"], row["status"], "502" in row["note"]) == ("ci_lost", "broken", True)
+    github.trouble = lambda seen: None
+    yard.desk.host()
+    reaches(yard, "review")
+
+
 def test_a_head_that_changes_after_approval_does_not_merge(yard, forge):
     yard.ok("feat", "new", "a", "--pr")
 
