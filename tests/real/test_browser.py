@@ -187,10 +187,14 @@ def test_usage_keys_schedules_and_memory_on_a_phone(yard, visit):
     row = page.locator("details", has_text="newcomer")
     row.locator("summary").click()
     yard.ok("apikey", "set", "newcomer", "--budget", "50/month")
+    yard.ok("apikey", "set", "newcomer", "--grant", "tools")
     row.get_by_label("Requests a minute").fill("7")
+    row.get_by_label("Usage and metrics").check()
     press(row, "Save")
     expect(row).to_contain_text("7 requests a minute")
-    assert yard.home.json("apikey", "newcomer", "show")["limits"] == {"rpm": 7, "usd_per_month": 50}
+    saved = yard.home.json("apikey", "newcomer", "show")
+    assert saved["limits"] == {"rpm": 7, "usd_per_month": 50}
+    assert saved["grants"] == ["metrics", "tools"]
     press(row, "Revoke")
     until(lambda: server.chat(key).status_code == 401)
     page.goto("/web/schedules")

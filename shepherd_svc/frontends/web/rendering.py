@@ -55,7 +55,14 @@ def markdown(text: str) -> Markup:
 def money(dollars: float | None) -> str:
     if dollars is None:
         return "unknown"
+    if 0 < dollars < 0.0001:
+        return f"${plain(dollars)}"
     return f"${dollars:,.4f}" if 0 < dollars < 0.01 else f"${dollars:,.2f}"
+
+
+def plain(number: float) -> str:
+    """With no exponent, as it could be typed."""
+    return f"{number:.9f}".rstrip("0").removesuffix(".")
 
 
 def count(number: float) -> str:
@@ -92,7 +99,8 @@ def _jinja() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    jinja.filters |= {each.__name__: each for each in (markdown, money, count, duration, moment)}
+    filters = (markdown, money, plain, count, duration, moment)
+    jinja.filters |= {each.__name__: each for each in filters}
     jinja.tests["linkable"] = lambda url: bool(url and _LINKABLE.match(url))
     jinja.globals["static"] = {path.rpartition("/")[2]: f"/web{path}" for path in static_files()}
     return jinja

@@ -27,6 +27,6 @@ ROUTES = (
     Route("GET", "/usage", usage.page, "gateway", "metrics", "Usage"),
     Route("GET", "/keys", keys.page, "gateway", "admin", "Keys"),
     Route("POST", "/keys", keys.create, "gateway", "admin"),
-    Route("POST", "/keys/limit", keys.limit, "gateway", "admin"),
+    Route("POST", "/keys/change", keys.change, "gateway", "admin"),
     Route("POST", "/keys/revoke", keys.revoke, "gateway", "admin"),
 )

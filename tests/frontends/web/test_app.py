@@ -2,9 +2,10 @@ import re
 
 import pytest
 
+from shepherd_svc.frontends.web.pages.keys import FIELDS
 from shepherd_svc.frontends.web.rendering import static_files
 from shepherd_svc.frontends.web.routes import ROUTES
-from tests.support.shepherd import until
+from tests.support.shepherd import provider, until
 from tests.support.web import Visitor, link_to
 
 
@@ -92,6 +93,31 @@ def test_revoking_a_key_ends_its_sign_in_and_its_stream(desk):
 def test_a_bad_form_is_refused_in_words(relay, content):
     answer = Visitor(relay).http.post("/keys", content=content)
     assert (answer.status_code, bool(answer.json()["error"])) == (400, True)
+
+
+def test_a_key_is_changed_field_by_field_and_errors_name_the_forms_labels(desk):
+    owner = Visitor(desk.host())
+    owner.do("/keys", name="a", session=True, metrics=True, usd_per_day="0.00005")
+    owner.do("/keys/change", name="a", session=False, tools=True, notes="For tests")
+    (row,) = desk.home.json("apikey", "list")
+    assert (row["grants"], row["notes"]) == (["metrics", "tools"], "For tests")
+    page = owner.get("/keys").text
+    assert ('value="0.00005"' in page, "$0.00005 a day" in page) == (True, True)
+    for name, (label, _) in FIELDS.items():
+        error = owner.post("/keys/change", name="a", **{name: ","}).json()["error"]
+        assert error.startswith(f"'{label}' takes")
+    shown = owner.do("/chat/send", prompt="/help")["message"]
+    assert ("/clear" in shown, "Shift-Enter" in shown, "Ctrl-" in shown) == (True, True, False)
+
+
+def test_the_usage_page_adds_up_in_either_store(home, mock, either_store):
+    pricing = {"prompt_per_million": 1e6, "completion_per_million": 1e6}
+    home.configure(providers=[provider(mock, "openai", model="m", pricing=pricing)])
+    key, server = home.key("a", "--budget", "1000/month"), home.serve()
+    spent = sum(server.chat(key).json()["usage"]["total_tokens"] for _ in range(2))
+    owner = Visitor(server)
+    until(lambda: f"${spent}.00 of $1,000.00 a month" in owner.get("/usage").text)
+    assert f"<strong>${spent}.00</strong>" in owner.get("/usage?days=90&key=a").text
 
 
 def test_only_the_person_approves_and_only_the_commit_that_was_shown(yard):

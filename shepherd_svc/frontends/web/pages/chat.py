@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 _MESSAGES_A_PAGE, _MOST_NEW = 40, 1000
 _LONGEST_TEXT, _LONGEST_RESULT = 100_000, 6000
 _MOST_FILES, _LONGEST_KEY = 20, 200
+_KEYS = "Enter sends, and Shift-Enter starts a new line. Paste or drop a file to attach it."
 
 
 class Entry(Struct):
@@ -81,7 +82,7 @@ async def send(visit: Visit) -> Done:
         if prompt.lower() == "/clear" and hosted.room.is_busy:
             raise bad_request("A turn is in progress. Stop it, or wait for its end.")
         if not uploads and (output := await hosted.command(prompt, visit.key)) is not None:
-            return Done(output)
+            return Done(_help(output) if prompt.lower().split()[0] == "/help" else output)
         once = visit.text("once")[:_LONGEST_KEY] or None
         await hosted.accept(Posted(prompt, attachments), visit.key, once, 0)
     return Done()
@@ -112,6 +113,12 @@ def entries_of(messages: Sequence[tuple[int, str, Message]]) -> list[Entry]:
             elif type(part) is Text and part.text.strip():
                 entries.append(Entry(message.role, sender, _cut(part.text)))
     return entries
+
+
+def _help(for_a_terminal: str) -> str:
+    """The commands are the same here, but not the keys, nor the way to attach a file."""
+    commands = for_a_terminal.partition("\n\n")[0].splitlines()
+    return "\n".join([*(each for each in commands if not each.startswith("/attach")), "", _KEYS])
 
 
 def _cut(text: str) -> str:

@@ -1,8 +1,12 @@
-"""Clients' keys: made, limited and revoked as `shepherd apikey` does it."""
+"""Clients' keys: made, changed and revoked as `shepherd apikey` does it."""
 
+from typing import Any
+
+from shepherd_svc.auth.keys import ClientKey
 from shepherd_svc.commands.apikeys import Keys, described
 from shepherd_svc.commands.key_rules import KeyChange
 from shepherd_svc.frontends.web.visit import Done, View, Visit
+from shepherd_svc.system.errors import SetupError
 
 GRANTS = {
     "session": "The assistant and lanes",
@@ -10,6 +14,19 @@ GRANTS = {
     "tools": "The server's tools",
     "network": "Tools that reach the network",
     "admin": "Everything",
+}
+_AMOUNT, _RATE = "an amount such as 5, 0.25 or 2.5k", "a whole number above 0"
+# Each one's label, and what it takes.
+FIELDS = {
+    "usd_per_day": ("$ a day", _AMOUNT),
+    "usd_per_month": ("$ a month", _AMOUNT),
+    "tokens_per_day": ("Tokens a day", _AMOUNT),
+    "tokens_per_month": ("Tokens a month", _AMOUNT),
+    "rpm": ("Requests a minute", _RATE),
+    "tpm": ("Tokens a minute", _RATE),
+    "concurrency": ("Calls at once", _RATE),
+    "models": ("Models", "names, with commas between them"),
+    "expires": ("Expires", "a span such as 30d, a future date such as 2030-01-31, or never"),
 }
 _KEYS_A_PAGE = 25
 
@@ -19,20 +36,19 @@ def page(visit: Visit) -> View:
     found = [key for key in _keys(visit).all() if wanted in f"{key.name} {key.notes}".casefold()]
     rows = list(map(described, found[start : start + _KEYS_A_PAGE]))
     paging = {"start": start, "size": _KEYS_A_PAGE, "found": len(found)}
-    return View("keys", {"rows": rows, "q": visit.text("q"), "grants": GRANTS, **paging})
+    words = {"grants": GRANTS, "labels": {name: label for name, (label, _) in FIELDS.items()}}
+    return View("keys", {"rows": rows, "q": visit.text("q"), **words, **paging})
 
 
 def create(visit: Visit) -> Done:
-    change = _rules(visit)
-    change.grant = [grant for grant in GRANTS if visit.ticked(grant)]
-    key, token = _keys(visit).add(visit.text("name"), change)
+    key, token = _keys(visit).add(visit.text("name"), _change(visit))
     return Done(f"The key for {key.name}. It is shown only now.", secret=token)
 
 
-def limit(visit: Visit) -> Done:
-    if (change := _rules(visit)) == KeyChange():
+def change(visit: Visit) -> Done:
+    if (asked := _change(visit)) == KeyChange():
         return Done("Nothing was changed.")
-    return Done(f"Saved the limits of {_keys(visit).change(visit.text('name'), change).name}.")
+    return Done(f"Saved {_keys(visit).change(visit.text('name'), asked).name}.")
 
 
 def revoke(visit: Visit) -> Done:
@@ -45,22 +61,31 @@ def _keys(visit: Visit) -> Keys:
     return Keys(visit.parts.home, store, actor=f"{visit.key.name}, on the web")
 
 
-def _rules(visit: Visit) -> KeyChange:
+def _change(visit: Visit) -> KeyChange:
     """Only the fields that were edited are sent. One that was emptied lifts its limit."""
+    texts = {name: visit.text(name) for name in FIELDS if name in visit.fields}
+    for name, text in texts.items():
+        try:
+            _rules({name: text}).applied_to(ClientKey(id="", name=""))
+        except SetupError:  # which speaks of the command's flags
+            label, takes = FIELDS[name]
+            raise SetupError(f"'{label}' takes {takes}, not '{text[:100]}'.") from None
+    asked = _rules(texts)
+    asked.notes = visit.text("notes") if "notes" in visit.fields else None
+    asked.grant = tuple(grant for grant in GRANTS if visit.ticked(grant))
+    asked.revoke = tuple(grant for grant in GRANTS if visit.fields.get(grant) is False)
+    return asked
 
-    def given(name: str, if_empty: str = "none") -> str | None:
-        return visit.text(name) or if_empty if name in visit.fields else None
 
-    def budgets(unit: str) -> list[str]:
-        amounts = {period: given(f"{unit}_per_{period}") for period in ("day", "month")}
-        return [f"{amount}/{period}" for period, amount in amounts.items() if amount]
-
-    return KeyChange(
-        models=list(filter(None, [given("models", "all")])),
-        expires=visit.text("expires") or None,
-        rpm=given("rpm"),
-        tpm=given("tpm"),
-        concurrency=given("concurrency"),
-        budget=budgets("usd"),
-        token_budget=budgets("tokens"),
-    )
+def _rules(texts: dict[str, str]) -> KeyChange:
+    rules: dict[str, Any] = {}
+    for name, text in texts.items():
+        unit, _, period = name.partition("_per_")
+        if period:
+            budgets = rules.setdefault("budget" if unit == "usd" else "token_budget", [])
+            budgets.append(f"{text or 'none'}/{period}")
+        elif name == "models":
+            rules[name] = [text or "all"]
+        else:
+            rules[name] = text or (None if name == "expires" else "none")
+    return KeyChange(**rules)

@@ -117,7 +117,8 @@ async function submit(form, button) {
   for (const box of all("[type=checkbox]", form)) fields[box.name] = box.checked;
   // What was not edited may have been changed elsewhere since.
   for (const field of all("[data-if-edited] input", form)) {
-    if (field.value === field.defaultValue) delete fields[field.name];
+    const isEdited = field.type === "checkbox" ? field.checked !== field.defaultChecked : field.value !== field.defaultValue;
+    if (!isEdited) delete fields[field.name];
   }
   form.ariaBusy = "true";
   try {
