@@ -6,18 +6,6 @@ const CONTROLS = "a, button, summary, textarea, input:not([type=hidden])";
 const all = (selector, root = document) => [...root.querySelectorAll(selector)];
 const parse = (html) => new DOMParser().parseFromString(html, "text/html");
 
-async function ask(url, options) {
-  const headers = { "Content-Type": "application/json", "X-CSRF-Token": localStorage.csrf ?? "" };
-  let response;
-  try {
-    response = await fetch(url, { headers, ...options });
-  } catch {
-    throw new Error("The server does not answer. Is it running?");
-  }
-  if (response.status === 401 && !document.getElementById("sign-in")) location.assign("/web/sign-in");
-  return response;
-}
-
 async function post(url, fields) {
   const response = await ask(url, { method: "POST", body: JSON.stringify(fields) });
   const answer = await response.json();
@@ -184,7 +172,7 @@ async function stayFresh(selector) {
 
 // A cookie alone gets only the frame.
 async function fillFrame() {
-  const page = parse(await (await ask(location.href)).text());
+  const page = parse(await (await filling).text());
   const main = page.getElementById("main");
   document.title = page.title;
   document.getElementById("main").replaceWith(main);
@@ -199,5 +187,5 @@ async function fillFrame() {
 window.shepherd = { all, parse, post, read, toast };
 document.querySelector("nav [aria-current=page]")?.scrollIntoView({ block: "nearest", inline: "center" });
 addEventListener("hashchange", useLink);
-if (document.getElementById("sign-in")) useLink();
+if (isSigningIn) useLink();
 else fillFrame().catch((error) => toast(error.message, true));
