@@ -76,7 +76,7 @@ def _page(yard, path, shows):
 
 def many_files(desk, size):
     """Against the most globs that a scope can have, of the kind that any folder may match."""
-    script = f"mkdir src/new; cd src/new; seq -f 'file%g.e255' {size} | xargs touch"
+    script = f"mkdir src/new; cd src/new; for n in $(seq {size}); do : > file$n.e255; done"
     yard, _ = _agent(desk, script, *(f"**/*.e{n}" for n in range(256)))
     return _cost(yard, "lane", "run", "work", "Go", shows="succeeded")
 

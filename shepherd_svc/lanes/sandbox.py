@@ -94,7 +94,8 @@ class Sandbox:
             self.worktree.mend()
         if stop and stop.is_set():
             raise SetupError("It was stopped.")
-        how = "" if ended.code == 0 else f"{ending(ended.code, seconds)}\n"
+        limit = " The limit is gate_timeout." * (ended.code is None)
+        how = "" if ended.code == 0 else f"{ending(ended.code, seconds)}{limit}\n"
         return Result(ended.code == 0, self.mask(how + output.text() + ended.refusals).strip())
 
     def put(self, name: str, content: bytes, *, executable: bool = False) -> Path:

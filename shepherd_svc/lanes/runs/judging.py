@@ -66,7 +66,7 @@ def _by_its_own_account(shift: Shift) -> Ending | None:
     # A shell reports its child's signal as 128 and its number.
     if code and (code < 0 or code - 128 in signal.valid_signals()):
         return Ending("agent_error", f"It was killed by signal {max(-code, code - 128)}.")
-    return Ending("asked") if shift.mailbox.questions else None
+    return Ending("asked") if shift.mailbox.delivered["ask"] else None
 
 
 def _has_work(shift: Shift) -> bool:

@@ -1,5 +1,6 @@
 """An agent's one way to speak to Shepherd: it can report, ask, and word its commit."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from shepherd_svc.lanes.records import Decision, Run
@@ -20,7 +21,9 @@ case "$kind ${1:+.} $#" in
     exit 1 ;;
 esac
 """
-_MOST_BYTES, _MOST_LETTERS, _MOST_QUESTIONS, _MOST_OPTIONS = 256 * 1024, 200, 5, 8
+_READ_AT_ONCE, _READ_IN_ALL, _MOST_OPTIONS = 256 * 1024, 8 * 1024 * 1024, 8
+# Of each kind, so that no flood of reports can drown a question.
+_MOST_LETTERS = {"report": 200, "message": 200, "ask": 5}
 _LONGEST_TEXT, _LONGEST_OPTION = 2000, 200
 
 
@@ -28,24 +31,24 @@ class Mailbox:
     """It blocks."""
 
     def __init__(self, site: Site, run: Run, sandbox: Sandbox) -> None:
-        self.questions = 0
+        self.delivered = Counter[str]()
         self.commit_message = ""
         self._site = site
         self._run = run
         self._sandbox = sandbox
-        self._read_to = self._letters = 0
+        self._read_to = 0
         sandbox.put("mailbox", b"")
         sandbox.put("bin/shepherd", _COMMAND.encode(), executable=True)
 
     def collect(self) -> None:
-        while self._letters < _MOST_LETTERS and (letters := list(self._unread())):
-            for kind, *words in letters[:_MOST_LETTERS]:
+        while self._read_to < _READ_IN_ALL and (letters := list(self._unread())):
+            for kind, *words in letters:
                 self.deliver(kind, words)
 
     def deliver(self, kind: str, words: Sequence[str]) -> str:
-        self._letters += 1
-        if self._letters > _MOST_LETTERS or (kind == "ask" and self.questions >= _MOST_QUESTIONS):
+        if self.delivered[kind] >= _MOST_LETTERS.get(kind, 0):
             return "That is too many for one run. It was not passed on."
+        self.delivered[kind] += 1
         run, (first, *options) = self._run, map(self._sandbox.mask, words)
         text = (first if kind == "ask" else " ".join([first, *options]))[:_LONGEST_TEXT]
         if kind == "message":
@@ -53,7 +56,6 @@ class Mailbox:
             return "Noted."
         with self._site.editing() as book:
             if kind == "ask":
-                self.questions += 1
                 choices = [each[:_LONGEST_OPTION] for each in options[:_MOST_OPTIONS]]
                 book.add(Decision(lane=run.lane, run=run.id, question=text, options=choices))
             book.note(run.lane, "asked" if kind == "ask" else "report", text)
@@ -61,7 +63,7 @@ class Mailbox:
 
     def _unread(self) -> Iterator[list[str]]:
         """Each letter is the count of its words, and those words, each ended by a NUL."""
-        words, at = self._sandbox.get("mailbox", _MOST_BYTES, self._read_to).split(b"\0"), 0
+        words, at = self._sandbox.get("mailbox", _READ_AT_ONCE, self._read_to).split(b"\0"), 0
         while words[at].isdigit() and at + 3 <= (end := at + 1 + int(words[at][:9])) < len(words):
             self._read_to += sum(len(each) + 1 for each in words[at:end])
             yield [each.decode(errors="replace") for each in words[at + 1 : end]]

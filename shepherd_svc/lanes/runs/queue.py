@@ -38,7 +38,7 @@ def go_on(site: Site, earlier: Run, prompt: str = "", terms: Terms | None = None
 
 def drafted(site: Site, lane: Lane, prompt: str, terms: Terms, earlier: Run | None = None) -> Run:
     site.actor.require("work", f"lane run {lane.name} PROMPT")
-    if not 0 < len(prompt.strip()) <= _LONGEST_PROMPT or "\0" in prompt:
+    if not prompt.strip() or len(prompt) > _LONGEST_PROMPT or "\0" in prompt:
         raise SetupError(f"A prompt is text of 1 to {_LONGEST_PROMPT:,} characters.")
     if terms.usd is not None and not terms.usd > 0:
         raise SetupError("A budget is a number of dollars, above 0.")

@@ -190,7 +190,8 @@ def test_an_answer_does_not_undo_a_stop_that_came_after_it(yard, worktree):
 
 
 def test_any_agent_can_ask_and_a_stray_offers_a_wider_scope(yard, worktree):
-    yard.script("shepherd report $(seq 60000); shepherd ask 'Why\nnot?' Yes No")
+    flood = "shepherd report $(seq 60000); seq 201 | xargs -n1 shepherd report"
+    yard.script(f"{flood}; shepherd ask 'Why\nnot?' Yes No")
     (asked,) = yard.json("decision", "list")
     assert (asked["question"], asked["options"]) == ("Why\nnot?", ["Yes", "No"])
     yard.ok("decision", "answer", 1, "Just", "so")
