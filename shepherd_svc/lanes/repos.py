@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +51,8 @@ def add(site: Site, folder: Path) -> Repo:
             book.save(moved)
             return moved
         taken = {each.name.lower() for each in book.all(Repo)}
-        names = (folder.name, f"{folder.parent.name}-{folder.name}", f"{folder.name}-{len(taken)}")
+        numbered = (f"{folder.name}-{number}" for number in count(2))
+        names = chain([folder.name, f"{folder.parent.name}-{folder.name}"], numbered)
         name = next(each for each in names if each.lower() not in taken)
         return book.add(Repo(name=name, path=str(folder), git_dir=git_dir, base=base))
 

@@ -135,7 +135,7 @@ def parse(content: bytes, name: str, where: str) -> Struct:
     if len(content) > _LARGEST:
         raise SpecError(f"{where} is over {_LARGEST // 1024} KiB. Shorten it.")
     try:
-        if (root := yaml.compose(content, yaml.BaseLoader)) is None:
+        if (root := yaml.compose(content.decode("utf-8-sig"), yaml.BaseLoader)) is None:
             raise SpecError(f"{where} is empty.")
         return _converted(root, SCHEMAS[name])
     except yaml.MarkedYAMLError as error:
@@ -144,8 +144,8 @@ def parse(content: bytes, name: str, where: str) -> Struct:
         context = f" ({error.context}, from line {begun})" if begun != line else ""
         advice = " Indent with spaces." if "\\t" in str(error.problem) else ""
         problem = f"line {line}: {error.problem}{context}.{advice}"
-    except yaml.YAMLError:
-        problem = "as a whole: it has a control character, or is not UTF-8 text."
+    except (yaml.YAMLError, UnicodeDecodeError):
+        problem = "as a whole: it has a control character, or is not UTF-8. Save it as UTF-8 text."
     except RecursionError:
         problem = "as a whole: it is nested too deeply."
     except _MisplacedError as error:

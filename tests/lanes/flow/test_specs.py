@@ -16,10 +16,12 @@ def test_a_file_as_people_save_it_reads_as_the_clean_one(name):
     assert clean.summary in text
     for saved in (
         text.replace("\n", "\r\n").encode("utf-8-sig"),
-        text.encode("utf-16"),
         text.replace("summary:", "Summary :").replace("\n", "  \n").encode(),
     ):
         assert parse(saved, name, "f") == clean
+    for encoding in ("utf-16", "utf-16-le", "cp1252"):  # which neither a review nor an agent reads
+        with pytest.raises(SpecError, match="Save it as UTF-8"):
+            parse(f"# é\n{text}".encode(encoding), name, "f")
 
 
 @pytest.mark.parametrize(
