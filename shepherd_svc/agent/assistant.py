@@ -36,7 +36,10 @@ class Assistant:
         secret_files: Iterable[Path],
         memory: MemoryFile | None,
         mcp: McpServers,
+        default: str,
     ) -> None:
+        """`default` is the provider or alias that answers if none is chosen."""
+        self.default = default
         self.mcp = mcp
         self._memory = memory
         self.gateway = gateway

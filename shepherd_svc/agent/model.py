@@ -7,6 +7,7 @@ from msgspec import Struct, structs
 
 from shepherd_svc.agent.windows import published_window
 from shepherd_svc.auth.keys import ClientKey
+from shepherd_svc.auth.runtime import OWNER
 from shepherd_svc.backends.backend import BYTES_PER_TOKEN, Call
 from shepherd_svc.backends.earlier import EarlierTurns
 from shepherd_svc.backends.factory import Connected
@@ -18,6 +19,7 @@ from shepherd_svc.chat.messages import Message, Reasoning, Text
 from shepherd_svc.chat.prompt import Prompt
 from shepherd_svc.config.presets import USUAL_MODELS
 from shepherd_svc.metering.records import Entry
+from shepherd_svc.system.errors import SetupError
 from shepherd_svc.wire.native import NATIVE, body_of, read_events, read_reply
 from shepherd_svc.wire.replies import new_id
 
@@ -114,6 +116,15 @@ async def name_for(connected: Connected, router: Router) -> str:
     if not cards:
         raise bad_request(f"Provider '{provider}' lists no model. Name one with -m or /model.")
     return prefix + cards[0].id
+
+
+def refuse_a_stand_in(name: str, router: Router) -> None:
+    """A gateway's clients expect that. Whoever chooses a model by hand does not."""
+    if (sole := router.sole) and sole.model and name not in router.route(name, OWNER).names:
+        raise SetupError(
+            f"Under --server, a lone provider answers with its set model, {sole.model}, and "
+            f"not with '{name}'. Add an alias, or choose '{sole.provider.name}'."
+        )
 
 
 def _with_cache_marks(messages: list[Message]) -> list[Message]:

@@ -16,7 +16,7 @@ from shepherd_svc.agent.events import Emit, LimitError, Notice, Outcome, Spent, 
 from shepherd_svc.agent.eviction import size
 from shepherd_svc.agent.log import SessionLog
 from shepherd_svc.agent.loop import Agent, Turn
-from shepherd_svc.agent.model import Model, name_for, smallest_window
+from shepherd_svc.agent.model import Model, name_for, refuse_a_stand_in, smallest_window
 from shepherd_svc.agent.transcript import spoken
 from shepherd_svc.auth.runtime import OWNER
 from shepherd_svc.backends.factory import Connected
@@ -54,7 +54,6 @@ class Setup(Struct, frozen=True):
     workspace: Path
     sampling: Sampling
     # The provider or alias that a session starts on.
-    default: str
     # By name, why a provider can't be used.
     left_out: dict[str, str]
     has_local_tools: bool
@@ -71,7 +70,7 @@ class Session:
         self.log = log
         self.spent = Spent()
         self._setups = setups
-        self.model = log.model or self.setup.default
+        self.model = log.model or self.setup.assistant.default
         self._follows_the_default = False
         # The turn that is being stopped will be taken up again by the next process.
         self.is_abandoning = False
@@ -85,7 +84,7 @@ class Session:
 
     def follow_the_default(self) -> None:
         """Whichever it is at each turn, until a provider is chosen for this session."""
-        self.model, self._follows_the_default = self.setup.default, True
+        self.model, self._follows_the_default = self.setup.assistant.default, True
 
     def provider_names(self) -> list[str]:
         return list(self.setup.assistant.gateway.router.providers)
@@ -152,7 +151,7 @@ class Session:
     async def ask(self, ask: Ask) -> TurnEnded:
         """Cancelling it stops the turn, and leaves the session whole."""
         began = time.monotonic()
-        wanted = self.setup.default if self._follows_the_default else self.model
+        wanted = self.setup.assistant.default if self._follows_the_default else self.model
         self.model = await self._routable(wanted)
         await self.setup.assistant.mcp.settle()
         for trouble in self.setup.assistant.mcp.news():
@@ -207,11 +206,7 @@ class Session:
             raise ProviderError(_for_the_owner(error, router, name)) from None
         if route.is_open:  # a slip in a provider's name must not be taken for a model's
             raise unknown("provider", name, [*self.provider_names(), *left_out])
-        if (sole := router.sole) and sole.model and name not in route.names:
-            raise SetupError(
-                f"Under --server, a lone provider answers with its set model, {sole.model}, and "
-                f"not with '{name}'. Add an alias, or `/provider use {sole.provider.name}`."
-            )
+        refuse_a_stand_in(name, router)
         return name
 
     def _deployment(self) -> Deployment:

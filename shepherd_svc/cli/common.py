@@ -12,6 +12,7 @@ from click import option
 from shepherd_svc.system.errors import SetupError
 from shepherd_svc.system.paths import user_path
 from shepherd_svc.system.terminal import printable
+from shepherd_svc.system.words import plain
 
 if TYPE_CHECKING:
     from shepherd_svc.cli.slash import Live
@@ -176,10 +177,5 @@ def as_text(value: Any) -> str:
     if isinstance(value, bool):
         return json.dumps(value)
     if isinstance(value, float):
-        return f"{value:.9f}".rstrip("0").removesuffix(".")
+        return plain(value)
     return "" if value is None else printable(str(value))
-
-
-def listed(values: Sequence[str]) -> list[str]:
-    """The items of a flag that can be repeated, and whose values can hold commas."""
-    return [item.strip() for value in values for item in value.split(",") if item.strip()]

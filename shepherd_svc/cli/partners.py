@@ -249,7 +249,7 @@ async def _open_log(home: Home, choices: Choices, notify: Callable[[str], None])
 async def _choose(session: Session, earlier: str | None) -> None:
     """A conversation never goes to another provider unless the user says so."""
     try:
-        await session.use(earlier or session.setup.default)
+        await session.use(earlier or session.setup.assistant.default)
     except SetupError:
         if not earlier:
             raise

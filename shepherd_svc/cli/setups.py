@@ -112,8 +112,7 @@ class Setups:
             tools, briefing = [*tools, *desk.tools()], desk.briefing
         is_local, left_out = self._upstream_tools is None, self._wiring.left_out
         sampling = self._choices.sampling()
-        default = self._wiring.config.default
-        return Setup(assistant, tools, workspace, sampling, default, left_out, is_local, briefing)
+        return Setup(assistant, tools, workspace, sampling, left_out, is_local, briefing)
 
 
 async def terminal_setups(

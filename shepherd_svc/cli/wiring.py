@@ -90,7 +90,8 @@ class Wiring:
             self._mcp = McpServers()
             self._follow_mcp()
         mcp = self._mcp or McpServers()
-        return Assistant(self.gateway, settings, home.secrets, self._secret_files, memory, mcp)
+        files, default = self._secret_files, self.config.default
+        return Assistant(self.gateway, settings, home.secrets, files, memory, mcp, default)
 
     async def reload(self) -> None:
         """Raises if the new configuration is bad. The old one then stays."""

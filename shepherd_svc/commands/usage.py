@@ -8,10 +8,10 @@ from decimal import Decimal
 from typing import Any
 
 from shepherd_svc.commands.home import Home
-from shepherd_svc.metering.days import date_of, day_of
 from shepherd_svc.metering.prices import NANO
 from shepherd_svc.metering.records import CHAINED, AuditEvent
 from shepherd_svc.metering.tables import FIGURES, ledger_at, read_audit, read_totals, write_audit
+from shepherd_svc.system.days import date_of, day_of
 from shepherd_svc.system.errors import SetupError, unknown
 from shepherd_svc.system.spans import moment
 from shepherd_svc.system.words import listed

@@ -1,5 +1,6 @@
 """Closes a lane. Work that is not in the base stays on its branch."""
 
+import shutil
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -10,9 +11,10 @@ from shepherd_svc.lanes.git.worktree import Worktree
 from shepherd_svc.lanes.leases import listed
 from shepherd_svc.lanes.opening import remove_worktree
 from shepherd_svc.lanes.records import LIVE, Decision, Lane, Run, Tag
+from shepherd_svc.lanes.removal import remove_tree
 from shepherd_svc.lanes.site import Site
 from shepherd_svc.system.errors import SetupError
-from shepherd_svc.system.files import remove_tree
+from shepherd_svc.system.files import private_dir
 
 
 def close_lane(site: Site, lane: Lane, *, force: bool = False) -> str:
@@ -77,11 +79,21 @@ def _remove(site: Site, git: Repository, lane: Lane, force: bool) -> str:
         if proof and not lane.merged and head != lane.start:
             lane.merged = proof
             book.note(lane.id, "merged", f"Found in {lane.base}")
+    put_aside = _keep_ignored(Worktree(lane), site.folder_of(lane.id) / "ignored")
     with site.alone_in(git.repo):
         remove_worktree(git, lane)
         # Git refuses if the person has checked it out since.
         is_gone = not head or (proof and git.answer("branch", "-D", "--", lane.name) is not None)
-    return "Its branch is deleted." if is_gone else f"Its work stays on the branch {lane.name}."
+    fate = "Its branch is deleted." if is_gone else f"Its work stays on the branch {lane.name}."
+    return fate + put_aside
+
+
+def _keep_ignored(worktree: Worktree, place: Path) -> str:
+    """A file such as .env may be the only copy."""
+    for name in worktree.ignored_files() if worktree.folder.is_dir() else ():
+        private_dir((place / name).parent)
+        shutil.move(worktree.folder / name, place / name)
+    return f" Its ignored files are in {place}" if place.exists() else ""
 
 
 def _forced(lane: Lane) -> str:

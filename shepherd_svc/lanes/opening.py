@@ -13,11 +13,11 @@ from shepherd_svc.lanes.git.repository import Repository
 from shepherd_svc.lanes.git.worktree import Worktree
 from shepherd_svc.lanes.leases import check_free
 from shepherd_svc.lanes.records import Event, Item, Lane, Repo
+from shepherd_svc.lanes.removal import remove_tree
 from shepherd_svc.lanes.scopes import checked
 from shepherd_svc.lanes.site import Site
 from shepherd_svc.system.errors import SetupError
 from shepherd_svc.system.exact import resolved
-from shepherd_svc.system.files import remove_tree
 
 _NAME = re.compile(r"(?!refs/|HEAD$)(?!.*\.(\.|$|lock(/|$)))\w[\w.+-]*(/\w[\w.+-]*)*")
 _LONGEST_NAME = 100

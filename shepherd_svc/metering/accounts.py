@@ -7,9 +7,10 @@ from msgspec import Struct
 
 from shepherd_svc.chat.errors import ChatError, Fault
 from shepherd_svc.config.limits import NO_LIMITS, Limits
-from shepherd_svc.metering.days import date_of, first_day_of_next_month
 from shepherd_svc.metering.prices import NANO
 from shepherd_svc.metering.windows import Window
+from shepherd_svc.system.days import date_of, first_day_of_next_month
+from shepherd_svc.system.words import plain
 
 # Amounts has a figure for each: money, tokens, requests a second and a minute, tokens a minute,
 # and calls at once.
@@ -218,7 +219,7 @@ class Account:
             # When the others' calls will age out is not known, so it goes by their pace.
             wait = window.wait_until_below(own_limit, now) if own_limit > 0 else 0
             wait = wait or min(window.span / max(limit, 1), window.span)
-            raise self._too_fast(f"{limit:g} {unit}", wait, used >= own_limit)
+            raise self._too_fast(f"{plain(limit)} {unit}", wait, used >= own_limit)
 
     def _too_fast(self, limit: str, wait: float, is_sure: bool) -> ChatError:
         kind = ChatError if is_sure else SliceUsedError
@@ -228,7 +229,7 @@ class Account:
         self.set_limits(self.limits)  # works out anew which period has run out
         if self.money.is_spent:
             period = self.money.period
-            amount = f"${getattr(self.limits, f'usd_per_{period}'):g}"
+            amount = f"${plain(getattr(self.limits, f'usd_per_{period}'))}"
         else:
             period = self.tokens.period
             amount = f"{getattr(self.limits, f'tokens_per_{period}'):,.0f} tokens"

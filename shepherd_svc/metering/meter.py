@@ -15,12 +15,12 @@ from shepherd_svc.chat.errors import ChatError, Fault
 from shepherd_svc.config.limits import NO_LIMITS, Limits
 from shepherd_svc.config.settings import Settings
 from shepherd_svc.metering.accounts import NOTHING, Account, Hold, SliceUsedError
-from shepherd_svc.metering.days import DAY, first_day_of_month
 from shepherd_svc.metering.ledger import Ledger
 from shepherd_svc.metering.live import LiveAccount
 from shepherd_svc.metering.metrics import Metrics
 from shepherd_svc.metering.records import REFUSED, TOOL_RUN, AuditEvent, Entry
 from shepherd_svc.metering.windows import takes_more_than_its_share
+from shepherd_svc.system.days import DAY, first_day_of_month
 
 if TYPE_CHECKING:
     from shepherd_svc.metering.quota import Quota

@@ -12,7 +12,7 @@ from msgspec import Raw, Struct, json
 from shepherd_svc.chat.events import Usage
 from shepherd_svc.config.limits import Pricing, Rates
 from shepherd_svc.config.presets import LOCAL_TYPES
-from shepherd_svc.metering.days import DAY, day_of
+from shepherd_svc.system.days import DAY, day_of
 
 # Costs are whole billionths of a dollar, so that sums and reservations come out exact.
 NANO = 10**9

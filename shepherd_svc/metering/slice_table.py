@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from msgspec import json
 
 from shepherd_svc.metering import tables
-from shepherd_svc.metering.days import first_day_of_month
 from shepherd_svc.metering.slices import Claim, Grant, Slice, granted
 from shepherd_svc.store.database import Database
+from shepherd_svc.system.days import first_day_of_month
 
 # No shorter than the longest window, which must have forgotten a dead holder's calls by then.
 LIFETIME = 60

@@ -13,9 +13,9 @@ from typing import Any
 from msgspec import json, structs
 
 from shepherd_svc.metering.accounts import Spend
-from shepherd_svc.metering.days import DAY, first_day_of_month, first_day_of_next_month
 from shepherd_svc.metering.records import CHAINED, REFUSED, TOOL_RUN, UNFAILED, AuditEvent, Entry
 from shepherd_svc.store.database import Database, Format, Place
+from shepherd_svc.system.days import DAY, first_day_of_month, first_day_of_next_month
 
 FIGURES = (
     *("calls", "failed", "estimated", "unpriced"),

@@ -7,11 +7,11 @@ from msgspec import Struct
 
 from shepherd_svc.agent.events import LimitError, Outcome, Spent, TurnEnded
 from shepherd_svc.config.settings import AssistantSettings
-from shepherd_svc.metering.days import DAY
 from shepherd_svc.metering.prices import NANO
 from shepherd_svc.sched.schedules import Book, Schedule
 from shepherd_svc.store.sqlite import transaction
 from shepherd_svc.system.claims import Claim
+from shepherd_svc.system.days import DAY
 
 _LATE_SECONDS = 60
 _LONGEST_BACK_OFF = 6 * 3600

@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from shepherd_svc.store.database import Format, Row
 from shepherd_svc.store.sqlite import connect, explained, transaction
+from shepherd_svc.system.days import first_day_of_month
 from shepherd_svc.system.files import fingerprint
 
 log = logging.getLogger(__name__)
@@ -80,9 +81,6 @@ class _File:
         )
         self._inode = fingerprint(self._path)[-1:]
         self._db.create_scalar_function("clock", lambda *_: time.time(), 0)
-        self._db.create_scalar_function("month_of", _month_of, 1, deterministic=True)
-
-
-@cache
-def _month_of(day: int) -> int:
-    return day - time.gmtime(day * 86400).tm_mday + 1
+        self._db.create_scalar_function(
+            "month_of", cache(first_day_of_month), 1, deterministic=True
+        )

@@ -3,11 +3,10 @@
 import fcntl
 import json
 import os
-import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -21,16 +20,6 @@ def private_dir(path: Path) -> Path:
         private_dir(path.parent)
     path.mkdir(mode=0o700, exist_ok=True)
     return path
-
-
-def remove_tree(path: Path) -> None:
-    """Even one with read-only folders, as Go's cache has. No link is followed."""
-    for folder, names, _ in os.walk(path):
-        for inner in (Path(folder, name) for name in names):
-            if not (inner.is_symlink() or os.access(inner, os.R_OK | os.W_OK | os.X_OK)):
-                inner.chmod(0o700)
-    with suppress(FileNotFoundError):
-        shutil.rmtree(path)
 
 
 @contextmanager

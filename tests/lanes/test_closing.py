@@ -1,4 +1,6 @@
 import shutil
+import subprocess
+from pathlib import Path
 
 
 def test_close_never_loses_work(yard):
@@ -77,3 +79,16 @@ def test_a_worktree_that_was_deleted_by_hand(yard):
     yard.ok("lane", "close", "work", "--force")
     assert yard.git("rev-parse", "work") == head
     assert len(yard.git("worktree", "list").splitlines()) == 1
+
+
+def test_an_ignored_file_is_put_aside_and_any_ignored_folder_goes(yard):
+    worktree = yard.open()
+    yard.write(yard.repo, ".git/info/exclude", text=".env\nbuilt/\n")
+    yard.write(worktree, "src/new/.env", text="the only copy")
+    yard.write(worktree, "built/locked/a")
+    (worktree / "built/locked").chmod(0o500)
+    subprocess.run(["mkdir", "-p", "built" + "/d" * 1500], cwd=worktree, check=True)
+    place = Path(yard.ok("lane", "close", "work").split()[-1])
+    assert [each.name for each in place.iterdir()] == ["src"]
+    assert (place / "src/new/.env").read_text() == "the only copy"
+    assert not worktree.parent.exists()

@@ -41,6 +41,8 @@ def follow_run(site: Site, ask: Callable[[], Run], detach: bool, as_json: bool) 
     kind = row["diagnosis"] and row["diagnosis"]["kind"]
     if kind not in (None, "asked"):
         sys.exit(_INTERRUPTED if was_stopped else _LIMITED if kind == "budget_cap" else _FAILED)
+    if not site.daemons.is_shown() and not is_at_rest(lane := site.get(Lane, run.lane)):
+        sys.exit(follow_lane(site, lane, is_quiet=as_json))  # a feature that this has freed
 
 
 def follow_lane(site: Site, lane: Lane, *, is_quiet: bool) -> int:

@@ -144,17 +144,21 @@ def close(lane_name: str | None, force: bool, as_json: bool) -> None:
 
 
 @lane.command()
-@argument("lane_name", metavar="LANE")
-@argument("prompt")
+@argument("words", metavar="[LANE] PROMPT", nargs=-1, required=True)
 @with_options(TERMS)
 @option("-d", "--detach", is_flag=True, help="Leave it to the daemon, and return at once.")
 @json_option
-def run(lane_name: str, prompt: str, detach: bool, as_json: bool, **terms: Any) -> None:
+def run(words: Sequence[str], detach: bool, as_json: bool, **terms: Any) -> None:
     """Have an agent work in it. A PROMPT of - is read from standard input."""
     from shepherd_svc.cli.lanes.following import follow_run
     from shepherd_svc.lanes.runs import queue
 
-    where, found = the_lane(lane_name)
+    *named, prompt = words
+    if len(named) > 1:
+        raise click.UsageError("Put the prompt in quotes.")
+    where, found = the_lane(named[0] if named else None)
+    if not named and found.name in (prompt, f"feat/{prompt}"):
+        raise click.UsageError("Give a prompt too.")
     if prompt == "-":
         prompt = sys.stdin.buffer.read(2**21).decode("utf-8-sig", errors="replace")
     follow_run(where, lambda: queue.start(where, found, prompt, Terms(**terms)), detach, as_json)

@@ -13,6 +13,7 @@ from markupsafe import Markup
 from msgspec import Struct
 
 from shepherd_svc.system.spans import moment
+from shepherd_svc.system.words import plain
 
 _KINDS = {"css": b"text/css", "js": b"text/javascript", "svg": b"image/svg+xml"}
 _LINKABLE = re.compile(r"(https?://|mailto:)", re.IGNORECASE)
@@ -58,11 +59,6 @@ def money(dollars: float | None) -> str:
     if 0 < dollars < 0.0001:
         return f"${plain(dollars)}"
     return f"${dollars:,.4f}" if 0 < dollars < 0.01 else f"${dollars:,.2f}"
-
-
-def plain(number: float) -> str:
-    """With no exponent, as it could be typed."""
-    return f"{number:.9f}".rstrip("0").removesuffix(".")
 
 
 def count(number: float) -> str:

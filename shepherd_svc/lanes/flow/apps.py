@@ -11,9 +11,9 @@ from shepherd_svc.lanes.flow import features
 from shepherd_svc.lanes.git.command import Git
 from shepherd_svc.lanes.git.worktree import identity
 from shepherd_svc.lanes.records import Lane
+from shepherd_svc.lanes.removal import remove_tree
 from shepherd_svc.lanes.site import Site
 from shepherd_svc.system.errors import SetupError
-from shepherd_svc.system.files import remove_tree
 
 _STARTERS_PROFILE = {"setup": "npm install --no-audit --no-fund", "gate": "npm run build"}
 

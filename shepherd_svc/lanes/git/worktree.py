@@ -49,6 +49,11 @@ class Worktree(Git):
     def uncommitted(self) -> list[str]:
         return [shown(entry[3:]) for entry in self(*_STATUS).split(b"\0") if entry]
 
+    def ignored_files(self) -> list[str]:
+        """But none in a folder that is ignored whole, as node_modules is."""
+        entries = self(*_STATUS, "--ignored=matching").split(b"\0")
+        return [os.fsdecode(x[3:]) for x in entries if x[:2] == b"!!" and not x.endswith(b"/")]
+
     def unhide(self) -> None:
         """Edits to files that git has been told to overlook."""
         entries = self("ls-files", "-z", "-v").split(b"\0")

@@ -9,7 +9,7 @@ from functools import partial
 from msgspec import Struct
 
 from shepherd_svc.agent.assistant import Assistant
-from shepherd_svc.agent.model import name_for
+from shepherd_svc.agent.model import name_for, refuse_a_stand_in
 from shepherd_svc.chat.errors import ChatError
 from shepherd_svc.lanes.agents import outside, own
 from shepherd_svc.lanes.agents.adapters import OWN_AGENT
@@ -76,8 +76,10 @@ async def _meter(shift: Shift, assistant: Assistant, stack: ExitStack) -> None:
     gateway, site, run = assistant.gateway, shift.site, shift.run
     stack.enter_context(gateway.held())
     router = gateway.router
-    connected = router.providers.get(run.model) if run.model else router.default
-    model = await name_for(connected, router) if connected else run.model
+    model = run.model or assistant.default
+    if connected := router.providers.get(model):
+        model = await name_for(connected, router)
+    refuse_a_stand_in(model, router)
     shift.assistant = assistant
     shift.tollgate = await asyncio.to_thread(Tollgate, gateway, model, site, shift.lane, run)
     usual = shift.sandbox.mask

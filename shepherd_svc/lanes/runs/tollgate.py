@@ -14,10 +14,11 @@ from shepherd_svc.config.limits import Limits
 from shepherd_svc.lanes.book import Book
 from shepherd_svc.lanes.records import Cost, Lane, Run, Spending
 from shepherd_svc.lanes.site import Site
-from shepherd_svc.metering.days import DAY
 from shepherd_svc.metering.prices import NANO
 from shepherd_svc.metering.records import Entry
+from shepherd_svc.system.days import DAY
 from shepherd_svc.system.errors import SetupError
+from shepherd_svc.system.words import plain
 
 
 class Tollgate(Gateway):
@@ -106,7 +107,7 @@ def spent_today(book: Book) -> Spending:
 
 def of_the_day(today: Spending, settings: LaneSettings) -> str:
     if 0 < settings.daily_usd * NANO <= today.nano_usd:
-        return f"Lanes have spent their ${settings.daily_usd:g} for the day (daily_usd)."
+        return f"Lanes have spent their ${plain(settings.daily_usd)} for the day (daily_usd)."
     if 0 < settings.daily_tokens <= today.tokens:
         return f"Lanes have used their {settings.daily_tokens:,} tokens for the day (daily_tokens)."
     return ""
@@ -114,7 +115,7 @@ def of_the_day(today: Spending, settings: LaneSettings) -> str:
 
 def _of_the_run(run: Run) -> str:
     if 0 < run.usd_limit * NANO <= (run.cost.nano_usd or 0):
-        return f"The run has spent its ${run.usd_limit:g} (run_usd)."
+        return f"The run has spent its ${plain(run.usd_limit)} (run_usd)."
     if run.token_limit <= run.cost.tokens:
         return f"The run has used its {run.token_limit:,} tokens (run_tokens)."
     return ""

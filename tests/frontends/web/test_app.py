@@ -6,6 +6,7 @@ from shepherd_svc.frontends.web.pages.keys import FIELDS
 from shepherd_svc.frontends.web.rendering import static_files
 from shepherd_svc.frontends.web.routes import ROUTES
 from tests.support.shepherd import provider, until
+from tests.support.upstream import refusal
 from tests.support.web import Visitor, link_to
 
 
@@ -110,6 +111,13 @@ def test_a_key_is_changed_field_by_field_and_errors_name_the_forms_labels(desk):
     assert ("/clear" in shown, "Shift-Enter" in shown, "Ctrl-" in shown) == (True, True, False)
 
 
+def test_a_turns_error_is_still_there_when_the_page_is_loaded_again(desk):
+    desk.mock.always(refusal(400, "No <b>thanks"))
+    owner = Visitor(desk.host())
+    owner.do("/chat/send", prompt="Hello")
+    until(lambda: "No &lt;b&gt;thanks" in owner.get("/chat/thread").text)
+
+
 def test_the_usage_page_adds_up_in_either_store(home, mock, either_store):
     pricing = {"prompt_per_million": 1e6, "completion_per_million": 1e6}
     home.configure(providers=[provider(mock, "openai", model="m", pricing=pricing)])
@@ -126,7 +134,8 @@ def test_only_the_person_approves_and_only_the_commit_that_was_shown(yard):
     key = yard.home.key("desk", "--grant", "session")
     server = yard.desk.host()
     assert Visitor(server, key).post("/lanes/1", action="approve", seen=head).status_code == 400
-    assert "changed since" in Visitor(server).post("/lanes/1", action="approve", seen="0").text
+    stale = Visitor(server).post("/lanes/1", action="approve", seen="0" * 40)
+    assert "changed since" in stale.text
     assert yard.remote_head("feat/a") == ""
 
 

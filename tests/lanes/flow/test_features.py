@@ -248,3 +248,10 @@ def test_a_local_merge_is_gated_with_its_base_and_tells_no_secret(alone):
 
 def test_a_folder_without_git_does_not_stand_for_the_only_repo(yard, desk):
     assert "git init" in yard.error("feat", "new", "a", cwd=desk.folder)
+
+
+def test_a_stuck_one_that_a_continued_run_frees_goes_on_with_no_daemon(yard):
+    yard.settings(agents={"scribe": "grep -q Again && touch src/a"})
+    assert yard.json("feat", "new", "a")["state"] == "stuck"
+    assert yard.json("run", "continue", "a", "Again")["state"] == "succeeded"
+    assert yard.json("feat", "show", "a")["state"] == "ready"

@@ -224,3 +224,13 @@ def test_an_agent_on_its_own_login_needs_no_provider_and_its_cost_is_reported(ya
     assert yard.ok("run", "logs", 1) == ""
     assert "new" in (yard.home.path / ".claude/.credentials.json").read_text()
     assert (yard.home.data / "lanes/1/home/.claude/.credentials.json").read_text() == ""
+
+
+def test_a_run_takes_the_default_alias_and_needs_no_lanes_name_in_its_worktree(yard, worktree):
+    yard.ok("alias", "add", "smart", "openai/other")
+    yard.ok("provider", "use", "smart")
+    yard.mock.once(writing("src/a"), Answer(["Done."]))
+    assert yard.json("lane", "run", "Add a file", cwd=worktree)["state"] == "succeeded"
+    assert yard.mock.last.body["model"] == "other"
+    assert "a prompt too" in yard.error("lane", "run", "work", cwd=worktree)
+    assert "in quotes" in yard.error("lane", "run", "work", "Add", "more")

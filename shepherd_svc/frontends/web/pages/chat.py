@@ -12,6 +12,7 @@ from shepherd_svc.agent.events import text_of
 from shepherd_svc.agent.log import page_of
 from shepherd_svc.chat.errors import bad_request
 from shepherd_svc.chat.messages import File, Image, Message, Text, ToolCall, ToolResult
+from shepherd_svc.frontends.cli_server import notes
 from shepherd_svc.frontends.cli_server.inbox import Posted
 from shepherd_svc.frontends.web.rendering import markdown
 from shepherd_svc.frontends.web.visit import Done, View, Visit
@@ -57,6 +58,12 @@ async def thread(visit: Visit) -> View:
     messages = [each for each in messages if each[0] > after]
     await hosted.feed.flush()
     earlier = messages[0][0] if has_more and messages and after < 0 else None
+    if after < 0:  # or else the page has had them as events
+        beside = await log.run(
+            lambda db: notes.between(db, log.id, earlier or 0, before or None, covered)
+        )
+        told = [(each.after, each.type, Message("system", [Text(each.text)])) for each in beside]
+        messages = sorted(messages + told, key=lambda each: each[0])
     # The model is shown those from this one on.
     edge = log.kept[0].number if log.kept else log.newest + 1
     entries = entries_of([each for each in messages if each[0] < edge])
@@ -116,9 +123,10 @@ def entries_of(messages: Sequence[tuple[int, str, Message]]) -> list[Entry]:
 
 
 def _help(for_a_terminal: str) -> str:
-    """The commands are the same here, but not the keys, nor the way to attach a file."""
+    """The commands are the same here, but not the keys, nor those for the terminal's files."""
     commands = for_a_terminal.partition("\n\n")[0].splitlines()
-    return "\n".join([*(each for each in commands if not each.startswith("/attach")), "", _KEYS])
+    here = [each for each in commands if not each.startswith(("/attach", "/export"))]
+    return "\n".join([*here, "", _KEYS])
 
 
 def _cut(text: str) -> str:

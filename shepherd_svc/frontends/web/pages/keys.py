@@ -10,6 +10,7 @@ from shepherd_svc.system.errors import SetupError
 
 GRANTS = {
     "session": "The assistant and lanes",
+    "watch": "Only reading the assistant's session",
     "metrics": "Usage and metrics",
     "tools": "The server's tools",
     "network": "Tools that reach the network",

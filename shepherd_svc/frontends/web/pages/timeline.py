@@ -10,7 +10,7 @@ from shepherd_svc.frontends.web.visit import View, Visit
 from shepherd_svc.lanes import views
 from shepherd_svc.lanes.book import After
 from shepherd_svc.lanes.records import Event, Lane, Run
-from shepherd_svc.metering.days import DAY
+from shepherd_svc.system.days import DAY
 
 SPANS = {"3h": 3 * 3600, "24h": DAY, "7d": 7 * DAY}
 _TICKS, _COLOURS = 4, 10

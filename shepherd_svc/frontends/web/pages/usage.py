@@ -13,11 +13,11 @@ from shepherd_svc.commands.apikeys import Keys
 from shepherd_svc.config.limits import Limits
 from shepherd_svc.frontends.web.rendering import count, duration, money
 from shepherd_svc.frontends.web.visit import View, Visit
-from shepherd_svc.metering.days import DAY, date_of, first_day_of_month, first_day_of_next_month
 from shepherd_svc.metering.prices import NANO
 from shepherd_svc.metering.records import UNFAILED
 from shepherd_svc.metering.tables import ledger_at, read_totals
 from shepherd_svc.store.database import Database
+from shepherd_svc.system.days import DAY, date_of, first_day_of_month, first_day_of_next_month
 
 SPANS = (7, 30, 90)
 _MOST_ROWS = 12
