@@ -10,10 +10,10 @@ GIT_CONFIG = "[user]\nname = Tester\nemail = tester@example.org\n[init]\ndefault
 
 
 class Yard:
-    def __init__(self, desk):
+    def __init__(self, desk, name="app"):
         self.desk, self.home, self.mock = desk, desk.home, desk.mock
         (self.home.path / ".gitconfig").write_text(GIT_CONFIG)
-        self.remote, self.repo = self.home.path / "remote.git", self.home.path / "git/app"
+        self.remote, self.repo = self.home.path / "remote.git", self.home.path / "git" / name
         self.git("init", "--bare", self.remote, cwd=self.home.path)
         self.git("clone", self.remote, self.repo, cwd=self.home.path)
         self.commit(self.repo, "README.md", "src/app.py", "docs/guide.md")

@@ -91,7 +91,7 @@ def schedules(home: Home, _: Config) -> Iterator[Finding]:
                 )
     if enabled := sum(each.state == "enabled" for each in found):
         if usual.schedulers.is_shown():
-            yield Finding("ok", f"A scheduler is at work on {enabled} schedules.")
+            yield Finding("ok", f"A scheduler is at work. Schedules that are on: {enabled}")
         else:
             yield Finding("warn", "Nothing is running the schedules.", "shepherd service install")
 
