@@ -5,6 +5,7 @@ import statistics
 import subprocess
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 from benchmarks import gateways
@@ -17,25 +18,25 @@ def _megabytes(folder):
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()) / 1e6
 
 
-def _seconds_for_help(cache):
+def seconds_for_help(cache):
     began = time.monotonic()
     subprocess.run([FILE, "--help"], env={"XDG_CACHE_HOME": cache}, check=True, capture_output=True)
     return time.monotonic() - began
+
+
+def from_the_file(cache, gateway, upstream, dialect):
+    gateways.shepherd(gateway, upstream, dialect)
+    gateway.command[0], gateway.environment = FILE, {"XDG_CACHE_HOME": cache}
 
 
 async def single(bench):
     if not os.access(FILE, os.X_OK):
         return print("The suite `single` is left out: run `make dist` first.\n")
     with tempfile.TemporaryDirectory() as cache:
-
-        def from_the_file(gateway, upstream, dialect):
-            gateways.shepherd(gateway, upstream, dialect)
-            gateway.command[0], gateway.environment = FILE, {"XDG_CACHE_HOME": cache}
-
-        first, *warm = (_seconds_for_help(cache) for _ in range(8))
+        first, *warm = (seconds_for_help(cache) for _ in range(8))
         rows = []
         for name, prepare, folder in (
-            ("Shepherd's single file", from_the_file, Path(cache)),
+            ("Shepherd's single file", partial(from_the_file, cache), Path(cache)),
             ("LiteLLM", gateways.litellm, gateways.PEERS / "litellm"),
         ):
             async with gateways.running(prepare, bench.upstream) as gateway:

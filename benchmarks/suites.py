@@ -24,7 +24,7 @@ from benchmarks.load import WrongReplyError, connect, heads, measure
 from benchmarks.mcp import mcp
 from benchmarks.memory import million, recall
 from benchmarks.sessions import sessions
-from benchmarks.single_file import single
+from benchmarks.single_file import FILE, from_the_file, seconds_for_help, single
 from benchmarks.tables import cell, table
 from benchmarks.upstream import GAP_SECONDS, Upstream
 from benchmarks.web import web
@@ -34,6 +34,7 @@ from shepherd_svc.store.folder import Folder
 from tests.support.postgres import Postgres
 from tests.support.replies import DIALECTS
 
+_SINGLE = "Shepherd, single file"
 _CROWD = 5000
 _CALLS = 10_000_000
 # A year of 1,000 keys, each of which uses each of 5 models every day.
@@ -83,6 +84,10 @@ async def relay(bench):
         "nginx (no JSON, no key)": gateways.nginx,
     }
     async with AsyncExitStack() as stack:
+        if FILE.exists():
+            cache = stack.enter_context(tempfile.TemporaryDirectory())
+            await asyncio.to_thread(seconds_for_help, cache)  # which unpacks it
+            peers = {_SINGLE: partial(from_the_file, cache)} | peers
         started = await _start(stack, peers, bench.upstream, "openai")
         cpu = await bench.cpu(started, USUAL)
         rows = []
@@ -92,7 +97,8 @@ async def relay(bench):
                 [name, *cpu[name], latency, gateway.resident_mb(), f"{gateway.start_seconds:.2f}"]
             ]
     columns = ["small", "agent", "stream", "round trip µs", "resident MB", "start s"]
-    table(["Chat in, Chat out: CPU µs", *columns], [*rows, _ratios(cpu, "SMG")])
+    rows += [_ratios(cpu, "SMG", ours) for ours in (_SINGLE, "Shepherd") if ours in cpu]
+    table(["Chat in, Chat out: CPU µs", *columns], rows)
 
 
 async def stores(bench):
@@ -224,7 +230,7 @@ async def _start(stack, peers, upstream, dialect):
     }
 
 
-def _ratios(cpu, peer):
-    both = zip(cpu[peer], cpu["Shepherd"], strict=True)
+def _ratios(cpu, peer, shepherd="Shepherd"):
+    both = zip(cpu[peer], cpu[shepherd], strict=True)
     ratios = [f"**{theirs / ours:.2f}**" if theirs else "" for theirs, ours in both]
-    return [f"**{peer} ÷ Shepherd**", *ratios]
+    return [f"**{peer} ÷ {shepherd}**", *ratios]

@@ -1,7 +1,6 @@
 """What a server's main process and its workers do alike, from their start to their stop."""
 
 import asyncio
-import gc
 import logging
 import signal
 from collections.abc import Callable, Coroutine, Iterable
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from shepherd_svc.auth.keyring import Keyring
 from shepherd_svc.cli.wiring import Wiring
 from shepherd_svc.config.settings import Settings
-from shepherd_svc.system import logs
+from shepherd_svc.system import heap, logs
 from shepherd_svc.system.listen import allow_many_connections
 from shepherd_svc.system.threads import end_task
 
@@ -65,9 +64,7 @@ class Stop:
 
     async def wait(self) -> None:
         self._starting = None
-        # What start-up made lives for ever, and requests leave almost no cycles.
-        gc.freeze()
-        gc.set_threshold(20_000)
+        heap.settle_in()
         await self._asked.wait()
 
     def ask(self) -> None:
