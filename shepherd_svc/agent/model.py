@@ -19,7 +19,7 @@ from shepherd_svc.chat.messages import Message, Reasoning, Text
 from shepherd_svc.chat.prompt import Prompt
 from shepherd_svc.config.presets import USUAL_MODELS
 from shepherd_svc.metering.records import Entry
-from shepherd_svc.system.errors import SetupError
+from shepherd_svc.system.errors import SetupError, unknown
 from shepherd_svc.wire.native import NATIVE, body_of, read_events, read_reply
 from shepherd_svc.wire.replies import new_id
 
@@ -119,8 +119,10 @@ async def name_for(connected: Connected, router: Router) -> str:
 
 
 def refuse_a_stand_in(name: str, router: Router) -> None:
-    """A gateway's clients expect that. Whoever chooses a model by hand does not."""
-    if (sole := router.sole) and sole.model and name not in router.route(name, OWNER).names:
+    """A gateway's clients expect one. Whoever chooses a model by hand does not."""
+    if (route := router.route(name, OWNER)).is_open:
+        raise unknown("provider", name, router.providers)
+    if (sole := router.sole) and sole.model and name not in route.names:
         raise SetupError(
             f"Under --server, a lone provider answers with its set model, {sole.model}, and "
             f"not with '{name}'. Add an alias, or choose '{sole.provider.name}'."

@@ -199,14 +199,11 @@ class Session:
         try:
             if connected := router.providers.get(name):
                 name = await name_for(connected, router)
-            route = router.route(name, OWNER)
+            refuse_a_stand_in(name, router)
         except ChatError as error:
             if error.param == "model":
                 raise unknown("provider", name, [*self.provider_names(), *left_out]) from None
             raise ProviderError(_for_the_owner(error, router, name)) from None
-        if route.is_open:  # a slip in a provider's name must not be taken for a model's
-            raise unknown("provider", name, [*self.provider_names(), *left_out])
-        refuse_a_stand_in(name, router)
         return name
 
     def _deployment(self) -> Deployment:

@@ -14,7 +14,8 @@ from msgspec import DecodeError, Struct, json, structs
 
 from shepherd_svc.auth.keys import ClientKey, new_token, secret_of
 from shepherd_svc.system.addresses import in_url
-from shepherd_svc.system.files import write_private
+from shepherd_svc.system.files import private_dir, write_private
+from shepherd_svc.system.paths import runtime_dir, servers_dir
 
 # Who is calling when a loopback server runs with `--auth-mode none`.
 ANYONE = ClientKey(id="(anyone)", name="(anyone)", grants=("session",))
@@ -49,8 +50,9 @@ class RunningServer(Struct, frozen=True):
     def url(self) -> str:
         return f"http{'s' * bool(self.certificate)}://{in_url(self.address)}:{self.port}"
 
-    def record_in(self, folder: Path) -> Path:
-        return folder / f"{self.address}-{self.port}.json".replace(":", "_")
+    @property
+    def file_name(self) -> str:
+        return f"{self.address}-{self.port}.json".replace(":", "_")
 
     def keys(self) -> list[ClientKey]:
         owner, chain = (secret_of(self.owner_key),), (secret_of(self.models_key),)
@@ -61,25 +63,40 @@ class RunningServer(Struct, frozen=True):
 
 
 @contextmanager
-def published(server: RunningServer, folder: Path) -> Iterator[Path]:
+def published(server: RunningServer) -> Iterator[Path]:
     """Yields a second file, of one header for `curl -H @FILE`, which keeps the key out of `ps`."""
-    record = server.record_in(folder)
+    record, link = runtime_dir() / server.file_name, servers_dir() / server.file_name
+    link.unlink(missing_ok=True)
     header = record.with_suffix(".header")
     write_private(header, f"Authorization: Bearer {server.models_key}\n".encode())
     write_private(record, json.encode(server))
     # Never closed: the lock ends with the process, which is what `ctl shutdown` waits for.
     fcntl.flock(os.open(record, os.O_RDONLY), fcntl.LOCK_EX)
+    # For whoever has the same data and another runtime folder, as under cron or su.
+    if not link.exists():
+        private_dir(link.parent)
+        link.symlink_to(record)
     try:
         yield header
     finally:
-        record.unlink(missing_ok=True)
-        header.unlink(missing_ok=True)
+        for path in (link, record, header):
+            path.unlink(missing_ok=True)
 
 
-def running_servers(folder: Path, port: int | None) -> Iterator[RunningServer]:
-    for path in sorted(folder.glob(f"*-{'*' if port is None else port}.json")):
+def running_servers(port: int | None = None) -> list[RunningServer]:
+    return list({server.file_name: server for _, server in _held_records(port)}.values())
+
+
+def record_of(server: RunningServer) -> Path:
+    held = (path for path, each in _held_records(server.port) if each == server)
+    return next(held, runtime_dir() / server.file_name)
+
+
+def _held_records(port: int | None) -> Iterator[tuple[Path, RunningServer]]:
+    pattern = f"*-{'*' if port is None else port}.json"
+    for path in sorted({*servers_dir().glob(pattern), *runtime_dir().glob(pattern)}):
         with suppress(OSError, DecodeError), path.open("rb") as file:
             try:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
             except BlockingIOError:
-                yield json.decode(file.read(), type=RunningServer)
+                yield path, json.decode(file.read(), type=RunningServer)

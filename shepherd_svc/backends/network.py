@@ -17,7 +17,7 @@ from shepherd_svc.config.providers import Provider
 from shepherd_svc.config.settings import Settings
 from shepherd_svc.system.addresses import is_loopback
 from shepherd_svc.system.errors import SetupError
-from shepherd_svc.system.paths import runtime_dir, user_path
+from shepherd_svc.system.paths import user_path
 
 _IDLE_SECONDS = 60
 
@@ -96,11 +96,11 @@ class _LocalChain(aiohttp.ThreadedResolver):
         self._as_owner = as_owner
 
     def certificate(self) -> "_OwnCertificate | None":
-        servers = running_servers(runtime_dir(), self._port)
+        servers = running_servers(self._port)
         return _OwnCertificate(self._port) if any(each.certificate for each in servers) else None
 
     def greet(self, peer: str) -> bytes:
-        for server in running_servers(runtime_dir(), self._port):
+        for server in running_servers(self._port):
             if server.address == peer:
                 key = server.owner_key if self._as_owner else server.models_key
                 return b"Authorization: Bearer %b\r\n" % key.encode()
@@ -110,7 +110,7 @@ class _LocalChain(aiohttp.ThreadedResolver):
         self, host: str, port: int = 0, family: socket.AddressFamily = socket.AF_INET
     ) -> list[ResolveResult]:
         """`localhost` means the address on record, whoever may listen on its twin."""
-        servers = running_servers(runtime_dir(), self._port)
+        servers = running_servers(self._port)
         recorded = next((each.address for each in servers if is_loopback(each.address)), host)
         return await super().resolve(recorded, port, family)
 
@@ -124,5 +124,5 @@ class _OwnCertificate(aiohttp.Fingerprint):
 
     def check(self, transport: asyncio.Transport) -> None:
         peer = transport.get_extra_info("peername")[0]
-        if all(each.address != peer for each in running_servers(runtime_dir(), self._port)):
+        if all(each.address != peer for each in running_servers(self._port)):
             super().check(transport)

@@ -130,7 +130,7 @@ class Router:
             return Route(deployments, self._names_of(deployments[0]), is_open=True)
         raise ChatError(
             Fault.NOT_FOUND,
-            f"There is no model '{model}'. This key may use: {self._choices(key)}.",
+            f"There is no model '{model}'. Use one of: {self._choices(key)}.",
             param="model",
         )
 

@@ -44,8 +44,10 @@ def remove(name: str) -> None:
     """Remove an alias."""
     from shepherd_svc.commands.aliases import remove_alias
 
-    remove_alias(home(), name)
+    was_default = remove_alias(home(), name)
     print(f"Removed alias '{name}'.")
+    if was_default:
+        print("It was the default. Choose another: shepherd provider use NAME")
 
 
 def _show(names: Collection[str], as_json: bool) -> None:

@@ -15,7 +15,7 @@ from shepherd_svc.config.settings import Settings
 from shepherd_svc.metering.ledger import Ledger
 from shepherd_svc.metering.meter import Meter
 from shepherd_svc.system.files import fingerprint, is_settled
-from shepherd_svc.system.paths import runtime_dir
+from shepherd_svc.system.paths import servers_dir
 
 
 class Books:
@@ -27,7 +27,7 @@ class Books:
         self.meter = Meter(ledger, settings, lambda: len(keyring.stored))
         self._remote_keys: dict[tuple[str, str], RemoteKeys] = {}
         self._covered: Sequence[ClientKey] = ()
-        self._records, self._records_seen = runtime_dir(), tuple[int, ...]()
+        self._records, self._records_seen = servers_dir(), tuple[int, ...]()
 
     async def start(self) -> None:
         await self._keyring.refresh()
@@ -63,7 +63,7 @@ class Books:
         if (mark := fingerprint(self._records)) == self._records_seen:
             return False
         self._records_seen = mark if is_settled([mark]) else ()
-        return len(list(running_servers(self._records, None))) > 1
+        return len(running_servers()) > 1
 
     async def _share(self) -> None:
         if self._is_shared and not self.meter.quota:

@@ -1,7 +1,7 @@
 """What to serve: the flags laid over the config file, and failing both, the usual variables."""
 
 from collections.abc import Callable, Mapping
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,6 @@ from shepherd_svc.config.settings import (
 )
 from shepherd_svc.config.values import fields_of, read_value
 from shepherd_svc.system.errors import SetupError, unknown
-from shepherd_svc.system.paths import runtime_dir
 from shepherd_svc.system.words import listed
 
 _NAMING_A_PROVIDER = {"provider", "type", "base_url"}
@@ -40,8 +39,6 @@ class Choices:
         self.home = home
         self._last_resort = last_resort and cache(last_resort)
         self._given = provider_fields(flags)
-        if self._given.get("type", "").lower() == "cli" and "base_url" not in self._given:
-            self._given |= _own_cli_server()
         self.keyless = _keyless(self._given)
         # Laid over `disabled_tools`.
         self.tool_rules = ["*"] if flags.get("notools") else []
@@ -117,6 +114,8 @@ class Choices:
         if mode == "msi" and not settings.apikey_store:  # the early C++ Shepherd's way to say so
             settings = structs.replace(settings, apikey_store="msi://")
         providers, default = _chosen(config, given)
+        if providers and providers[0].type == "cli" and not providers[0].base_url:
+            providers[0] = structs.replace(providers[0], base_url=self._own_cli_server)
         settings = structs.replace(settings, default_provider=default)
         if not providers and self._last_resort:
             providers = [self._last_resort()]
@@ -132,6 +131,17 @@ class Choices:
         mcp_servers = config.mcp_servers if wants_mcp else []
         return Config(settings, assistant, config.shared, providers, config.aliases, mcp_servers)
 
+    @cached_property
+    def _own_cli_server(self) -> str:
+        """Its address, or nothing for the usual one."""
+        addresses = [each.url for each in running_servers() if each.has_sessions]
+        if len(addresses) > 1 and not any(each.has_sessions for each in running_servers(8000)):
+            several = ", ".join(addresses)
+            raise SetupError(
+                f"Several CLI servers of yours are running. Add --api-base: {several}."
+            )
+        return addresses[0] if len(addresses) == 1 else ""
+
 
 def _chosen(config: Config, given: dict[str, Any]) -> tuple[list[Provider], str]:
     """The providers to serve, and the default among them and the aliases."""
@@ -140,6 +150,9 @@ def _chosen(config: Config, given: dict[str, Any]) -> tuple[list[Provider], str]
     alias = None if name == ANY_OTHER else config.aliases.get(name)
     if alias and "provider" in given and len(naming) > 1:
         raise SetupError(f"'{name}' is an alias, which has its own models and keys. Give it alone.")
+    provider, _, model = name.partition("/")
+    if not alias and model and len(naming) == 1 and provider in (x.name for x in config.providers):
+        given = given | {"provider": provider, "model": model}
     if not alias or len(naming) > 1:
         default = "" if naming else config.settings.default_provider
         return _providers(config.providers, given), default
@@ -167,15 +180,6 @@ def _providers(saved: list[Provider], given: dict[str, Any]) -> list[Provider]:
         if model and not chosen:
             chosen = [Provider(name="llamacpp", type="llamacpp")]
     return [Provider(**structs.asdict(each) | fields) for each in chosen]
-
-
-def _own_cli_server() -> dict[str, str]:
-    servers = [each for each in running_servers(runtime_dir(), None) if each.has_sessions]
-    chosen = servers if len(servers) == 1 else [each for each in servers if each.port == 8000]
-    if servers and not chosen:
-        addresses = ", ".join(each.url for each in servers)
-        raise SetupError(f"Several CLI servers of yours are running. Add --api-base: {addresses}.")
-    return {"base_url": chosen[0].url} if chosen else {}
 
 
 def _fields(kind: type[Struct], given: dict[str, Any]) -> dict[str, Any]:

@@ -30,9 +30,12 @@ def list_providers(as_json: bool) -> None:
     """List the providers, the default first."""
     from shepherd_svc.commands.providers import described
 
-    rows = [described(each) for each in home().config.load().providers]
+    config = home().config.load()
+    rows = [described(each) for each in config.providers]
     columns = ("name", "type", "model", "base_url", "priority")
     show_table(rows, columns, as_json, "No providers. Add one: shepherd provider add NAME TYPE")
+    if rows and not as_json and config.default in config.aliases:
+        print(f"Sessions start on the alias '{config.default}'.")
 
 
 @group.command()

@@ -68,7 +68,7 @@ def add(name: str, when: str, prompt: str, unquoted: tuple[str, ...], **options:
 @option("--prompt", metavar="TEXT", help="Likewise.")
 @with_options(_TERMS)
 def change(name: str, when: str | None, prompt: str | None, **options: Any) -> None:
-    """Change one. An empty provider, webhook or command takes that away."""
+    """Change one. An empty value, as in --allow-read '', takes that away."""
     from shepherd_svc.commands.schedules import change_schedule
 
     given, is_remote = _options(options), _is_remote()
@@ -228,7 +228,9 @@ def _wait_for(schedule: "Schedule", run: int) -> "Run":
 def _options(flags: dict[str, Any]) -> "Options":
     from shepherd_svc.commands.schedules import Options
 
-    flags |= {each: tuple(listed(flags[each])) for each in ("tools", "allow_net")}
+    lists = {each: listed(flags[each]) for each in ("tools", "allow_net")}
+    lists["allow_read"] = [path for path in flags["allow_read"] if path.strip()]
+    flags |= {name: tuple(lists[name]) if flags[name] else None for name in lists}
     return Options(**flags)
 
 

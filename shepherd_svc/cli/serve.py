@@ -25,7 +25,6 @@ from shepherd_svc.system import systemd
 from shepherd_svc.system.addresses import is_loopback
 from shepherd_svc.system.errors import SetupError
 from shepherd_svc.system.listen import bind, listen
-from shepherd_svc.system.paths import runtime_dir
 from shepherd_svc.system.terminal import printable
 
 if TYPE_CHECKING:
@@ -42,7 +41,7 @@ def serve(home: Home, choices: Choices, show_link: ShowLink | None = None) -> No
     if choices.has("workers") and not _has_api(choices):
         raise SetupError("--workers is for the gateway. Add --server.")
     passed = systemd.passed_listener()
-    for own in running_servers(runtime_dir(), settings.port):
+    for own in running_servers(settings.port):
         if not passed and own.host == settings.host:
             raise SetupError(
                 f"A server of yours has port {own.port} already. Stop it with `shepherd ctl "
@@ -111,7 +110,7 @@ async def _run(
         await wiring.start()
         # From here on the port is ours, so its keys can be published.
         twins = listen(listener, _more_processes(choices, wiring.config.settings.workers))
-        header_file = while_listening.enter_context(published(running, runtime_dir()))
+        header_file = while_listening.enter_context(published(running))
         hosting, routes = None, None
         if choices.has("cliserver"):
             from shepherd_svc.cli.hosting import Hosting

@@ -103,8 +103,10 @@ def attach_to(attachments: list[Content], files: Sequence[str]) -> str:
 
 
 def export_to(files: Sequence[str], said: Iterable[tuple[str, str]]) -> str:
-    if len(files) != 1 or files[0].startswith("-") or user_path(files[0]).exists():
+    if len(files) != 1 or files[0].startswith("-"):
         raise SetupError("Name one new file after /export.")
+    if user_path(files[0]).exists():
+        raise SetupError(f"{files[0]} exists. Name one new file after /export.")
     try:
         with replacing(user_path(files[0])) as file:
             file.writelines(as_paragraph(*each).encode() for each in said)

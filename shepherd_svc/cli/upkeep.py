@@ -119,7 +119,9 @@ def restore(context: click.Context, file: Path, only_check: bool) -> None:
     )
     if done.keys_kept:
         names = printable(", ".join(done.keys_kept))
-        print(f"Keys that were removed or changed since then stay so: {names}.")
+        print(f"Keys that were added, changed or removed since then stay so: {names}.")
+    if done.aside and (done.aside / "ledger.db").exists():
+        print("Usage since the backup no longer counts against budgets.")
     if done.aside:
         print(f"What was there before is in {done.aside}.")
 

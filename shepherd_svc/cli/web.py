@@ -31,7 +31,7 @@ def web(port: int | None, only_print: bool) -> None:
         return Thread(target=_open_in_browser, args=[link]).start()
 
     Actor.at_the_command_line().require("approve", "web")
-    running = sorted(running_servers(runtime_dir(), port), key=lambda each: not each.has_sessions)
+    running = sorted(running_servers(port), key=lambda each: not each.has_sessions)
     if running:
         return show(control.sign_in_link(running[0]))
     from shepherd_svc.cli import choices, serve

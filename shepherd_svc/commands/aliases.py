@@ -33,10 +33,12 @@ def find_alias(aliases: dict[str, list[AliasTarget]], name: str) -> list[AliasTa
     return aliases[name]
 
 
-def remove_alias(home: Home, name: str) -> None:
+def remove_alias(home: Home, name: str) -> bool:
+    """Returns whether it was the default."""
     with home.config.editing() as document:
         aliases = get(document, "aliases") or {}
         find_alias(aliases, name)
         del aliases[name]
-        if get(document, "default_provider") == name:
+        if was_default := bool(get(document, "default_provider") == name):
             put(document, "default_provider", None)
+    return was_default

@@ -4,7 +4,7 @@ import json
 import re
 import secrets
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -14,6 +14,7 @@ from msgspec import structs
 from shepherd_svc.auth.key_store import CppKeys
 from shepherd_svc.auth.keys import ClientKey, new_token, secret_of
 from shepherd_svc.commands.home import Home
+from shepherd_svc.commands.key_changes import note_change
 from shepherd_svc.commands.key_rules import KeyChange, whole
 from shepherd_svc.commands.usage import note_key_change
 from shepherd_svc.config.file import get
@@ -107,6 +108,15 @@ class Keys:
                 SetupError(f"Key '{name}' is removed. But: {error}") if removed else error
             ) from None
 
+    def put_back(self, names: set[str], keys: Iterable[ClientKey]) -> None:
+        """The keys of those names become what `keys` has of them, which may be nothing."""
+        with self._database.editing() as stored:
+            for key in [each for each in stored.values() if each.name in names]:
+                del stored[key.id]
+            stored |= {key.id: key for key in keys if key.name in names}
+        for key in (each for each in self.file.read() if each.name in names):
+            self.file.remove(key)
+
     def _replace(
         self, name: str, event: str, change: Callable[[ClientKey], ClientKey]
     ) -> ClientKey:
@@ -121,6 +131,7 @@ class Keys:
         return keys[named[0].id]
 
     def _note(self, event: str, key: ClientKey) -> None:
+        note_change(self._home.data, key.name)
         shown = described(key).items()
         rules = {
             name: value

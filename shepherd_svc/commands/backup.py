@@ -16,11 +16,14 @@ from typing import BinaryIO
 from msgspec import DecodeError, Struct, json
 
 from shepherd_svc import __version__
-from shepherd_svc.auth.key_store import KeyFile
+from shepherd_svc.auth.key_store import KeyDatabase, KeyFile
+from shepherd_svc.auth.keys import ClientKey
+from shepherd_svc.commands.apikeys import Keys
 from shepherd_svc.commands.home import Home
-from shepherd_svc.commands.key_changes import KeyChanges
+from shepherd_svc.commands.key_changes import changed_since
 from shepherd_svc.commands.stores import FORMATS, Store, stores_of
 from shepherd_svc.config.file import Document, get
+from shepherd_svc.store.folder import Folder
 from shepherd_svc.system.errors import SetupError
 from shepherd_svc.system.files import locked, private_dir, read_json_object, replacing, sha256_of
 
@@ -34,6 +37,7 @@ class _Manifest(Struct):
     shepherd: str = ""
     # By name, each file's SHA-256.
     files: dict[str, str] = {}
+    begun: float = 0
 
 
 class Restored(Struct):
@@ -47,7 +51,7 @@ class Restored(Struct):
 def write_backup(home: Home, output: BinaryIO) -> list[str]:
     """Returns what is wrong with it. One store's trouble does not keep the others from it."""
     with _scratch() as name:
-        folder, problems = Path(name), []
+        folder, problems, begun = Path(name), [], time.time()
         # Together, so that no secret is missing that the config names, nor the key to one.
         with locked(home.config.path), locked(home.secrets.path):
             places = _places(home, _saved(home.config.path))
@@ -67,7 +71,7 @@ def write_backup(home: Home, output: BinaryIO) -> list[str]:
             except SetupError as error:
                 (folder / name).unlink(missing_ok=True)
                 problems.append(f"It lacks {name}. {error}")
-        _pack(folder, [name for name in places if (folder / name).exists()], output)
+        _pack(folder, [name for name in places if (folder / name).exists()], begun, output)
     return problems
 
 
@@ -81,7 +85,8 @@ def restore(home: Home, source: BinaryIO, *, only_check: bool) -> Restored:
     beside_data = partial(tempfile.TemporaryDirectory, prefix=".restore-")
     with _scratch() if only_check else beside_data(dir=private_dir(home.data)) as name:
         folder = Path(name)
-        names = _unpack(home, source, folder)
+        manifest = _unpack(home, source, folder)
+        names = list(manifest.files)
         for name in FORMATS.keys() & names:
             Store(folder / name, FORMATS[name]).check(f"The archive's {name}")
         if only_check:
@@ -95,11 +100,21 @@ def restore(home: Home, source: BinaryIO, *, only_check: bool) -> Restored:
             )
         places |= {name: home.config.path.parent / name for name in names if name not in places}
         with home.to_ourselves():
-            key_changes = KeyChanges.so_far(home)
+            changed, keys = changed_since(home.data, manifest.begun), _present_keys(home)
             aside = _replace(places, folder, home.data)
             if home.secrets.has_credential:  # or the master key would stay on this disk
                 home.secrets.rotate()
-            return Restored(names, aside, key_changes.make_again(places.get("api_keys.json")))
+            if changed:  # or it would give back a key, or a right, that has been taken away
+                key_file = places.get("api_keys.json")
+                address = key_file.absolute().as_uri() if key_file else "file://"
+                Keys(Home(store="sqlite"), address).put_back(changed, keys)
+            return Restored(names, aside, sorted(changed))
+
+
+def _present_keys(home: Home) -> list[ClientKey]:
+    with suppress(SetupError):  # damage may be the reason for the restore
+        return KeyDatabase(Folder(home.data)).read()
+    return []
 
 
 def _scratch() -> tempfile.TemporaryDirectory[str]:
@@ -108,10 +123,11 @@ def _scratch() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(dir=usual if os.access(usual, os.W_OK) else None)
 
 
-def _pack(folder: Path, names: list[str], output: BinaryIO) -> None:
+def _pack(folder: Path, names: list[str], begun: float, output: BinaryIO) -> None:
     if not names:
         raise SetupError("There is nothing to back up.")
-    manifest = _Manifest(_FORMAT, __version__, {name: sha256_of(folder / name) for name in names})
+    digests = {name: sha256_of(folder / name) for name in names}
+    manifest = _Manifest(_FORMAT, __version__, digests, begun)
     (folder / _MANIFEST).write_bytes(json.encode(manifest))
     with tarfile.open(fileobj=output, mode="w:gz", compresslevel=1) as archive:
         for name in (_MANIFEST, *names):
@@ -141,7 +157,7 @@ def _places(home: Home, config: Document) -> dict[str, Path]:
     return places
 
 
-def _unpack(home: Home, source: BinaryIO, folder: Path) -> list[str]:
+def _unpack(home: Home, source: BinaryIO, folder: Path) -> _Manifest:
     known, manifest = _places(home, {}), None
     try:
         with tarfile.open(fileobj=source, mode="r|gz") as archive:
@@ -164,7 +180,7 @@ def _unpack(home: Home, source: BinaryIO, folder: Path) -> list[str]:
             raise SetupError(f"The archive's {name} is damaged. Nothing was changed. Use another.")
     for name in unpacked - manifest.files.keys():
         (folder / name).unlink()
-    return list(manifest.files)
+    return manifest
 
 
 def _manifest(content: bytes) -> _Manifest:

@@ -7,16 +7,15 @@ from contextlib import closing
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from typing import Any
 
-from shepherd_svc.auth.runtime import RunningServer, running_servers
+from shepherd_svc.auth.runtime import RunningServer, record_of, running_servers
 from shepherd_svc.system.errors import SetupError
-from shepherd_svc.system.paths import runtime_dir
 
 # A reload may have a model to load.
 _PATIENCE_SECONDS = 600
 
 
 def servers(port: int | None, *, several: bool = False) -> list[RunningServer]:
-    found = list(running_servers(runtime_dir(), port))
+    found = running_servers(port)
     if not found:
         where = f" on port {port}" if port else ""
         raise SetupError(f"No server of yours is running{where}. Start one: shepherd --cliserver")
@@ -40,7 +39,7 @@ def sign_in_link(server: RunningServer) -> str:
 
 def shut_down(server: RunningServer) -> None:
     """Returns when its process has ended."""
-    with server.record_in(runtime_dir()).open("rb") as record:
+    with record_of(server).open("rb") as record:
         _call(server, "POST", "/ctl/shutdown")
         fcntl.flock(record, fcntl.LOCK_SH)
 

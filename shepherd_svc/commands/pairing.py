@@ -16,7 +16,6 @@ from shepherd_svc.config.providers import check_url
 from shepherd_svc.system.addresses import in_url, is_loopback
 from shepherd_svc.system.certificates import pin_of
 from shepherd_svc.system.errors import SetupError
-from shepherd_svc.system.paths import runtime_dir
 
 
 class Pairing(Struct):
@@ -25,7 +24,7 @@ class Pairing(Struct):
 
 
 def pair(home: Home, keys: Keys, name: str, address: str | None, port: int | None) -> Pairing:
-    servers = [each for each in running_servers(runtime_dir(), port) if each.has_sessions]
+    servers = [each for each in running_servers(port) if each.has_sessions]
     advice = []
     if len(servers) > 1:
         ports = ", ".join(str(each.port) for each in servers)

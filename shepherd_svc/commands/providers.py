@@ -148,7 +148,10 @@ def remove_provider(home: Home, name: str) -> None:
         entries.remove(_entry(entries, name))
         if get(document, "default_provider") == name:
             put(document, "default_provider", None)
-        for alias, targets in (get(document, "aliases") or {}).items():
+        aliases = get(document, "aliases") or {}
+        if len(entries) < 2:  # a sole provider answers to any name as it is
+            aliases.pop(ANY_OTHER, None)
+        for alias, targets in aliases.items():
             if any(isinstance(each, dict) and get(each, "provider") == name for each in targets):
                 raise SetupError(
                     f"Alias '{alias}' uses it. First: `shepherd alias remove {shlex.quote(alias)}`."

@@ -28,9 +28,9 @@ class Options(Struct, kw_only=True):
     zone: str | None
     alone: bool | None
     provider: str | None
-    tools: tuple[str, ...]
-    allow_read: tuple[str, ...]
-    allow_net: tuple[str, ...]
+    tools: tuple[str, ...] | None
+    allow_read: tuple[str, ...] | None
+    allow_net: tuple[str, ...] | None
     webhook: str | None
     command: str | None
     timeout: str | None
@@ -75,21 +75,19 @@ def change_schedule(
 @contextmanager
 def _changed(home: Home, before: Terms, given: Options, is_remote: bool) -> Iterator[Terms]:
     """A webhook that is stored for them is forgotten again if they can't be saved."""
-    typed = {
-        name: value for name, value in structs.asdict(given).items() if value not in (None, ())
-    }
+    typed = {name: value for name, value in structs.asdict(given).items() if value is not None}
     changes = {name: value for name, value in typed.items() if name not in ("zone", "timeout")}
     terms = structs.replace(before, **changes)
     if is_remote and terms.reaches_out:
         raise SetupError("Rights, a webhook and a command can be given only on the server itself.")
     config = home.config.load()
     _check(home, config, given)
-    readable = [tools.allowable(home, config, path, writing=False) for path in given.allow_read]
+    readable = [tools.allowable(home, config, x, writing=False) for x in given.allow_read or ()]
     terms = structs.replace(
         terms,
         alone=bool(terms.alone or terms.provider or terms.tools),
         seconds=_seconds(given.timeout) or terms.seconds,
-        allow_read=tuple(readable) or before.allow_read,
+        allow_read=tuple(readable) or terms.allow_read,
         webhook=before.webhook if given.webhook is None else _stored_webhook(home, given.webhook),
     )
     try:
@@ -103,12 +101,12 @@ def _check(home: Home, config: Config, given: Options) -> None:
     if given.provider and given.provider not in config.aliases:
         find_provider(config.providers or from_environment(), given.provider.partition("/")[0])
     # An MCP server's tools are known only while it runs.
-    names = [each for each in given.tools if each != "none" and ":" not in each]
+    names = [each for each in given.tools or () if each != "none" and ":" not in each]
     own = tools.descriptions(home, structs.replace(config, mcp_servers=[]))
     tools.check_names(names, list(own))
-    if missing := next((each for each in given.allow_read if not user_path(each).exists()), None):
+    if missing := next((x for x in given.allow_read or () if not user_path(x).exists()), None):
         raise SetupError(f"--allow-read {missing}: it does not exist. Name the folder above it.")
-    for host in given.allow_net:
+    for host in given.allow_net or ():
         HostRule.read(host)
 
 

@@ -1,5 +1,6 @@
 """Closes a lane. Work that is not in the base stays on its branch."""
 
+import os
 import shutil
 import time
 from contextlib import suppress
@@ -15,6 +16,11 @@ from shepherd_svc.lanes.removal import remove_tree
 from shepherd_svc.lanes.site import Site
 from shepherd_svc.system.errors import SetupError
 from shepherd_svc.system.files import private_dir
+
+_MADE_BY_TOOLS = (
+    *("node_modules", "dist", "build", "target", "coverage", ".next", ".gradle"),
+    *("__pycache__", ".venv", "venv", ".tox", ".cache"),
+)
 
 
 def close_lane(site: Site, lane: Lane, *, force: bool = False) -> str:
@@ -89,10 +95,12 @@ def _remove(site: Site, git: Repository, lane: Lane, force: bool) -> str:
 
 
 def _keep_ignored(worktree: Worktree, place: Path) -> str:
-    """A file such as .env may be the only copy."""
-    for name in worktree.ignored_files() if worktree.folder.is_dir() else ():
-        private_dir((place / name).parent)
-        shutil.move(worktree.folder / name, place / name)
+    """One such as .env may be the only copy."""
+    for name in worktree.ignored() if worktree.folder.is_dir() else ():
+        path = worktree.folder / name
+        if not (path.name in _MADE_BY_TOOLS or os.path.lexists(path / "CACHEDIR.TAG")):
+            private_dir((place / name).parent)
+            shutil.move(path, place / name)
     return f" Its ignored files are in {place}" if place.exists() else ""
 
 

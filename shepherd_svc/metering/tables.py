@@ -169,12 +169,6 @@ def read_audit(db: Database, key: str | None, most: int) -> list[dict[str, Any]]
     return [dict(zip(AUDIT_COLUMNS, row, strict=True)) for row in rows]
 
 
-def last_key_changes(db: Database) -> dict[str, float]:
-    events = "'key changed', 'key rotated', 'key removed'"
-    rows = db.execute(f"SELECT key, max(time) FROM audit WHERE event IN ({events}) GROUP BY key")
-    return {row[0]: row[1] for row in rows}
-
-
 def read_totals(
     db: Database, by: Sequence[str], first: int, last: int, key: str | None
 ) -> list[dict[str, Any]]:

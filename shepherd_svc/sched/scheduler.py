@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import shlex
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
@@ -183,7 +184,10 @@ class Scheduler:
         if failures:
             log.warning("Schedule '%s' failed. See `shepherd sched history`.", schedule.name)
         if terms.alone and has_news(ended):
-            self._stage.notify(f"Schedule '{schedule.name}': {ended.problem or ended.response}")
+            news = ended.problem or ended.response
+            if terms.allow_read or terms.allow_net:  # not every client may see what it has read
+                news = f"It has a result: shepherd sched history {shlex.quote(schedule.name)}"
+            self._stage.notify(f"Schedule '{schedule.name}': {news}")
         if terms.webhook or terms.command:
             how = await deliver(schedule, run, ended, self._stage.secrets)
             await self._schedules.run(lambda book: runs.note_delivery(book, run, how))

@@ -158,11 +158,11 @@ class Book(Struct, frozen=True):
     def is_open_to_caller(self, schedule: Schedule) -> bool:
         return not (self.key_id and schedule.terms.reaches_out)
 
-    def _to_change(self, name: str) -> Schedule:
+    def find_own(self, name: str) -> Schedule:
         if not self.is_open_to_caller(schedule := self.find(name)):
             raise SetupError(
                 "That schedule has rights, a webhook or a command, so only the server's owner or "
-                "an admin key can change or run it."
+                "an admin key can change it, run it or read its history."
             )
         return schedule
 
@@ -193,7 +193,7 @@ class Book(Struct, frozen=True):
         """A key that changes one pays for it from then on."""
         _check_prompt(terms.prompt)
         with transaction(self.db):
-            schedule = self._to_change(name)
+            schedule = self.find_own(name)
             state, due = schedule.state, schedule.due
             if terms.timing != schedule.terms.timing and state in ("enabled", "done"):
                 state, due = "enabled", terms.timing.next_after(time.time())
@@ -204,7 +204,7 @@ class Book(Struct, frozen=True):
 
     def enable(self, name: str) -> Schedule:
         """Nothing is caught up for the time that it was off."""
-        schedule = self._to_change(name)
+        schedule = self.find_own(name)
         if (due := schedule.terms.timing.next_after(time.time())) is None:
             raise SetupError(
                 f"Its time has passed. To run it now: shepherd sched run {schedule.name}"
@@ -218,11 +218,11 @@ class Book(Struct, frozen=True):
         statement = (
             "UPDATE schedules SET state = 'disabled', due = NULL WHERE id = ? AND state = 'enabled'"
         )
-        self.db.execute(statement, (self._to_change(name).id,))
+        self.db.execute(statement, (self.find_own(name).id,))
         return self.find(name)
 
     def remove(self, name: str) -> Schedule:
-        schedule = self._to_change(name)
+        schedule = self.find_own(name)
         with transaction(self.db):
             self.delete(schedule.id)
         return schedule
@@ -235,7 +235,7 @@ class Book(Struct, frozen=True):
 
     def ask_for_run(self, name: str) -> int:
         """Returns the run's id. A scheduler takes it up."""
-        schedule = self._to_change(name)
+        schedule = self.find_own(name)
         if schedule.state == "pending":
             raise SetupError(f"It waits for approval: shepherd sched approve {schedule.name}")
         with transaction(self.db):

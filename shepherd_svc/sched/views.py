@@ -48,7 +48,7 @@ def history(book: Book, name: str | None, most: int) -> list[dict[str, Any]]:
     schedules = {each.id: each for each in book.all()}
     return [
         _run(run, schedules[run.schedule])
-        for run in book.runs(book.find(name).id if name else None, most)
+        for run in book.runs(book.find_own(name).id if name else None, most)
         if book.is_open_to_caller(schedules[run.schedule])
     ]
 

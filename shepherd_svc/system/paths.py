@@ -22,6 +22,11 @@ def runtime_dir() -> Path:
     # `su` and `sudo -E` pass on another user's folder.
     if base and Path(base).is_dir() and Path(base).stat().st_uid == os.geteuid():
         return Path(base) / "shepherd"
+    return servers_dir()
+
+
+def servers_dir() -> Path:
+    """It has the record of each server that uses this data, or a link to it."""
     return data_dir() / "run"
 
 

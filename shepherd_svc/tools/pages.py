@@ -12,10 +12,11 @@ from threading import Event
 from yarl import URL
 
 # What is left unfinished runs to the page's end, as in a browser. So nothing is read twice.
-_TAG_END = r"""(?:=\s*+"[^"]*+"?|=\s*+'[^']*+'?|[^>])*+>?"""
+_TAG_END = r"""(?:=\s*+"[^"]*+"?|=\s*+'[^']*+'?|[^>])*+>?+"""
 _TOKEN = re.compile(
     rf"""
-    <(?P<raw>script|style|title|iframe)(?=[\s>]){_TAG_END}(?P<content>.*?)(?=</(?P=raw)|\Z)
+    <(?P<raw>script|style|title|iframe)(?=[\s>]){_TAG_END}(?<!/>)
+      (?P<content>.*?)(?=</(?P=raw)|\Z)
     | <(?P<tag>/?[a-z][^\s/>]*+)(?P<attributes>{_TAG_END})
     | <!--.*?(?:--!?>|\Z) | <[!?/][^>]*+>?
     | (?P<text>[^<]+|<)
@@ -24,14 +25,18 @@ _TOKEN = re.compile(
 )
 _ATTRIBUTE = re.compile(r"""([^\s=/>]++)(?:\s*+=\s*+(?:"([^"]*)|'([^']*)|([^\s>]*)))?""")
 _NO_CHARACTER = re.compile(r"&#\d{10,};?")  # which int() may refuse
+_REFERENCE = re.compile(r"&#?\w{1,32};")  # in an address, &copy=1 is none
 
 _NOT_CONTENT = ("nav", "noscript", "svg", "template")
 _MARKS = {"b": "**", "strong": "**", "i": "*", "em": "*", "code": "`", "del": "~~", "sup": "^"}
+_MARKS |= {"s": "~~", "strike": "~~"}
+# The end of one of these also ends what was left open inside it.
+_CONTAINERS = ("div", "header", "aside", "section", "footer")
 _HEADINGS = {f"h{level}": "#" * level + " " for level in range(1, 7)}
 _LINES = "br dd dt figcaption option summary"
 _PARAGRAPHS = "article aside caption details div dl figure footer form header hr main p section"
 _BREAKS = dict.fromkeys(_LINES.split(), 1) | dict.fromkeys([*_PARAGRAPHS.split(), *_HEADINGS], 2)
-_DEEPEST_INDENT = 8
+_DEEPEST_INDENT, _LONGEST_BASE = 8, 2000
 
 
 def as_markdown(page: str, address: URL, enough: int, stop: Event) -> str:
@@ -56,7 +61,7 @@ class _Writer:
 
     def __init__(self, address: URL) -> None:
         self.output = StringIO()
-        self._address = address
+        self._address, self._has_base = address, False
         self._breaks, self._space, self._lead = 0, "", ""
         # How each ends, by how it begins.
         self._waiting_marks: dict[str, str] = {}
@@ -65,7 +70,7 @@ class _Writer:
         self._lists: list[int | None] = []
         self._quotes = self._cells = self._rows = 0
         self._code: list[str] | None = None
-        self._hidden, self._hidden_depth = "", 0
+        self._hidden, self._hidden_depth, self._hidden_containers = "", 0, 0
 
     def text(self, text: str) -> None:
         if self._hidden_depth:
@@ -76,6 +81,7 @@ class _Writer:
         if text[:1].isspace():
             self._space = " "
         if words := " ".join(text.split()):
+            words = words.replace("|", "\\|") if self._cells else words
             self._write("".join(self._waiting_marks) + words)
             self._open_marks |= self._waiting_marks
             self._waiting_marks.clear()
@@ -84,8 +90,7 @@ class _Writer:
     def tag(self, tag: str, attributes: str) -> None:
         name, opens = tag.removeprefix("/"), not tag.startswith("/")
         if self._hidden_depth or (tag in _NOT_CONTENT and not attributes.endswith("/>")):
-            self._hidden = self._hidden if self._hidden_depth else name
-            self._hidden_depth += (1 if opens else -1) * (name == self._hidden)
+            self._in_hidden(name, 1 if opens else -1)
         elif self._code is not None:
             self._in_code(tag, self._code)
         elif name in _MARKS:
@@ -105,6 +110,9 @@ class _Writer:
             self._quotes = max(self._quotes + (1 if opens else -1), 0)
         elif tag == "pre":
             self._code = []
+        elif tag == "base" and not self._has_base:
+            base = self._link(_values(attributes).get("href", "")[:_LONGEST_BASE])
+            self._address, self._has_base = URL(base or self._address, encoded=True), True
         elif tag == "img":
             values = _values(attributes)
             if source := self._link(values.get("src", "")):
@@ -117,8 +125,16 @@ class _Writer:
         if end:
             self._waiting_marks[start] = end
 
+    def _in_hidden(self, name: str, step: int) -> None:
+        if not self._hidden_depth:
+            self._hidden, self._hidden_containers = name, 0
+        self._hidden_depth += step * (name == self._hidden)
+        self._hidden_containers += step * (name in _CONTAINERS)
+        if self._hidden_containers < 0:
+            self._hidden_depth = 0
+
     def _in_code(self, tag: str, code: list[str]) -> None:
-        if tag == "br":
+        if tag == "br" or (tag in ("/div", "/p") and code and not code[-1].endswith("\n")):
             code.append("\n")
         elif tag in ("/pre", "/table"):
             self._code, lines = None, "".join(code).strip("\r\n")
@@ -177,7 +193,9 @@ class _Writer:
 
     def _link(self, target: str) -> str:
         try:
-            url = self._address.join(URL(target.strip().replace("&amp;", "&")))
+            url = self._address.join(
+                URL(_REFERENCE.sub(lambda x: _unescaped(x[0]), target.strip()))
+            )
             return str(url) if target and url.scheme not in ("data", "javascript") else ""
         except (ValueError, IndexError):
             return ""

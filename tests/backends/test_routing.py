@@ -70,7 +70,7 @@ def test_an_unknown_model_lists_what_this_key_may_use(several):
     server = several.serve()
     refused = server.chat(key, model="nope")
     assert (refused.status_code, refused.json()["error"]["code"]) == (404, "model_not_found")
-    assert refused.json()["error"]["message"].endswith("may use: claude, lab/mock-2.")
+    assert refused.json()["error"]["message"].endswith("Use one of: claude, lab/mock-2.")
     assert ids(server.get("/v1/models", key)) == ["claude", "lab/mock-2"]
     for forbidden in ("smart", "claude/claude-big", "gpt", None):
         assert server.chat(key, model=forbidden).status_code == 403

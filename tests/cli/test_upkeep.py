@@ -39,7 +39,11 @@ def test_a_backup_while_serving_restores_elsewhere(desk, mock, tmp_path_factory)
     other = Home(tmp_path_factory.mktemp("other"))
     other.key("earlier")
     assert "before-restore" in other.ok("restore", archive)
-    assert [each["name"] for each in other.json("apikey") + other.json("sched")] == ["ada", "job"]
+    assert [each["name"] for each in other.json("apikey") + other.json("sched")] == [
+        "ada",
+        "earlier",
+        "job",
+    ]
     assert "kumquat" in other.ok("session", "show", "server")
     assert "kumquat" in other.ok("memory", "search", "kumquat")
     assert other.serve().chat(key).status_code == 200
@@ -148,10 +152,17 @@ def test_a_restore_gives_back_no_key_or_right_that_was_taken_since(desk):
     home.ok("apikey", "remove", "left")
     keys["renewed"] = home.json("apikey", "rotate", "leaked", "--overlap", "0")["key"]
     home.ok("apikey", "set", "cut", "--revoke", "tools")
+    keys |= {name: home.key(name, "--grant", "tools") for name in ("new", "brief")}
+    desk.ok("backup", later := home.path / "later.tar.gz")
+    home.ok("apikey", "remove", "brief")
+    for file in home.data.glob("ledger.db*"):
+        file.write_text("damaged")
     for _ in ("once", "and again"):
-        assert "stay so: cut, leaked, left." in home.ok("restore", archive)
+        assert "stay so: brief, cut, leaked, left, new." in home.ok("restore", archive)
+    assert "stay so: brief." in home.ok("restore", later)
     server = home.serve("--server-tools")
     statuses = {name: server.get("/v1/tools", key).status_code for name, key in keys.items()}
+    assert (statuses.pop("new"), statuses.pop("brief")) == (200, 401)
     assert statuses == {"left": 401, "leaked": 401, "cut": 403, "same": 200, "renewed": 200}
 
 

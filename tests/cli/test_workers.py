@@ -60,7 +60,7 @@ def test_a_worker_is_replaced_and_none_outlives_the_main_process(home, mock, pos
     assert KEY not in " ".join(first.cmdline())
     again = ("--server", "--api-base", mock.url, "--workers", 2, "--port", server.port)
     assert "ctl shutdown" in home.error(*again)
-    assert "Choose another --port" in home.error(*again, XDG_RUNTIME_DIR=str(home.path))
+    assert "Choose another --port" in home.error(*again, XDG_DATA_HOME=str(home.path))
     server.key, line = key, line_to(first, server)
     line.sendall(server.raw_request(extra="Connection: close\r\n"))
     assert b"Hello there" in read_all(line)

@@ -81,14 +81,14 @@ def test_a_worktree_that_was_deleted_by_hand(yard):
     assert len(yard.git("worktree", "list").splitlines()) == 1
 
 
-def test_an_ignored_file_is_put_aside_and_any_ignored_folder_goes(yard):
+def test_what_is_ignored_is_put_aside_unless_a_tool_made_it(yard):
     worktree = yard.open()
-    yard.write(yard.repo, ".git/info/exclude", text=".env\nbuilt/\n")
-    yard.write(worktree, "src/new/.env", text="the only copy")
-    yard.write(worktree, "built/locked/a")
-    (worktree / "built/locked").chmod(0o500)
-    subprocess.run(["mkdir", "-p", "built" + "/d" * 1500], cwd=worktree, check=True)
+    yard.write(yard.repo, ".git/info/exclude", text=".env\nsecrets/\nbuild/\n")
+    yard.write(worktree, "src/new/.env", "secrets/key", text="the only copy")
+    yard.write(worktree, "build/locked/a")
+    (worktree / "build/locked").chmod(0o500)
+    subprocess.run(["mkdir", "-p", "build" + "/d" * 1500], cwd=worktree, check=True)
     place = Path(yard.ok("lane", "close", "work").split()[-1])
-    assert [each.name for each in place.iterdir()] == ["src"]
+    assert sorted(each.name for each in place.iterdir()) == ["secrets", "src"]
     assert (place / "src/new/.env").read_text() == "the only copy"
     assert not worktree.parent.exists()

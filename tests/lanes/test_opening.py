@@ -114,7 +114,7 @@ def test_a_scope_changes_only_where_it_is_free_and_unused(yard):
 
 def test_whoever_has_no_lanes_sees_and_imports_none_of_it(desk):
     assert "init" in (listed := desk.ok("--help").partition("Commands:")[2])
-    assert "decision" not in listed
+    assert "\n  decision " not in listed
     assert "shepherd init" in desk.home.error("lane", "list")
     assert "lanes" not in desk.run("-e", "Hi", PYTHONPROFILEIMPORTTIME="1").stderr
     assert b"lane_open" not in desk.mock.last.raw

@@ -59,7 +59,7 @@ def test_a_second_server_on_the_same_data_shares_each_limit(priced, either_store
     rated, budgeted = priced.key("ada", "--rpm", 5), priced.key("bob", "--budget", "3/day")
     first = priced.serve()
     assert [first.chat(key, max_tokens=7).status_code for key in (rated, budgeted)] == [200, 200]
-    second = priced.serve()
+    second = priced.serve(XDG_RUNTIME_DIR=str(priced.path))  # the first has none, as under cron
     with ledger_at(either_store) as db:
         until(lambda: len(db.execute("SELECT 1 FROM slices")) == 4)
     servers = [second, first] * 4
@@ -67,6 +67,7 @@ def test_a_second_server_on_the_same_data_shares_each_limit(priced, either_store
     spending = [each.chat(budgeted, max_tokens=7).status_code for each in servers]
     # It may be exceeded by less than one call a process.
     assert (spending.count(200) in (2, 3), spending[-1]) == (True, 402)
+    priced.ok("ctl", "shutdown", second.port)
 
 
 def test_reservations_alone_give_a_429_and_no_failure_leaks_one(priced, mock):

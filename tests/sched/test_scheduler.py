@@ -129,6 +129,11 @@ def test_alone_with_its_own_provider_tools_and_rights(desk, mock):
         ["read", "grep"],
         4,
     )
+    assert "Hello there" not in str(server.get("/session").json()["notes"])
+    guest = desk.home.key("guest", "--grant", "session")
+    assert "a line" not in server.get("/session?session=sched:job", guest).text
+    desk.ok("sched", "set", "job", "--allow-read", "", "--tools", "")
+    assert not {"allow_read", "tools"} & desk.home.json("sched", "show", "job").keys()
     assert "Prompt of job" not in server.get("/session").text
 
 

@@ -157,8 +157,9 @@ def run(words: Sequence[str], detach: bool, as_json: bool, **terms: Any) -> None
     if len(named) > 1:
         raise click.UsageError("Put the prompt in quotes.")
     where, found = the_lane(named[0] if named else None)
-    if not named and found.name in (prompt, f"feat/{prompt}"):
-        raise click.UsageError("Give a prompt too.")
+    with where.reading() as book:
+        if not named and {prompt, f"feat/{prompt}"} & {each.name for each in book.open_lanes()}:
+            raise click.UsageError("Give a prompt too.")
     if prompt == "-":
         prompt = sys.stdin.buffer.read(2**21).decode("utf-8-sig", errors="replace")
     follow_run(where, lambda: queue.start(where, found, prompt, Terms(**terms)), detach, as_json)

@@ -49,9 +49,7 @@ def init(folder: Path, yes: bool, as_json: bool) -> None:
         )
     if not (yes or found == [folder]):
         if not sys.stdin.isatty():
-            raise SetupError(
-                f"Nobody is here to pick repos. To take all ({len(found)}), add --yes."
-            )
+            raise SetupError(f"Nobody is here to pick repos. Add --yes for all ({len(found)}).")
         found = [each for each in found if click.confirm(printable(f"Manage {each}?"), True)]
     where = site()
     added = [repos.add(where, each) for each in found]

@@ -6,9 +6,9 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from shepherd_svc.agent.assistant import Assistant
+from shepherd_svc.agent.model import refuse_a_stand_in
 from shepherd_svc.auth.keyring import Keyring
 from shepherd_svc.auth.keys import ClientKey
-from shepherd_svc.auth.runtime import OWNER
 from shepherd_svc.backends.gateway import Gateway
 from shepherd_svc.chat.errors import ChatError
 from shepherd_svc.cli.choices import Choices
@@ -56,13 +56,14 @@ def own_foreman(home: Home, stack: AsyncExitStack) -> Foreman:
 async def check_model(home: Home, model: str) -> None:
     wiring = _own_wiring(home)
     try:
-        await wiring.start()
-        wiring.gateway.router.route(model, OWNER)
+        try:
+            await wiring.start()
+        except SetupError:
+            return  # the daemon may have the keys that this process lacks; or the run will say
+        if not wiring.left_out and model not in wiring.gateway.router.providers:
+            refuse_a_stand_in(model, wiring.gateway.router)
     except ChatError as error:
-        if not wiring.left_out:
-            raise SetupError(error.message.replace("This key may use", "Use one of")) from None
-    except SetupError:
-        pass  # the daemon may have the keys that this process lacks, and if not, the run will say
+        raise SetupError(error.message) from None
     finally:
         await wiring.close()
 

@@ -49,10 +49,10 @@ class Worktree(Git):
     def uncommitted(self) -> list[str]:
         return [shown(entry[3:]) for entry in self(*_STATUS).split(b"\0") if entry]
 
-    def ignored_files(self) -> list[str]:
-        """But none in a folder that is ignored whole, as node_modules is."""
+    def ignored(self) -> list[str]:
+        """A folder that is ignored whole is one entry."""
         entries = self(*_STATUS, "--ignored=matching").split(b"\0")
-        return [os.fsdecode(x[3:]) for x in entries if x[:2] == b"!!" and not x.endswith(b"/")]
+        return [os.fsdecode(entry[3:]) for entry in entries if entry.startswith(b"!!")]
 
     def unhide(self) -> None:
         """Edits to files that git has been told to overlook."""
