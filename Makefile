@@ -1,7 +1,8 @@
 # Each target makes the virtual environment that it needs.
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+# The locks are whole. If an older pip resolves them again, it takes the newest release of `name[extra]`.
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps
 
 .PHONY: run test test-lanes test-real test-dist test-vm drills dist reference lint format bench lock
 
@@ -67,5 +68,5 @@ $(BIN)/python:
 .venv/.%: requirements/%.txt pyproject.toml | $(BIN)/python
 	@echo "Installing the locked dependencies into .venv ..."
 	@$(PIP) --require-hashes -r $<
-	@$(PIP) --no-deps --no-build-isolation -e .
+	@$(PIP) --no-build-isolation -e .
 	@touch $@

@@ -15,7 +15,7 @@ import rattler
 
 HERE = Path(__file__).parent
 DIST, BUILD = HERE.parent / "dist", HERE.parent / "build"
-LOCK = HERE.parent / "requirements/dist.txt"
+_LOCKED = ("--no-deps", "--require-hashes", "-r", HERE.parent / "requirements/dist.txt")
 
 _PYTHON = "3.13"
 _OLDEST_GLIBC = (2, 28)
@@ -44,7 +44,7 @@ def build_wheel():
 
 def build_pex(wheel):
     wheels = BUILD / "wheels"
-    run(sys.executable, "-m", "pip", "download", "-q", "--require-hashes", "-r", LOCK, "-d", wheels)
+    run(sys.executable, "-m", "pip", "download", "-q", *_LOCKED, "-d", wheels)
     pex = (sys.executable, "-m", "pex", "--pex-root", BUILD / "pex", "--runtime-pex-root", "~/.pex")
     options = ("--no-index", "-f", wheels, "--venv", "--sh-boot", "--inject-python-args=-I")
     run(*pex, *options, wheel, *wheels.iterdir(), "-c", "shepherd", "-o", DIST / "shepherd.pex")
@@ -90,12 +90,12 @@ def copy_python(prefix, runtime):
 def add_packages(wheel, packages):
     machine, (major, minor) = platform.machine(), _OLDEST_GLIBC
     tags = [f"manylinux_{major}_{each}_{machine}" for each in range(minor, 16, -1)]
-    pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-compile"]
+    pip = [sys.executable, "-m", "pip", "install", "-q", "--no-compile"]
     pip += ["--target", packages, "--python-version", _PYTHON, "--only-binary", ":all:"]
     pip += [f"--platform={tag}" for tag in (*tags, f"manylinux2014_{machine}")]
-    run(*pip, "--require-hashes", "-r", LOCK)
+    run(*pip, *_LOCKED)
     remove(packages, _UNUSED_IN_PACKAGES)
-    run(*pip, wheel)
+    run(*pip, "--no-deps", wheel)
     remove(packages, "bin **/direct_url.json")
 
 
