@@ -43,10 +43,12 @@ class Router:
         providers: Sequence[Connected],
         aliases: Mapping[str, Sequence[AliasTarget]],
         alone: bool,
+        default: str,
     ) -> None:
-        """The first provider is the default. If it is `alone`, it answers to every name.
+        """A call with no model goes to `default` if that is an alias, or else the first provider.
 
-        It is not alone just because the others can't be used: their calls must not come to it.
+        If that one is `alone`, it answers to every name. It is not alone just because the others
+        can't be used: their calls must not come to it.
         """
         self.providers = {each.provider.name: each for each in providers}
         self.default = providers[0]
@@ -66,6 +68,8 @@ class Router:
             name: route for route in reversed(self._own_routes.values()) for name in route.names
         }
         self._named |= self._own_routes | self._aliases
+        if default in self._aliases:
+            self._named[""] = self._aliases[default]
         self._recent: dict[str, Route] = {}
         self._stores = [each for each in providers if each.provider.type == "openai-responses"]
         self.stores_objects = bool(self._stores)
@@ -79,7 +83,8 @@ class Router:
         if embedding and model not in self._aliases:
             connected = route.deployments[0].connected
             own = self._own_routes.get(connected.provider.name)
-            if own and (route is own or route.is_open) and connected.provider.embedding_model:
+            names_no_model = route is own or route.is_open or not model
+            if own and names_no_model and connected.provider.embedding_model:
                 route = self._route(connected, connected.provider.embedding_model)
         if key.models and route.is_open:
             route = self._allowed_part(route, key)

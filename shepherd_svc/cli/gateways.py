@@ -51,7 +51,8 @@ class Gateways:
         except BaseException:
             await self._close_unused(usable)
             raise
-        self._all.append(Gateway(Router(usable, config.aliases, alone), shared, self._books.meter))
+        router = Router(usable, config.aliases, alone, config.default)
+        self._all.append(Gateway(router, shared, self._books.meter))
         self._providers = config.providers
 
     async def retire_the_idle(self) -> None:

@@ -65,6 +65,19 @@ def test_model_picks_a_provider_a_model_or_an_alias(several, mock):
     assert server.post("/v1/embeddings", {"model": "claude", "input": "x"}).status_code == 400
 
 
+def test_a_call_with_no_model_fails_over_within_the_default_alias(home, mock, other_mock):
+    east = provider(mock, "openai", "east", model="small", embedding_model="embed-x")
+    providers = [east, provider(other_mock, "openai", "west")]
+    home.configure(providers=providers, aliases={"smart": ["east/big", "west/big"]}, retries=0)
+    home.ok("provider", "use", "smart")
+    server = home.serve()
+    server.post("/v1/embeddings", {"input": "x"})
+    assert mock.last.body["model"] == "embed-x"
+    mock.always(refusal(500, "Down"))
+    assert server.chat(home.key("ada", "--models", "smart"), model=None).status_code == 200
+    assert (mock.last.body["model"], other_mock.last.body["model"]) == ("big", "big")
+
+
 def test_an_unknown_model_lists_what_this_key_may_use(several):
     key = several.key("ada", "--models", "claude,lab/mock-2")
     server = several.serve()
