@@ -5,8 +5,10 @@ request its timers.
 """
 
 import asyncio
+import socket
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
 from time import monotonic
 from typing import cast
 
@@ -119,16 +121,16 @@ class Connection(asyncio.Protocol):
         if self.exchange:
             self.exchange.request.keep_alive = False
         elif not (self._waiting or (self._head_began and monotonic() - self._head_began < 1)):
-            self.transport.close()  # but not one whose request is just on its way
+            self._hang_up()  # but not on one whose request is just on its way
 
     def check_deadlines(self, now: float) -> None:
         settings = self.settings
-        if self._lagging_since or self._closing_since:
+        if since := self._lagging_since or self._closing_since:
             # A client that is slow gets as long as a provider that is silent.
-            unsent = self.transport.get_write_buffer_size()
-            since = self._lagging_since or self._closing_since or now
-            if now - since > (settings.upstream_timeout if unsent else _LINGER_SECONDS):
+            if now - since > settings.upstream_timeout:
                 self.transport.abort()
+            elif self._closing_since and now - self._closing_since > _LINGER_SECONDS:
+                self._hang_up()
         elif self._body_wanted and now - self._active_at > settings.body_timeout:
             late = f"The request body stalled for {settings.body_timeout:g} s (body_timeout)."
             self.interrupt(ChatError(Fault.BAD_REQUEST, late, status=408))
@@ -294,6 +296,18 @@ class Connection(asyncio.Protocol):
             self.transport.resume_reading()
         else:
             self.transport.close()
+
+    def _hang_up(self) -> None:
+        """Closes once all is sent, without waiting for the client's own TLS goodbye.
+
+        An abort would lose what TLS has passed down to TCP, which no buffer size shows.
+        """
+        transport = self.transport
+        transport.close()
+        line = transport.get_extra_info("sslcontext") and transport.get_extra_info("socket")
+        if line and not transport.get_write_buffer_size():
+            with suppress(OSError), line.dup() as twin:
+                twin.shutdown(socket.SHUT_RD)
 
 
 def _head_too_large() -> ChatError:

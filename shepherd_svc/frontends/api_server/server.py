@@ -86,6 +86,7 @@ class ApiServer:
             backlog=_BACKLOG,
             ssl=tls,
             ssl_handshake_timeout=self._settings.header_timeout if tls else None,
+            ssl_shutdown_timeout=self._settings.upstream_timeout if tls else None,
         )
         self._sweeping = asyncio.create_task(self._sweep())
 

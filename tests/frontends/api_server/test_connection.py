@@ -1,7 +1,9 @@
 import gzip
 import json
 import re
+import ssl
 import threading
+import time
 
 import psutil
 import pytest
@@ -197,3 +199,32 @@ def test_a_client_is_seen_to_leave_whatever_it_sent_last(relay, mock, after):
         connection.sendall(relay.raw_request(HELLO | {"padding": "x" * 600_000}) + after)
         until(lambda: mock.requests)
     assert mock.closed.acquire(timeout=10)
+
+
+def over_tls(server):
+    trusting = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    trusting.check_hostname, trusting.verify_mode = False, ssl.CERT_NONE
+    return trusting.wrap_socket(server.connect())
+
+
+def test_a_stop_waits_for_a_tls_clients_reply_but_not_for_its_goodbye(home, mock):
+    server, text = home.relay(mock, "--tls"), "x" * 20_000_000
+    mock.always(lambda seen: seen.send(200, {"choices": [{"message": {"content": text}}]}))
+    with over_tls(server) as idle, over_tls(server) as slow:
+        slow.sendall(server.raw_request())
+        begun = slow.recv(1)
+        server.process.terminate()
+        assert idle.recv(1) == b""
+        time.sleep(0.3)
+        assert text.encode() in begun + read_all(slow)
+        assert server.process.wait(8) == 0
+
+
+@pytest.mark.drill
+def test_a_slow_tls_client_gets_all_of_a_reply_that_closes_the_connection(home, mock):
+    server, text = home.relay(mock, "--tls"), "x" * 20_000_000
+    mock.always(lambda seen: seen.send(200, {"choices": [{"message": {"content": text}}]}))
+    with over_tls(server) as slow:
+        slow.sendall(server.raw_request(extra=CLOSE))
+        time.sleep(35)  # longer than the linger, and than uvloop's own wait for a goodbye
+        assert text.encode() in read_all(slow)
