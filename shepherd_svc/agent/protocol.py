@@ -6,7 +6,7 @@ The shapes are the C++ Shepherd's. Its clients pass over the fields and the type
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, assert_never
 
-from msgspec import Struct, json, to_builtins
+from msgspec import Struct, convert, json, to_builtins
 
 from shepherd_svc.agent.events import (
     Event,
@@ -23,6 +23,7 @@ from shepherd_svc.agent.events import (
     arguments_of,
     text_of,
 )
+from shepherd_svc.agent.eviction import Kept
 from shepherd_svc.agent.transcript import spoken
 from shepherd_svc.backends.tokens import message_tokens
 from shepherd_svc.chat.events import Reason, ReasoningDelta, TextDelta
@@ -33,6 +34,8 @@ from shepherd_svc.wire.openai_chat.write_request import tool_call
 # An event's type, and its data.
 Sent = tuple[str, dict[str, Any]]
 
+# What a terminal is first shown of a session.
+RECENT_MESSAGES = 20
 # Every viewer is sent each prompt and each result.
 _LONGEST_TEXT, _LONGEST_OUTPUT = 100_000, 6000
 
@@ -251,6 +254,12 @@ def replayed(messages: Sequence[Listed], notes: Sequence[Note]) -> Iterator[Even
             )
     if messages:
         yield TurnEnded(Outcome.ANSWERED, "", Spent(), 0)
+
+
+def recent_events(kept: Sequence[Kept]) -> Iterator[Event]:
+    """For a session of this process, what a terminal is shown when it attaches to a server's."""
+    messages = listed([(each.number, "", each.message) for each in kept[-RECENT_MESSAGES:]])
+    return replayed(convert(messages, list[Listed]), ())
 
 
 def _place(past: Listed | Note) -> int:

@@ -18,13 +18,13 @@ from shepherd_svc.agent.events import (
     Status,
     TurnEnded,
 )
-from shepherd_svc.agent.protocol import Data, Listed, Note, Reader, replayed
+from shepherd_svc.agent.protocol import RECENT_MESSAGES, Data, Listed, Note, Reader, replayed
 from shepherd_svc.agent.remote_line import KeyRefusedError, Line, LostError
 from shepherd_svc.chat.messages import Content, Text
 from shepherd_svc.system.errors import SetupError
 from shepherd_svc.tools.access import Answer, Approver, Need
 
-_RECENT_MESSAGES, _LARGEST_PAGE = 20, 1000
+_LARGEST_PAGE = 1000
 _FIRST_WAIT, _LONGEST_WAIT = 0.2, 5
 # How long a script goes on trying. A person can press Ctrl-C.
 _SCRIPTS_PATIENCE = 120
@@ -93,7 +93,7 @@ class RemoteSession:
 
     async def attach(self) -> list[Event]:
         """Returns the recent history, up to the turn in progress."""
-        found = await self._line.get("session", _Attached, limit=_RECENT_MESSAGES)
+        found = await self._line.get("session", _Attached, limit=RECENT_MESSAGES)
         spent = Spent(cost=None)
         self.status = found.status or Status(
             "cli", found.model, found.total_tokens, found.context_size, spent
@@ -102,7 +102,7 @@ class RemoteSession:
         earlier = [
             each for each in found.messages if not found.resume or each.id <= found.resume.message
         ]
-        return list(replayed(earlier[-_RECENT_MESSAGES:], found.notes[-_RECENT_MESSAGES:]))
+        return list(replayed(earlier[-RECENT_MESSAGES:], found.notes[-RECENT_MESSAGES:]))
 
     async def transcript(self) -> Iterator[tuple[str, str]]:
         """Who said what, from the first message on."""
@@ -138,6 +138,10 @@ class RemoteSession:
             own.number.set_result((await self._post_until_taken(body | options)).prompt_id)
             await self._unless_cut_off(own.done)
             return own.done.result()
+        except asyncio.CancelledError:
+            if not own.number.done():
+                self._emit(Notice("The server has not confirmed that prompt. It is given up."))
+            raise
         finally:
             own.number.cancel()
             del self._own[key]
@@ -286,7 +290,7 @@ class RemoteSession:
 
     async def _answer(self, approver: Approver, asked: Data) -> None:
         await asyncio.sleep(0.05)  # in a replay, its answer follows at once
-        answer = await approver(Need(asked.kind, asked.target), asked.call)
+        answer = await approver(need := Need(asked.kind, asked.target), asked.call)
         self._questions.pop(asked.id, None)
         if answer is Answer.NOBODY:  # another terminal may still answer
             return
@@ -296,5 +300,7 @@ class RemoteSession:
         except SetupError as error:
             self._emit(Notice(str(error)))
         else:
-            if answer is Answer.ALWAYS and taken.answer != "always":
+            if taken.answer == "always":
+                self._emit(Notice(f"From now on, the server's tools may {need}."))
+            elif answer is Answer.ALWAYS:
                 self._emit(Notice("Allowed this once. For good, it has to be done on the server."))

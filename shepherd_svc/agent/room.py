@@ -98,15 +98,20 @@ class Room:
         except (SetupError, OSError) as error:
             return _ended(Outcome.FAILED, str(error))
         except Exception as error:  # a fault of ours must not stop the prompts behind this one
-            trace = "".join(traceback.format_tb(error.__traceback__))
-            log.error(
-                "A turn failed.", extra={"fields": {"error": type(error).__name__, "trace": trace}}
-            )
+            _log_fault("A turn failed.", error)
             return _ended(Outcome.FAILED, "Shepherd itself failed. Its log has the details.")
 
     def _end(self, ticket: Ticket, ended: TurnEnded) -> None:
-        self._on_end(ticket, ended)
+        try:
+            self._on_end(ticket, ended)
+        except Exception as error:  # nor must one of the frontend's
+            _log_fault("The end of a turn could not be shown.", error)
         ticket.done.set_result(ended)
+
+
+def _log_fault(message: str, error: Exception) -> None:
+    trace = "".join(traceback.format_tb(error.__traceback__))
+    log.error(message, extra={"fields": {"error": type(error).__name__, "trace": trace}})
 
 
 def _ended(outcome: Outcome, problem: str = "") -> TurnEnded:

@@ -13,6 +13,7 @@ from shepherd_svc.agent.asks import Ask
 from shepherd_svc.agent.cpp_session import cpp_messages
 from shepherd_svc.agent.events import Notice, Outcome, PromptTaken, Status
 from shepherd_svc.agent.log import SessionLog, latest_in, sessions_at
+from shepherd_svc.agent.protocol import recent_events
 from shepherd_svc.agent.remote import RemoteSession
 from shepherd_svc.agent.remote_line import Line
 from shepherd_svc.agent.room import Room, Ticket
@@ -154,6 +155,8 @@ async def _local(
     )
     if seat.attended:
         seat.tell(_banner(session))
+        for event in recent_events(log.kept):
+            seat.show(event)
     if seat.attended and setups.schedules:
         scheduler = Scheduler(
             setups.schedules, stage_for(home, setups, session, partner.submit_job, notify)
@@ -228,6 +231,10 @@ async def _approve(home: Home, seat: Seat, need: Need, call: str) -> Answer:
             remember(home, need)
         except (SetupError, OSError) as error:
             seat.show(Notice(f"Allowed for this turn only. {error}"))
+        else:
+            seat.show(
+                Notice(f"From now on, tools may {need}. `shepherd tools revoke` undoes that.")
+            )
     return answer
 
 

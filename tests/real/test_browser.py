@@ -10,7 +10,7 @@ from tests.support.assistant import calling, results
 from tests.support.replies import Answer
 from tests.support.shepherd import until
 from tests.support.showcase import showcase
-from tests.support.upstream import stalled_stream
+from tests.support.upstream import refusal, stalled_stream
 from tests.support.web import PHONE, chromium, signed_in
 
 pytestmark = pytest.mark.real
@@ -76,8 +76,15 @@ def test_a_chat_with_markdown_tools_an_attachment_an_approval_and_a_stop(desk, m
     press(page, "Stop")
     expect(page.get_by_text("Stopped.")).to_be_visible()
     assert mock.closed.acquire(timeout=10)
+    mock.once(refusal(400, "Not that"))
+    with page.expect_response("**/chat/thread?*"):
+        say(page, "Long in the writing")
+    expect(page.locator(".turn")).to_have_count(0)
+    expect(page.get_by_text("Long in the writing")).to_be_visible()
+    page.locator("[type=file]").set_input_files(note)
     say(page, "/help")
     expect(page.locator("pre.note")).to_contain_text("/clear")
+    expect(page.locator("#files")).to_contain_text("note.txt")
     say(page, "/clear")
     expect(page.get_by_text("The conversation was cleared.")).to_be_visible()
     page.reload()
@@ -190,8 +197,13 @@ def test_usage_keys_schedules_and_memory_on_a_phone(yard, visit):
     yard.ok("apikey", "set", "newcomer", "--grant", "tools")
     row.get_by_label("Requests a minute").fill("7")
     row.get_by_label("Usage and metrics").check()
+    other = page.locator("#key-support-bot")
+    other.locator("summary").click()
+    other.get_by_label("Notes").fill("Not saved yet")
     press(row, "Save")
     expect(row).to_contain_text("7 requests a minute")
+    expect(other.get_by_label("Notes")).to_have_value("Not saved yet")
+    expect(row.get_by_label("Notes")).to_have_value("")
     saved = yard.home.json("apikey", "newcomer", "show")
     assert saved["limits"] == {"rpm": 7, "usd_per_month": 50}
     assert saved["grants"] == ["metrics", "tools"]

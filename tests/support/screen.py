@@ -2,6 +2,7 @@
 
 import subprocess
 import tempfile
+from pathlib import Path
 
 from tests.support.shepherd import until
 
@@ -29,6 +30,14 @@ class Screen:
 
     def press(self, *keys):
         self._tmux("send-keys", *keys)
+
+    def paste(self, text):
+        file = Path(self._folder.name, "pasted")
+        file.write_text(text)
+        self._tmux("load-buffer", file, ";", "paste-buffer", "-p")
+
+    def close_window(self):
+        self._tmux("new", "-d", "sleep 60", ";", "kill-session", "-t", "0")
 
     def answer(self, question, text):
         self.wait_for(question)

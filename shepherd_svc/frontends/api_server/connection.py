@@ -74,6 +74,8 @@ class Connection(asyncio.Protocol):
         self._head_began: float | None = self._active_at
         self._lagging_since: float | None = None
         self._closing_since: float | None = None
+        # Of a client that lags: what it had yet to read at the last sweep, and when it last read.
+        self._unsent, self._read_at = 0, 0.0
         self._unasked_bytes = 0
         self._body_wanted = self._unreadable = False
 
@@ -126,8 +128,11 @@ class Connection(asyncio.Protocol):
     def check_deadlines(self, now: float) -> None:
         settings = self.settings
         if since := self._lagging_since or self._closing_since:
-            # A client that is slow gets as long as a provider that is silent.
-            if now - since > settings.upstream_timeout:
+            if (unsent := self.transport.get_write_buffer_size()) < self._unsent:
+                self._read_at = now
+            self._unsent = unsent
+            # A client that reads nothing gets as long as a provider that is silent.
+            if now - max(since, self._read_at) > settings.upstream_timeout:
                 self.transport.abort()
             elif self._closing_since and now - self._closing_since > _LINGER_SECONDS:
                 self._hang_up()

@@ -18,12 +18,13 @@ class Questions:
     ) -> None:
         # How many viewers have said that they will answer.
         self.listeners = 0
+        self._is_closed = False
         self._publish = publish
         self._remember = remember
         self._open: dict[str, tuple[Need, asyncio.Future[Answer]]] = {}
 
     async def ask(self, need: Need, call: str) -> Answer:
-        if not self.listeners:
+        if self._is_closed or not self.listeners:
             return Answer.NOBODY
         name, answer = secrets.token_hex(8), Answer.NOBODY
         waiting: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
@@ -43,6 +44,13 @@ class Questions:
             del self._open[name]
             self._publish("approval_closed", {"id": name, "answer": answer.name.lower()})
         return answer
+
+    def close(self) -> None:
+        """A server that is stopping takes no more requests, so no answer could come."""
+        self._is_closed = True
+        for _, waiting in self._open.values():
+            if not waiting.done():
+                waiting.set_result(Answer.NOBODY)
 
     def answer(self, name: str, answer: Answer, key: ClientKey) -> Answer:
         """Returns the answer as it was taken: only an admin's "always" changes the settings."""

@@ -42,10 +42,10 @@ class Sessions:
     async def finish(self) -> None:
         """Takes no more prompts, and waits for the turns in progress."""
         self.is_stopping = True
-        rooms = [hosted.room for hosted in self._all()]
-        for room in rooms:
-            room.take_no_more()
-        await asyncio.gather(*(room.until_idle() for room in rooms))
+        for hosted in self._all():
+            hosted.room.take_no_more()
+            hosted.questions.close()
+        await asyncio.gather(*(hosted.room.until_idle() for hosted in self._all()))
 
     async def stop(self) -> None:
         for hosted in self._all():

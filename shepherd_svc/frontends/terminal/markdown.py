@@ -1,9 +1,11 @@
 """Draws a reply as it streams. A finished block is printed once, and only the last is redrawn."""
 
 import asyncio
+import io
 import re
+import sys
 from contextlib import suppress
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from markdown_it import MarkdownIt
 from markdown_it.token import Token
@@ -16,6 +18,7 @@ from rich.markdown import CodeBlock, Heading, Markdown, MarkdownElement, TableEl
 from rich.segment import Segment, Segments
 from rich.syntax import Syntax
 
+from shepherd_svc.frontends.stdio import write
 from shepherd_svc.frontends.terminal.blocks import Blocks
 
 _REDRAW_SECONDS = 0.05
@@ -106,9 +109,20 @@ def _lines(console: Console, text: str, options: ConsoleOptions) -> list[list[Se
     return lines[filled[0] : filled[-1] + 1] if filled else []
 
 
+class _Screen(io.StringIO):
+    """Standard output, as it is written to everywhere else: the terminal may have been closed."""
+
+    encoding = sys.stdout.encoding
+
+    def write(self, text: str) -> int:
+        write(sys.stdout, text)
+        return len(text)
+
+
 class MarkdownStream:
     def __init__(self, colour: bool) -> None:
-        self._console = Console(color_system="standard" if colour else None, force_terminal=True)
+        colours: Literal["standard"] | None = "standard" if colour else None
+        self._console = Console(file=_Screen(), color_system=colours, force_terminal=True)
         self._blocks = Blocks()
         self._redraw: asyncio.TimerHandle | None = None
         self._live = Live(

@@ -2,11 +2,12 @@
 
 import asyncio
 import re
+import select
 import signal
 import sys
 import termios
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import cast
 
@@ -21,14 +22,19 @@ from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.shortcuts import CompleteStyle
 
 from shepherd_svc.frontends.conversation import Partner
+from shepherd_svc.frontends.stdio import write
 from shepherd_svc.frontends.terminal.view import TerminalView
 from shepherd_svc.system.files import private_dir, write_private
 
+# All that changes a setting, since a secret can be typed in the wrong place too.
 _MAY_HOLD_A_SECRET = re.compile(
-    r"\s*/.*(key|secret|mcp\b|webhook|token\b|header|passw)", re.IGNORECASE
+    r"\s*/(?!provider use\b)((provider|config|s?mcp)\s|.*(key|secret|webhook|token\b|passw|://))",
+    re.IGNORECASE,
 )
 _LARGEST_HISTORY = 1024 * 1024
-_LOCAL_MODES = 3
+_INPUT_MODES, _LOCAL_MODES = 0, 3
+_MARK_PASTES, _DO_NOT_MARK_PASTES = "\x1b[?2004h", "\x1b[?2004l"
+_END_OF_PASTE_SECONDS = 0.02
 
 
 class _NewsError(Exception):
@@ -63,7 +69,9 @@ class Keyboard:
                     text, draft = "", Document()
                 except EOFError:
                     return
-            with _unechoed():
+            first = "".join((text or "").lower().split(maxsplit=1)[:1])
+            # A command may ask for a key, or start an editor.
+            with nullcontext() if first in self._partner.completions(()) else _keys_kept():
                 yield text and text.encode(errors="replace").decode()
 
     async def _edit(self, draft: Document) -> str:
@@ -90,7 +98,11 @@ class Keyboard:
 
 async def answer_to(question: str) -> str | None:
     """Only what is typed after the question counts."""
-    termios.tcflush(sys.stdin, termios.TCIFLUSH)
+    were_kept = not termios.tcgetattr(sys.stdin)[_LOCAL_MODES] & termios.ICANON
+    while True:  # a long paste comes 4 kB at a time
+        termios.tcflush(sys.stdin, termios.TCIFLUSH)
+        if not select.select([sys.stdin], [], [], _END_OF_PASTE_SECONDS)[0]:
+            break
     clear_typeahead(create_input())
     try:
         return await PromptSession[str](question).prompt_async(handle_sigint=False)
@@ -98,20 +110,28 @@ async def answer_to(question: str) -> str | None:
         signal.raise_signal(signal.SIGINT)  # as at any other moment of a turn
         await asyncio.sleep(1)
     except EOFError:
-        pass
+        return "no"
+    finally:
+        write(sys.stdout, _MARK_PASTES * were_kept)  # the editor has switched that off
     return None
 
 
 @contextmanager
-def _unechoed() -> Iterator[None]:
-    """What is typed during a reply waits for the next prompt, and does not spoil the drawing."""
+def _keys_kept() -> Iterator[None]:
+    """What is typed or pasted during a reply waits, unseen and whole, for the next prompt.
+
+    Left to itself, the terminal would cut a line at 4 kB and pass a paste off as typed lines.
+    """
     before = termios.tcgetattr(sys.stdin)
     quiet = before.copy()
-    quiet[_LOCAL_MODES] &= ~termios.ECHO
+    quiet[_INPUT_MODES] &= ~termios.ICRNL
+    quiet[_LOCAL_MODES] &= ~(termios.ECHO | termios.ICANON)
     termios.tcsetattr(sys.stdin, termios.TCSANOW, quiet)
+    write(sys.stdout, _MARK_PASTES)
     try:
         yield
     finally:
+        write(sys.stdout, _DO_NOT_MARK_PASTES)
         with suppress(termios.error):  # the terminal may be gone
             termios.tcsetattr(sys.stdin, termios.TCSANOW, before)
 

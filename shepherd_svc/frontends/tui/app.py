@@ -4,6 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
+from itertools import islice
 from typing import Any, ClassVar, TypeVar, assert_never
 
 from rich.text import Text
@@ -28,11 +29,12 @@ from shepherd_svc.frontends.conversation import FAREWELLS, Conversation, Partner
 from shepherd_svc.frontends.tui.widgets import Editor, Folded, Question, Reply, ToolCallFold, plain
 from shepherd_svc.frontends.wording import prompt_line, status_line
 from shepherd_svc.system.errors import SetupError
+from shepherd_svc.system.terminal import printable
 from shepherd_svc.tools.access import Answer, Need
 
 # Each is laid out again when the window changes its size.
 _SCROLLBACK = 500
-_STATUS_PADDING = 2
+_STATUS_PADDING, _WAITING_SHOWN = 2, 3
 
 Speaking = TypeVar("Speaking", Reply, Folded)
 
@@ -54,12 +56,15 @@ class Tui(App[SetupError | None]):
         self._thread = VerticalScroll(id="thread", can_focus=False)
         self._entries: deque[Widget] = deque()
         self._status, self._editor = Static(id="status"), Editor()
-        self._typed: asyncio.Queue[str] = asyncio.Queue()
+        # Prompts and commands are taken in the order in which they were typed.
+        self._waiting: deque[str] = deque()
+        self._waiting_list, self._has_typed = Static(id="waiting"), asyncio.Event()
         self._partner: Partner | None = None
         self._talking: asyncio.Task[None] | None = None
         self._speaking: Reply | Folded | None = None
         self._calls: dict[int, ToolCallFold] = {}
-        self._taking: set[asyncio.Task[int]] = set()
+        self._taking: asyncio.Task[int] | None = None
+        self._was_warned = False
         self._is_open = True
 
     async def hold(self) -> int:
@@ -75,7 +80,7 @@ class Tui(App[SetupError | None]):
         return self.return_code or 0
 
     def compose(self) -> ComposeResult:
-        yield from (self._thread, self._status, self._editor)
+        yield from (self._thread, self._waiting_list, self._status, self._editor)
 
     def on_mount(self) -> None:
         self._thread.anchor()
@@ -88,23 +93,24 @@ class Tui(App[SetupError | None]):
 
     def on_editor_sent(self, sent: Editor.Sent) -> None:
         if sent.text.strip() in FAREWELLS:
-            return self.exit()
+            return self._leave()
         self._thread.anchor()
-        return self._typed.put_nowait(sent.text)
+        self._waiting.append(sent.text)
+        self._was_warned = False
+        self._has_typed.set()
+        return self._update_status()
 
     async def action_stop(self) -> None:
         if self._partner and await self._partner.stop():
             return
-        if not self._taking:
+        if self._taking:
+            self._taking.cancel()
+        else:
             self._editor.clear()
-            return
-        for task in self._taking:
-            task.cancel()
-        self._add(plain("No longer waiting. What the server had not taken is dropped.", "notice"))
 
     def action_leave(self) -> None:
         if not self._editor.text:
-            self.exit()
+            self._leave()
 
     def action_fold(self) -> None:
         folds = list(self._thread.query(Folded))
@@ -121,6 +127,7 @@ class Tui(App[SetupError | None]):
             return
         match event:
             case PromptTaken():
+                self._end_words()
                 self._add(plain(prompt_line(event), "prompt"))
             case TextDelta():
                 reply = (
@@ -140,12 +147,15 @@ class Tui(App[SetupError | None]):
             case ReplyEnded():
                 self._end_words()
             case ToolStarted():
+                self._end_words()
                 self._calls[id(event.call)] = fold = ToolCallFold(event)
                 self._add(fold)
             case ToolEnded():
                 if started := self._calls.pop(id(event.call), None):
                     started.end(event)
             case Notice():
+                if event.voids_reply:
+                    self._end_words()
                 self._add(plain(event.text, "notice"))
             case TurnEnded():
                 self._end_turn(event)
@@ -167,30 +177,38 @@ class Tui(App[SetupError | None]):
             )
             self._editor.completions = self._partner.completions
             conversation = Conversation(self._partner, self)
-            self._update_status()
-            try:
-                while True:
-                    line = await self._typed.get()
-                    self._add(plain(prompt_line(PromptTaken(line, "")), "prompt"))
-                    self._taking.add(task := asyncio.create_task(conversation.take(line)))
-                    task.add_done_callback(self._taken)
-                    self.call_later(self._update_status)
-            finally:
-                for task in self._taking:
-                    task.cancel()
+            while True:
+                self._update_status()
+                while not self._waiting:
+                    self._has_typed.clear()
+                    await self._has_typed.wait()
+                await self._take(conversation, self._waiting.popleft())
 
-    def _taken(self, task: asyncio.Task[int]) -> None:
-        self._taking.discard(task)
-        if self._is_open:
-            self._leave_with(task)
-            self._update_status()
+    async def _take(self, conversation: Conversation, line: str) -> None:
+        self._add(plain(prompt_line(PromptTaken(line, "")), "prompt"))
+        self._taking = taking = asyncio.create_task(conversation.take(line))
+        self._update_status()
+        try:
+            await asyncio.wait([taking])
+        finally:
+            taking.cancel()
+            self._taking = None
+        if not taking.cancelled():
+            taking.result()
+
+    def _leave(self) -> None:
+        if self._was_warned or not self._waiting:
+            return self.exit()
+        self._was_warned = True
+        self._thread.anchor()
+        return self.show(Notice("What still waits would be dropped. Ctrl-D again leaves."))
 
     def _leave_with(self, talking: asyncio.Task[Any]) -> None:
         if not talking.cancelled() and (error := talking.exception()):
             self.exit(error if isinstance(error, SetupError) else SetupError(str(error)))
 
     async def _approve(self, need: Need, call: str) -> Answer:
-        await self.push_screen(question := Question(need, call))
+        await self.push_screen(question := Question(need, call, self._editor.typed_at))
         try:
             return await question.answered
         finally:
@@ -198,6 +216,7 @@ class Tui(App[SetupError | None]):
                 self.pop_screen()
 
     def _begin(self, widget: Speaking) -> Speaking:
+        self._end_words()
         self._add(widget)
         self._speaking = widget
         return widget
@@ -209,22 +228,25 @@ class Tui(App[SetupError | None]):
 
     def _end_turn(self, ended: TurnEnded) -> None:
         self._end_words()
-        self._calls.clear()
+        while self._calls:
+            self._calls.popitem()[1].cut_off()
         if ended.problem:
             self.complain(ended.problem)
         elif ended.outcome is Outcome.STOPPED:
             self._add(plain("Stopped.", "notice"))
 
     def _add(self, widget: Widget) -> None:
-        self._end_words()
         self._thread.mount(widget)
         self._entries.append(widget)
         if len(self._entries) > _SCROLLBACK:
             self._entries.popleft().remove()
 
     def _update_status(self) -> None:
-        if partner := self._partner:
-            waiting = f", {count} waiting" if (count := len(self._taking) - 1) > 0 else ""
+        if (partner := self._partner) and self._is_open:
+            upcoming = (printable(each[:500]) for each in islice(self._waiting, _WAITING_SHOWN))
+            self._waiting_list.update(Text("\n".join(f"> {each}" for each in upcoming)))
+            self._waiting_list.display = bool(self._waiting)
+            waiting = f", {len(self._waiting)} waiting" if self._waiting else ""
             state = (
                 f"working{waiting}, Ctrl-C stops"
                 if self._taking or partner.is_busy

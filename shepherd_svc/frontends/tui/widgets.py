@@ -4,6 +4,7 @@ import asyncio
 import json
 from collections.abc import Callable, Iterable, Sequence
 from itertools import takewhile
+from time import monotonic
 from typing import ClassVar
 
 from rich.text import Text
@@ -29,6 +30,9 @@ from shepherd_svc.tools.access import Answer, Need
 _LONGEST_DETAIL = 6000
 _REDRAW_SECONDS = 0.05
 _MOST_OPEN_LINES, _MOST_OPEN_CHARACTERS = 100, 10_000
+# Keys that follow each other faster than this are still meant for the draft.
+_PAUSE_SECONDS = 0.8
+_CHOICES = ("no", "once", "always")
 
 
 def plain(text: str, classes: str = "") -> Static:
@@ -119,6 +123,9 @@ class ToolCallFold(Folded):
         self.add(f"\n\n{text_of(ended.result)[:_LONGEST_DETAIL]}")
         self.set_class(ended.result.is_error, "failed")
 
+    def cut_off(self) -> None:
+        self.retitle(f"{self._line} \u2192 interrupted")
+
 
 class Editor(TextArea):
     class Sent(Message):
@@ -129,10 +136,14 @@ class Editor(TextArea):
     def __init__(self) -> None:
         super().__init__(compact=True, highlight_cursor_line=False)
         self.completions: Callable[[Sequence[str]], Iterable[str]] = lambda _: ()
-        self._earlier: list[str] = []
+        # When the draft was last worked on, or 0.
+        self.typed_at = 0.0
+        # What has been sent, and last, the draft.
+        self._lines = [""]
         self._place = 0
 
     async def _on_key(self, event: events.Key) -> None:
+        self.typed_at, cursor = monotonic(), self.cursor_location
         if event.key == "enter" and not self.text.endswith("\\"):
             self._send()
         elif event.key in ("enter", "alt+enter", "shift+enter", "ctrl+j"):
@@ -141,8 +152,10 @@ class Editor(TextArea):
             self.insert("\n")
         elif event.key == "tab" and self.text.startswith("/"):
             self._complete()
-        elif event.key in ("up", "down") and self.document.line_count == 1:
-            self._recall(-1 if event.key == "up" else 1)
+        elif event.key == "up" and self.navigator.is_first_wrapped_line(cursor):
+            self._recall(self._place - 1)
+        elif event.key == "down" and self.navigator.is_last_wrapped_line(cursor):
+            self._recall(self._place + 1)
         else:
             return
         event.prevent_default()
@@ -150,9 +163,9 @@ class Editor(TextArea):
 
     def _send(self) -> None:
         if self.text.strip():
-            self._earlier.append(self.text)
+            self._lines[-1:] = self.text, ""
             self.post_message(self.Sent(self.text))
-        self._place = len(self._earlier)
+        self._place, self.typed_at = len(self._lines) - 1, 0
         self.clear()
 
     def _complete(self) -> None:
@@ -162,24 +175,26 @@ class Editor(TextArea):
         rest = "".join(letters[0] for letters in shared)[len(word) :]
         self.insert(rest + " " * (len(fitting) == 1), self.document.end)
 
-    def _recall(self, step: int) -> None:
-        self._place = min(max(self._place + step, 0), len(self._earlier))
-        self.text = [*self._earlier, ""][self._place]
-        self.move_cursor(self.document.end)
+    def _recall(self, place: int) -> None:
+        if 0 <= place < len(self._lines):
+            if self._place == len(self._lines) - 1:
+                self._lines[-1] = self.text
+            self._place, self.text = place, self._lines[place]
+            self.move_cursor(self.document.end)
 
 
 class Question(ModalScreen[Answer]):
     AUTO_FOCUS = "#no"
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("left", "app.focus_previous"),
-        Binding("right", "app.focus_next"),
+        Binding("left", "move(-1)"),
+        Binding("right", "move(1)"),
         Binding("escape", "refuse"),
     ]
 
-    def __init__(self, need: Need, call: str) -> None:
+    def __init__(self, need: Need, call: str, typed_at: float) -> None:
         super().__init__()
         self.answered: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
-        self._need, self._call = need, call
+        self._need, self._call, self._typed_at = need, call, typed_at
 
     def compose(self) -> ComposeResult:
         with Vertical():
@@ -187,10 +202,19 @@ class Question(ModalScreen[Answer]):
                 yield plain(printable(self._call[:_LONGEST_DETAIL]))
             yield plain(f"wants to {printable(str(self._need))}", "notice")
             with Horizontal():
-                yield from (
-                    Button(word.title(), id=word, compact=True) for word in ("no", "once", "always")
-                )
+                yield from (Button(word.title(), id=word, compact=True) for word in _CHOICES)
             yield plain("Arrows choose, Enter answers.", "quiet")
+
+    def on_key(self, event: events.Key) -> None:
+        if monotonic() - self._typed_at < _PAUSE_SECONDS:
+            self._typed_at = monotonic()
+            event.stop()
+
+    def action_move(self, step: int) -> None:
+        """It does not wrap around, or a slip would lead from "no" to "always"."""
+        place = _CHOICES.index(str(self.focused.id)) + step if self.focused else 0
+        if 0 <= place < len(_CHOICES):
+            self.set_focus(self.query_one(f"#{_CHOICES[place]}"))
 
     def on_button_pressed(self, event: Button.Pressed) -> None:
         self._give(Answer[str(event.button.id).upper()])

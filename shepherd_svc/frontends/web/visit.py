@@ -78,6 +78,8 @@ class Done(Struct, omit_defaults=True):
     # Is shown once, to be copied.
     secret: str = ""
     html: str = ""
+    # So the attachments wait for a prompt.
+    was_command: bool = False
 
 
 Handler = Callable[[Visit], View | Done | Awaitable[View | Done]]

@@ -139,7 +139,7 @@ TABLE = {
     "resolving": State(
         "working", "Merging its base in", "merge_base", {"fix": "fixing", "done": "gating"}
     ),
-    "review": State("to review", "It has passed, and waits for you", "watch", _APPROVABLE),
+    "review": State("to review", "It waits for your review", "watch", _APPROVABLE),
     "merging": State("working", "Merging", "merge", _WATCHED | {"behind": "resolving"}),
     "merged": State("working", "It is merged", "close"),
     # The person's ways out depend on where it was stuck: see `ways_on`.

@@ -201,6 +201,19 @@ def test_a_client_is_seen_to_leave_whatever_it_sent_last(relay, mock, after):
     assert mock.closed.acquire(timeout=10)
 
 
+def test_a_client_that_keeps_reading_is_not_timed_out(home, mock):
+    home.configure(upstream_timeout=1)
+    server, text = home.relay(mock), "x" * 30_000_000
+    mock.always(lambda seen: seen.send(200, {"choices": [{"message": {"content": text}}]}))
+    with server.connect() as steady:
+        steady.sendall(server.raw_request(extra=CLOSE))
+        reply, size = steady.makefile("rb"), 0
+        while piece := reply.read(1_000_000):
+            size += len(piece)
+            time.sleep(0.08)
+    assert size > len(text)
+
+
 def over_tls(server):
     trusting = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     trusting.check_hostname, trusting.verify_mode = False, ssl.CERT_NONE

@@ -39,3 +39,14 @@ def test_a_question_lapses_when_all_who_could_answer_have_left(desk, mock):
             server.post("/request", {"prompt": "Go", "async": True})
             asked.until("approval_request")
         assert watcher.until("approval_closed")[-1]["data"]["answer"] == "nobody"
+
+
+def test_a_stop_refuses_what_waits_for_an_answer(desk, mock):
+    server = desk.host()
+    mock.once(calling(("read", {"path": "../notes"})))
+    with Viewer(server, "?approvals=1") as viewer:
+        queue(server, "Go")
+        viewer.until("approval_request")
+        server.process.terminate()
+        assert viewer.until()[-1]["data"]["outcome"] == "answered"
+    assert "It needs approval" in results(mock.last)[-1]

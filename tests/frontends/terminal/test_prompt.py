@@ -1,4 +1,5 @@
 import re
+import threading
 
 import pytest
 from hypothesis import given
@@ -10,7 +11,9 @@ from shepherd_svc.frontends.terminal.markdown import drawn
 from tests.support.assistant import calling, results
 from tests.support.replies import Answer
 from tests.support.screen import Screen
+from tests.support.shepherd import until
 from tests.support.upstream import KEY, stalled_stream
+from tests.support.viewer import gated
 
 READY = "commands.\n\n>"
 CODE = "".join(f"print({number})\n" for number in range(60))
@@ -61,14 +64,43 @@ def test_lines_completion_and_a_history_without_secrets(desk, mock):
         screen.press("/prov", "Tab")
         screen.answer("> /provider", " main set api_key made-up-typed-key")
         screen.wait_for("Set api_key")
+        screen.press("/provider main set base_url http://ada:made-up@127.0.0.1:1", "Enter")
+        screen.press("/provider add other openai made-up-misplaced", "Enter", "/cost", "Enter")
+        screen.wait_for("tokens in", 2)
+    assert "made-up" not in (desk.home.data / "history").read_text()
     with Screen(desk.home, desk.folder) as screen:
         screen.wait_for(READY)
-        screen.press("Up")
+        screen.press("Up", "Up")
         screen.answer("notes.txt", "")
         screen.wait_for("Hello there")
     assert [each.body["messages"][1]["content"] for each in mock.requests] == [
         "one\ntwo\nnotes.txt"
     ] * 2
+
+
+def test_a_paste_during_a_reply_is_one_whole_prompt(desk, mock):
+    gate, pasted = threading.Event(), f"one\n/clear\n{'x' * 6000}\nlast"
+    mock.once(gated(gate))
+    with Screen(desk.home, desk.folder) as screen:
+        screen.answer(READY, "Hi")
+        screen.wait_for("Before")
+        screen.paste(pasted)
+        gate.set()
+        screen.answer("last", "")
+        screen.wait_for("Hello there")
+    said = [each["content"] for each in mock.last.body["messages"][1:]]
+    assert said == ["Hi", "Before after", pasted]
+
+
+def test_closing_the_window_during_a_reply_frees_the_session(desk, mock):
+    mock.once(stalled_stream)
+    with Screen(desk.home, desk.folder, "-s", "work") as screen:
+        screen.answer(READY, "One")
+        screen.wait_for("> One\na")
+        screen.close_window()
+        until(lambda: desk.run("-s", "work", "-e", "Two").returncode == 0)
+    with Screen(desk.home, desk.folder, "-s", "work") as screen:
+        assert "> One\na\n\n> Two\n" in screen.wait_for("Hello there")
 
 
 def test_what_was_typed_ahead_approves_nothing(desk, mock):

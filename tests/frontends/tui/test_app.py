@@ -1,9 +1,13 @@
+import threading
+import time
+
 import pytest
 
 from tests.support.assistant import calling, results
 from tests.support.replies import Answer
 from tests.support.screen import Screen
 from tests.support.upstream import stalled_stream
+from tests.support.viewer import gated
 
 IDLE = "Ctrl-D leaves"
 
@@ -19,7 +23,7 @@ def test_a_turn_with_an_approval_a_fold_and_a_stop(desk, mock, width, is_remote)
     with Screen(desk.home, desk.folder, "--tui", *flags, width=width) as screen:
         screen.answer(IDLE, "Go")
         screen.wait_for("wants to read")
-        screen.press("Right", "Enter")
+        screen.press("Left", "Right", "Enter")
         screen.wait_for("END")
         shown = screen.wait_for(f"% of 8,000 | $0.0050 | Ctrl-O unfolds, {IDLE}")
         assert all(
@@ -35,6 +39,42 @@ def test_a_turn_with_an_approval_a_fold_and_a_stop(desk, mock, width, is_remote)
         screen.wait_for("tokens in")
         screen.press("C-d")
         screen.wait_for("exit code 0")
+
+
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_lines_typed_during_a_turn_wait_in_their_order(desk, mock, is_remote):
+    gate, flags = threading.Event(), desk.host().flags if is_remote else ()
+    mock.once(gated(gate), Answer(["Old answer"]), Answer(["New answer"]))
+    with Screen(desk.home, desk.folder, "--tui", *flags) as screen:
+        screen.answer(IDLE, "First")
+        screen.wait_for("Before")
+        screen.press("Old topic", "Enter", "/clear", "Enter", "New topic", "Enter")
+        screen.wait_for("3 waiting")
+        screen.press("C-d")
+        screen.wait_for("would be dropped")
+        gate.set()
+        shown = screen.wait_for("New answer")
+    order = ["Before after", "Old topic", "Old answer", "/clear", "New topic", "New answer"]
+    assert sorted(order, key=shown.index) == order
+    asked = [each.body["messages"] for each in mock.requests if each.method == "POST"]
+    assert [len(messages) for messages in asked] == [2, 4, 2]
+
+
+def test_a_draft_outlasts_the_history_and_answers_no_question(desk, mock):
+    gate = threading.Event()
+    mock.once(lambda seen: gate.wait(30) and seen.answer(calling(("read", {"path": "../notes"}))))
+    with Screen(desk.home, desk.folder, "--tui") as screen:
+        screen.answer(IDLE, "Go")
+        screen.press("My draft", "Up", "Down", " goes on")
+        screen.wait_for("My draft goes on")
+        gate.set()
+        while "wants to read" not in screen.text():
+            screen.press("Left")
+        screen.press("Right", "Right", "Enter")
+        time.sleep(1)
+        assert "wants to read" in screen.text()
+        screen.press("Right", "Right", "Enter")
+        screen.wait_for("From now on, tools may read")
 
 
 def test_scrollback(desk, mock):

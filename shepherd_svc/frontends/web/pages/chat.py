@@ -88,8 +88,9 @@ async def send(visit: Visit) -> Done:
     async with _sessions(visit).using("") as hosted:
         if prompt.lower() == "/clear" and hosted.room.is_busy:
             raise bad_request("A turn is in progress. Stop it, or wait for its end.")
-        if not uploads and (output := await hosted.command(prompt, visit.key)) is not None:
-            return Done(_help(output) if prompt.lower().split()[0] == "/help" else output)
+        if prompt and (output := await hosted.command(prompt, visit.key)) is not None:
+            said = _help(output) if prompt.lower().split()[0] == "/help" else output
+            return Done(said, was_command=True)
         once = visit.text("once")[:_LONGEST_KEY] or None
         await hosted.accept(Posted(prompt, attachments), visit.key, once, 0)
     return Done()

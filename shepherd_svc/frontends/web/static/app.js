@@ -2,7 +2,8 @@
 // The only HTML that is inserted comes from the server, which has escaped all text in it.
 
 const REFRESH_MS = 2500;
-const CONTROLS = "a, button, summary, textarea, input:not([type=hidden])";
+const FIELDS = "textarea, input:not([type=hidden])";
+const CONTROLS = `a, button, summary, ${FIELDS}`;
 const all = (selector, root = document) => [...root.querySelectorAll(selector)];
 const parse = (html) => new DOMParser().parseFromString(html, "text/html");
 
@@ -24,6 +25,7 @@ function toast(words, isProblem = false) {
   const place = document.getElementById("toast");
   place.textContent = words;
   place.className = isProblem ? "bad" : "";
+  place.onclick = () => getSelection().isCollapsed && toast("");
   clearTimeout(toast.timer);
   toast.timer = setTimeout(() => (place.textContent = ""), isProblem ? 12000 : 4000);
 }
@@ -44,12 +46,24 @@ function localise() {
   }
 }
 
-// Keeps what the viewer has unfolded, focused or had loaded.
+function isEdited(field) {
+  return field.type === "checkbox" ? field.checked !== field.defaultChecked : field.value !== field.defaultValue;
+}
+
+// What tells a field from its like in another row.
+function identity(field) {
+  const about = all("[type=hidden]", field.form ?? field).map((each) => each.value);
+  return JSON.stringify([field.closest("[id]").id, field.form?.dataset.post, about, field.name]);
+}
+
+// Keeps what the viewer has typed, unfolded, focused or had loaded.
 function swap(region, fresh) {
   const focused = document.activeElement;
   const place = all(CONTROLS, region).indexOf(focused);
-  for (const field of all("textarea[id]", region).filter((each) => each.value !== each.defaultValue)) {
-    Object.assign(all("textarea[id]", fresh).find((each) => each.id === field.id) ?? {}, { value: field.value });
+  const edited = new Map(all(FIELDS, region).filter(isEdited).map((each) => [identity(each), each]));
+  for (const field of edited.size ? all(FIELDS, fresh) : []) {
+    const { value, checked } = edited.get(identity(field)) ?? field;
+    Object.assign(field, field.type === "checkbox" ? { checked } : { value });
   }
   region.shown = fresh.innerHTML;
   for (const fold of all("details[id]", fresh)) {
@@ -81,7 +95,7 @@ function settle() {
 
 function isInUse(region) {
   const selection = getSelection();
-  const isTyped = (field) => field.value !== field.defaultValue || field === document.activeElement;
+  const isTyped = (field) => isEdited(field) || field === document.activeElement;
   const isSelected = !selection.isCollapsed && region.contains(selection.anchorNode);
   return isSelected || all("input, textarea", region).some(isTyped);
 }
@@ -105,8 +119,7 @@ async function submit(form, button) {
   for (const box of all("[type=checkbox]", form)) fields[box.name] = box.checked;
   // What was not edited may have been changed elsewhere since.
   for (const field of all("[data-if-edited] input", form)) {
-    const isEdited = field.type === "checkbox" ? field.checked !== field.defaultChecked : field.value !== field.defaultValue;
-    if (!isEdited) delete fields[field.name];
+    if (!isEdited(field)) delete fields[field.name];
   }
   form.ariaBusy = "true";
   try {

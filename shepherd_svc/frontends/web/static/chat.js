@@ -46,7 +46,8 @@ async function sync() {
   [covered, last] = [+stored.dataset.covered, +stored.dataset.last];
   const replaced = all(".turn", thread).filter((each) => each.began <= covered);
   thread.insertBefore(stored, thread.querySelector(".turn"));
-  for (const each of replaced) each.remove();
+  // A prompt that was refused is not stored, and its sender will want its words.
+  for (const each of replaced) stored.children.length ? each.remove() : each.classList.remove("turn");
   if (replaced.includes(turn)) turn = reply = null;
   showState();
 }
@@ -183,10 +184,11 @@ composer.onsubmit = async (event) => {
   once ??= crypto.getRandomValues(new Uint32Array(4)).join("-");
   try {
     const sent = { prompt: text, files: await Promise.all(files.map(encoded)), once };
-    const { message } = await post("/web/chat/send", sent);
+    const { message, was_command } = await post("/web/chat/send", sent);
     if (message) add(thread, "pre", "note", message);
     prompt.value = prompt.value.startsWith(text) ? prompt.value.slice(text.length) : prompt.value;
-    [files, isPinned, sessionStorage.draft] = [[], true, prompt.value];
+    [files, isPinned, sessionStorage.draft] = [was_command ? files : [], true, prompt.value];
+    toast("");
     attach([]);
   } catch (error) {
     toast(error.message, true);
