@@ -90,9 +90,14 @@ async def _run(
     wiring = Wiring(
         home, choices.config if has_api else choices.for_sessions, keyring, for_sessions=not has_api
     )
-    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, wiring.ask_for_reload)
-
     links, workers = Links(), None
+
+    def ask_for_reload() -> None:
+        wiring.ask_for_reload()
+        if workers:
+            workers.ask_for_reload()
+
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, ask_for_reload)
 
     async def control(action: str) -> dict[str, str]:
         if action == "link":
@@ -132,7 +137,7 @@ async def _run(
         wiring.on_reload = lambda: server.use(wiring.gateway, _tools(wiring) if has_api else None)
         await server.start(listener, certificate.context if certificate else None)
         if workers:
-            await workers.start(server.adopt)
+            await workers.start(server)
         watchdog = [_feed_watchdog] if systemd.watchdog_seconds() else []
         start_chores(stack, wiring, keyring, certificate, watchdog)
         for task in hosting.chores if hosting else ():

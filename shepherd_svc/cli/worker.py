@@ -1,6 +1,7 @@
 """One of `--workers`. It answers model calls on the shared port, and ends with the main process."""
 
 import asyncio
+import signal
 import socket
 import sys
 from collections.abc import AsyncIterator
@@ -42,6 +43,7 @@ async def _run(line: socket.socket) -> None:
         _own(orders.listener),
     )
     wiring = Wiring(choices.home, choices.config, keyring, is_worker=True)
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, wiring.ask_for_reload)
     async with AsyncExitStack() as stack:
         stack.push_async_callback(wiring.close)
         certificate = prepare(wiring.config.settings, orders.certificate_files)

@@ -2,10 +2,10 @@
 
 import asyncio
 import logging
+import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
 from time import monotonic
@@ -14,6 +14,7 @@ from msgspec import Struct, structs
 
 from shepherd_svc.auth.keys import ClientKey
 from shepherd_svc.cli.choices import Choices
+from shepherd_svc.frontends.api_server.server import ApiServer
 from shepherd_svc.metering.meter import Meter
 from shepherd_svc.system.channel import Channel
 from shepherd_svc.system.threads import end_task, in_thread
@@ -46,13 +47,14 @@ class Workers:
         self._keeping: list[asyncio.Task[None]] = []
         self._is_stopping = False
 
-    async def start(self, adopt: Callable[[socket.socket, str], None]) -> None:
+    async def start(self, server: ApiServer) -> None:
         """Returns when each has started, or failed to."""
+        self._server = server
 
         def take_from_the_door() -> None:
             peer, descriptors, _, _ = socket.recv_fds(self._door, 256, 1)
             for descriptor in descriptors:
-                adopt(socket.socket(fileno=descriptor), peer.decode())
+                server.adopt(socket.socket(fileno=descriptor), peer.decode())
 
         asyncio.get_running_loop().add_reader(self._door, take_from_the_door)
         tried = {listener: asyncio.Event() for listener in self._listeners}
@@ -68,10 +70,15 @@ class Workers:
     async def reload(self) -> None:
         await asyncio.gather(*(self._ask(each, "reload") for each in list(self._ready)))
 
+    def ask_for_reload(self) -> None:
+        for process in self._ready.values():
+            process.send_signal(signal.SIGHUP)
+
     async def drain(self, patience: float, hurry: asyncio.Event) -> None:
         """One that outstays this is killed by `close`."""
         self._is_stopping = True
         for listener in self._listeners:
+            asyncio.get_running_loop().remove_reader(listener)
             listener.close()
         for seconds, sign in ((patience, hurry), (_LAST_SECONDS, asyncio.Event())):
             for process in self._ready.values():
@@ -91,19 +98,23 @@ class Workers:
         while not self._is_stopping:
             began = monotonic()
             try:
-                ending = f"ended with code {await self._run_one(listener, tried)}"
+                code = await self._run_one(listener, tried)
+                ending = "could not start" if code is None else f"ended with code {code}"
             except OSError as error:
-                ending = f"could not start ({error.strerror})"
+                code, ending = None, f"could not start ({error.strerror})"
             tried.set()
             if self._is_stopping:
                 return
+            if code is None:  # its share of the clients must not wait for a cause to be mended
+                asyncio.get_running_loop().add_reader(listener, self._server.accept_from, listener)
             rest = 0 if monotonic() - began > _LONGEST_REST else min(rest * 2 + 0.1, _LONGEST_REST)
             log.error("A worker %s. Another takes its place.", ending)
             await asyncio.sleep(rest)
 
-    async def _run_one(self, listener: socket.socket, tried: asyncio.Event) -> int:
+    async def _run_one(self, listener: socket.socket, tried: asyncio.Event) -> int | None:
+        """Its exit code, or None if it never served."""
         ours, theirs = socket.socketpair()
-        orders, run = structs.replace(self._orders, listener=listener.fileno()), 0
+        orders, run = structs.replace(self._orders, listener=listener.fileno()), None
         with closing(channel := await Channel.over(ours)):
             with theirs:
                 process = subprocess.Popen(  # noqa: ASYNC220 (it returns at the exec)
@@ -118,6 +129,8 @@ class Workers:
                     self._ready[channel] = process
                     if self._is_stopping:
                         process.terminate()
+                    else:
+                        asyncio.get_running_loop().remove_reader(listener)
                     tried.set()
                     while not self._is_stopping and await self._ask(channel, "report"):
                         await channel.closes_within(_REPORT_SECONDS)
@@ -128,6 +141,8 @@ class Workers:
                 self._note_open_calls(channel, 0)
                 process.kill()
                 await in_thread(lambda _: process.wait())
+        if run is None:
+            return None
         if self._meter.quota and process.returncode:
             await self._meter.quota.release(run)
         return process.returncode

@@ -116,7 +116,9 @@ def change_provider(home: Home, name: str, field: str, text: str | None) -> str:
         if section:
             put(_section(entry, section), field, changed[field])
         else:
-            read_struct(Provider, {"name": name, **changed}, f"Provider '{name}'")
+            # The field alone. How it fits the others is checked when the file is saved.
+            alone = {"name": name, "base_url": "https://any.test", **changed}
+            read_struct(Provider, alone, f"Provider '{name}'")
             _store_secrets(home, changed)
             put(entry, field, changed[field])
     return field

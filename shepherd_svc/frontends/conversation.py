@@ -13,6 +13,8 @@ from shepherd_svc.tools.access import Approver
 
 EXIT_CODES = {Outcome.ANSWERED: 0, Outcome.FAILED: 2, Outcome.LIMITED: 3, Outcome.STOPPED: 130}
 FAREWELLS = ("exit", "quit", "/exit", "/quit")
+# Keys that follow each other within so many seconds are meant for a draft, and for no question.
+TYPING_PAUSE = 0.8
 
 # A line, what was wrong with one, or None when there is someone else's turn to watch.
 Input = str | SetupError | None

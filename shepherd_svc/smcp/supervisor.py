@@ -59,6 +59,9 @@ class Supervisor:
         try:
             async with asyncio.timeout(server.timeout):
                 return await work(peer)
+        except asyncio.CancelledError:  # which is no answer either
+            self._timeouts = timeouts
+            raise
         except TimeoutError:
             self._timeouts = timeouts + 1
             if self._timeouts >= _HUNG_AFTER_TIMEOUTS:

@@ -75,6 +75,32 @@ def test_a_worker_is_replaced_and_none_outlives_the_main_process(home, mock, pos
     until(lambda: is_gone(second.pid))
 
 
+def test_the_main_process_stands_in_for_a_worker_that_cannot_start(home, mock):
+    home.configure(retries=0)
+    server, good = home.relay(mock, "--workers", 2), home.config.read_text()
+    home.config.write_text("{bad")
+    workers_of(server)[0].kill()
+    until(lambda: "could not start" in server.log)
+    assert {server.get("/health", Connection="close").status_code for _ in range(20)} == {200}
+    home.config.write_text(good)
+    (worker,) = until(lambda: [each for each in workers_of(server) if each.net_connections("tcp")])
+    line_to(worker, server).close()
+
+
+def test_sighup_has_each_worker_read_a_keys_file_again(home, mock):
+    (file := home.path / "key").write_text(KEY)
+    home.configure(providers=[provider(mock, "openai", api_key=f"${{file:{file}}}")])
+    server = home.serve("--workers", 2)
+    (worker,) = workers_of(server)
+    file.write_text("made-up-new-key")
+    server.process.send_signal(signal.SIGHUP)
+    until(lambda: server.log.count("was reloaded") == 2)
+    with line_to(worker, server) as line:
+        line.sendall(server.raw_request(extra="Connection: close\r\n"))
+        read_all(line)
+    assert mock.last.headers["Authorization"] == "Bearer made-up-new-key"
+
+
 def test_a_stop_lets_a_workers_call_end(home, mock):
     server = home.relay(mock, "--workers", 2)
     mock.once(lambda seen: (server.process.terminate(), time.sleep(0.5), seen.answer()))

@@ -10,9 +10,10 @@ import psutil
 import pytest
 
 from tests.support import mcp_server, sdk_server
-from tests.support.assistant import calling
+from tests.support.assistant import calling, results
 from tests.support.replies import Answer
 from tests.support.shepherd import free_port, is_gone, until
+from tests.support.viewer import Viewer, post, queue
 
 ODD = (sys.executable, mcp_server.__file__)
 PASSWORD = 'hun"ter2é'
@@ -91,6 +92,25 @@ def test_a_call_that_times_out_is_cancelled_and_a_hung_server_is_replaced(odd):
     assert len(json.loads(odd.call("odd_do", what="cancelled"))) == 1
     assert ["within 2 s" in odd.call("odd_do", what="hang") for _ in "12"] == [True, True]
     assert int(odd.call("odd_do", what="nothing")) != int(first)
+
+
+def test_a_call_that_is_stopped_does_not_pass_for_an_answer(desk, mock):
+    desk.ok("mcp", "add", "odd", "--timeout", 2, *ODD)
+    server = desk.host("--context-size", 200_000)
+
+    def call(what):
+        mock.once(calling(("odd_do", {"what": what})), Answer())
+        post(server, "Go")
+        return results(mock.last)[-1]
+
+    first, _ = call("nothing"), call("hang")
+    mock.once(calling(("odd_do", {"what": "hang"})))
+    with Viewer(server) as viewer:
+        queue(server, "Go")
+        viewer.until("tool_call")
+        server.post("/cancel", {})
+    assert "within 2 s" in call("hang")
+    assert int(call("nothing")) != int(first)
 
 
 def test_a_flood_harms_nothing_else(odd):

@@ -8,13 +8,15 @@ from tests.support.shepherd import until
 
 
 class Screen:
-    def __init__(self, home, folder, *arguments, width=100, **env):
+    def __init__(self, home, folder, *arguments, width=100, in_a_shell=False, **env):
         self._folder = tempfile.TemporaryDirectory()
         variables = [
             f"{name}={value}" for name, value in (home.env | {"TERM": "screen"} | env).items()
         ]
         command = ["env", "-i", *variables, home.command, *arguments]
         wrapped = ["sh", "-c", 'trap : INT; "$@"; echo "exit code $?"; read x', "sh", *command]
+        if in_a_shell:  # with job control
+            wrapped = ["bash", "--norc", "-ic", '"$@"; read x; eval "$x"', "bash", *command]
         self._tmux(
             "-f", "/dev/null", "new", "-d", "-x", str(width), "-y", "30", "-c", folder, *wrapped
         )
@@ -35,6 +37,10 @@ class Screen:
         file = Path(self._folder.name, "pasted")
         file.write_text(text)
         self._tmux("load-buffer", file, ";", "paste-buffer", "-p")
+
+    def keeps_keys(self):
+        terminal = self._tmux("display", "-p", "#{pane_tty}").strip()
+        return b"-icanon" in subprocess.check_output(["stty", "-F", terminal])
 
     def close_window(self):
         self._tmux("new", "-d", "sleep 60", ";", "kill-session", "-t", "0")

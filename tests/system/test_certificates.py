@@ -65,6 +65,10 @@ def test_pair_pins_the_certificate(desk, mock, tmp_path_factory):
     pin = re.search(r"--fingerprint (\w+)", server.log)[1]
     assert pin in line
     laptop.ok(*shlex.split(line)[1:])
+    name = laptop.json("provider", "list")[0]["name"]
+    laptop.ok("provider", name, "set", "fingerprint", pin)
+    assert "https://" in laptop.error("provider", name, "set", "base_url", "http://127.0.0.1:1")
+    assert "https://" in desk.home.error("provider", "main", "set", "fingerprint", pin)
     assert laptop.ok("-e", "Hi") == desk.ok(*server.flags, "-e", "Hi") == "Hello there\n"
     assert "sk-shep" not in laptop.config.read_text()
     assert desk.home.json("ctl", "status")["pid"] == server.process.pid

@@ -2,6 +2,7 @@ import gzip
 import ssl
 import subprocess
 import sys
+import sysconfig
 import zipfile
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -151,7 +152,9 @@ def test_curl_git_and_pip_work_through_the_guard(desk, tmp_path_factory):
             f"curl -fsS --cacert ca.pem {url}/r/.git/HEAD | cut -c1-4"
             f" && GIT_SSL_CAINFO=ca.pem git clone -q {url}/r/.git r"
             " && git -C r commit -qm n --allow-empty && git -C r log --format=%an"
-            f" && python -m pip -q install --cert ca.pem --no-index -f {url} -t . demo 2>log"
+            # -S, or pip would look into this checkout, which is installed as editable.
+            f" && PYTHONPATH={sysconfig.get_path('purelib')} python -S -m pip -q install"
+            f" --cert ca.pem --no-index -f {url} -t . demo 2>log"
             " && python demo.py || cat log"
         )
         result = desk.call(

@@ -70,6 +70,8 @@ def follow_lane(site: Site, lane: Lane, *, is_quiet: bool) -> int:
         if run := live_run():
             queue.stop(site, run)
             queue.wait_for_end(site, run)
+        if run or not site.daemons.is_shown():
+            print(f"Stopped. To go on: shepherd feat resume {lane.name}", file=sys.stderr)
         raise asyncio.CancelledError
 
     follow(site, lane.id, is_over, stop)

@@ -94,13 +94,19 @@ class ApiServer:
         """A request that a worker has passed on."""
         self._take_on(line, peer, None)
 
+    def accept_from(self, listener: socket.socket) -> None:
+        """Takes on whoever is waiting there now."""
+        listener.setblocking(False)
+        with suppress(OSError):
+            while True:
+                line, address = listener.accept()
+                self._take_on(line, address[0], self._tls)
+
     async def drain(self, hurry: asyncio.Event) -> None:
         """Takes no new requests, and lets open ones end until drain_timeout or `hurry`."""
-        with self._socket.dup() as last, suppress(OSError):
+        with self._socket.dup() as last:
             self._listener.close()
-            while True:  # or those that have just connected would be reset
-                line, address = last.accept()
-                self._take_on(line, address[0], self._tls)
+            self.accept_from(last)  # or those that have just connected would be reset
         await asyncio.sleep(0.01)  # one that the loop has accepted is not yet among the connections
         await self._close_as_they_finish(self._settings.drain_timeout, hurry)
         for connection in self._connections:

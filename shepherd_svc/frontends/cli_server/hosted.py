@@ -184,7 +184,7 @@ class Hosted:
             lead = "" if is_kept else f"A prompt from {ticket.ask.sender} was not taken. "
             note = Note(self.log.newest, "error", lead + ended.problem)
             self._publish_and_keep(error, note, number)
-        status = {"status": to_builtins(self.room.session.status())}
+        status = {"status": to_builtins(self.room.session.status()), "kept": is_kept}
         return self.feed.publish(kind, ending | status | marks, number, effect)
 
     def _show(self, event: Event) -> None:

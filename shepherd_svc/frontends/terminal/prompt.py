@@ -2,12 +2,9 @@
 
 import asyncio
 import re
-import select
 import signal
-import sys
-import termios
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import nullcontext
 from pathlib import Path
 from typing import cast
 
@@ -16,13 +13,11 @@ from prompt_toolkit.completion import CompleteEvent, Completer, Completion, Path
 from prompt_toolkit.document import Document
 from prompt_toolkit.filters import is_searching
 from prompt_toolkit.history import FileHistory
-from prompt_toolkit.input import create_input
-from prompt_toolkit.input.typeahead import clear_typeahead
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.shortcuts import CompleteStyle
 
 from shepherd_svc.frontends.conversation import Partner
-from shepherd_svc.frontends.stdio import write
+from shepherd_svc.frontends.terminal.typeahead import keys_kept, keys_set_aside
 from shepherd_svc.frontends.terminal.view import TerminalView
 from shepherd_svc.system.files import private_dir, write_private
 
@@ -32,9 +27,8 @@ _MAY_HOLD_A_SECRET = re.compile(
     re.IGNORECASE,
 )
 _LARGEST_HISTORY = 1024 * 1024
-_INPUT_MODES, _LOCAL_MODES = 0, 3
-_MARK_PASTES, _DO_NOT_MARK_PASTES = "\x1b[?2004h", "\x1b[?2004l"
-_END_OF_PASTE_SECONDS = 0.02
+# A command's words are read as a shell would read them.
+_BETWEEN_WORDS, _TO_ESCAPE = re.compile(r"(?<!\\)\s+"), re.compile(r"""[\s'"\\]""")
 
 
 class _NewsError(Exception):
@@ -71,7 +65,7 @@ class Keyboard:
                     return
             first = "".join((text or "").lower().split(maxsplit=1)[:1])
             # A command may ask for a key, or start an editor.
-            with nullcontext() if first in self._partner.completions(()) else _keys_kept():
+            with nullcontext() if first in self._partner.completions(()) else keys_kept():
                 yield text and text.encode(errors="replace").decode()
 
     async def _edit(self, draft: Document) -> str:
@@ -97,43 +91,15 @@ class Keyboard:
 
 
 async def answer_to(question: str) -> str | None:
-    """Only what is typed after the question counts."""
-    were_kept = not termios.tcgetattr(sys.stdin)[_LOCAL_MODES] & termios.ICANON
-    while True:  # a long paste comes 4 kB at a time
-        termios.tcflush(sys.stdin, termios.TCIFLUSH)
-        if not select.select([sys.stdin], [], [], _END_OF_PASTE_SECONDS)[0]:
-            break
-    clear_typeahead(create_input())
     try:
-        return await PromptSession[str](question).prompt_async(handle_sigint=False)
+        async with keys_set_aside():
+            return await PromptSession[str](question).prompt_async(handle_sigint=False)
     except KeyboardInterrupt:
         signal.raise_signal(signal.SIGINT)  # as at any other moment of a turn
         await asyncio.sleep(1)
     except EOFError:
         return "no"
-    finally:
-        write(sys.stdout, _MARK_PASTES * were_kept)  # the editor has switched that off
     return None
-
-
-@contextmanager
-def _keys_kept() -> Iterator[None]:
-    """What is typed or pasted during a reply waits, unseen and whole, for the next prompt.
-
-    Left to itself, the terminal would cut a line at 4 kB and pass a paste off as typed lines.
-    """
-    before = termios.tcgetattr(sys.stdin)
-    quiet = before.copy()
-    quiet[_INPUT_MODES] &= ~termios.ICRNL
-    quiet[_LOCAL_MODES] &= ~(termios.ECHO | termios.ICANON)
-    termios.tcsetattr(sys.stdin, termios.TCSANOW, quiet)
-    write(sys.stdout, _MARK_PASTES)
-    try:
-        yield
-    finally:
-        write(sys.stdout, _DO_NOT_MARK_PASTES)
-        with suppress(termios.error):  # the terminal may be gone
-            termios.tcsetattr(sys.stdin, termios.TCSANOW, before)
 
 
 class _History(FileHistory):
@@ -159,10 +125,16 @@ class _Completer(Completer):
     def get_completions(
         self, document: Document, complete_event: CompleteEvent
     ) -> Iterator[Completion]:
-        *before, word = re.split(r"\s+", document.text_before_cursor)
-        choices = self._choices(before) if document.text.startswith("/") else ()
-        fitting = [Completion(each, -len(word)) for each in choices if each.startswith(word)]
-        yield from fitting or self._paths.get_completions(Document(word), complete_event)
+        *before, word = _BETWEEN_WORDS.split(document.text_before_cursor)
+        is_command = document.text.startswith("/")
+        choices = self._choices(before) if is_command else ()
+        if fitting := [Completion(each, -len(word)) for each in choices if each.startswith(word)]:
+            yield from fitting
+            return
+        name = Document(re.sub(r"\\(.)", r"\1", word))
+        for path in self._paths.get_completions(name, complete_event):
+            rest = _TO_ESCAPE.sub(r"\\\g<0>", path.text) if is_command and before else path.text
+            yield Completion(rest, display=path.display)
 
 
 _BINDINGS = KeyBindings()

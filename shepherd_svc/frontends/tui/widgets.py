@@ -21,6 +21,7 @@ from textual.widget import Widget
 from textual.widgets import Button, Collapsible, Static, TextArea
 
 from shepherd_svc.agent.events import ToolEnded, ToolStarted, arguments_of, text_of
+from shepherd_svc.frontends.conversation import TYPING_PAUSE
 from shepherd_svc.frontends.terminal.blocks import Blocks
 from shepherd_svc.frontends.terminal.markdown import drawn
 from shepherd_svc.frontends.wording import call_line
@@ -30,8 +31,6 @@ from shepherd_svc.tools.access import Answer, Need
 _LONGEST_DETAIL = 6000
 _REDRAW_SECONDS = 0.05
 _MOST_OPEN_LINES, _MOST_OPEN_CHARACTERS = 100, 10_000
-# Keys that follow each other faster than this are still meant for the draft.
-_PAUSE_SECONDS = 0.8
 _CHOICES = ("no", "once", "always")
 
 
@@ -206,7 +205,7 @@ class Question(ModalScreen[Answer]):
             yield plain("Arrows choose, Enter answers.", "quiet")
 
     def on_key(self, event: events.Key) -> None:
-        if monotonic() - self._typed_at < _PAUSE_SECONDS:
+        if monotonic() - self._typed_at < TYPING_PAUSE:
             self._typed_at = monotonic()
             event.stop()
 

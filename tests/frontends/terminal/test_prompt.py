@@ -78,12 +78,26 @@ def test_lines_completion_and_a_history_without_secrets(desk, mock):
     ] * 2
 
 
-def test_a_paste_during_a_reply_is_one_whole_prompt(desk, mock):
+def test_a_completed_name_can_be_attached(desk):
+    (desk.folder / "Ada's notes.txt").write_text("Some words")
+    with Screen(desk.home, desk.folder) as screen:
+        screen.wait_for(READY)
+        screen.press("/attach A", "Tab")
+        screen.answer("notes.txt", "")
+        assert "Error" not in screen.wait_for("\n\n>", 2)
+
+
+@pytest.mark.parametrize("is_suspended", [False, True])
+def test_a_paste_during_a_reply_is_one_whole_prompt(desk, mock, is_suspended):
     gate, pasted = threading.Event(), f"one\n/clear\n{'x' * 6000}\nlast"
     mock.once(gated(gate))
-    with Screen(desk.home, desk.folder) as screen:
+    with Screen(desk.home, desk.folder, in_a_shell=True) as screen:
         screen.answer(READY, "Hi")
         screen.wait_for("Before")
+        if is_suspended:
+            screen.press("C-z")
+            screen.answer("Stopped", "fg")
+            until(screen.keeps_keys)
         screen.paste(pasted)
         gate.set()
         screen.answer("last", "")
@@ -112,8 +126,9 @@ def test_what_was_typed_ahead_approves_nothing(desk, mock):
         screen.answer("* shell", "always")
         (desk.folder / "go").touch()
         screen.answer("Allow it?", "no")
-        screen.wait_for("Hello there")
+        screen.wait_for("Hello there", 2)
     assert "did not allow" in results(mock.last)[-1]
+    assert mock.last.body["messages"][-1]["content"] == "always"
 
 
 @given(st.lists(st.sampled_from(["a", "\n", "\n\n", "```", "  ", "- ", "~~~"])), st.integers(1, 9))

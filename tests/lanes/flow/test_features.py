@@ -160,7 +160,8 @@ def test_an_agents_question_pauses_it_and_ctrl_c_leaves_it_resumable(yard):
     resumed = yard.start("feat", "resume", "paint")
     until(lambda: yard.json("run", "show", "paint")["state"] == "running")
     resumed.send_signal(signal.SIGINT)
-    assert ("Traceback" not in resumed.communicate()[1], resumed.returncode) == (True, 130)
+    assert resumed.communicate()[1].endswith("To go on: shepherd feat resume feat/paint\n")
+    assert resumed.returncode == 130
     yard.ok("run", "continue", "paint", "Teal")
     assert yard.json("feat", "resume", "paint")["state"] == "ready"
 

@@ -46,8 +46,7 @@ async function sync() {
   [covered, last] = [+stored.dataset.covered, +stored.dataset.last];
   const replaced = all(".turn", thread).filter((each) => each.began <= covered);
   thread.insertBefore(stored, thread.querySelector(".turn"));
-  // A prompt that was refused is not stored, and its sender will want its words.
-  for (const each of replaced) stored.children.length ? each.remove() : each.classList.remove("turn");
+  for (const each of replaced) each.remove();
   if (replaced.includes(turn)) turn = reply = null;
   showState();
 }
@@ -108,6 +107,8 @@ const ON = {
   response_complete(data) {
     if (data.outcome === "stopped") add(thread, "p", "note", "Stopped.");
     if (data.status) byId("doing").dataset.model = data.status.model || data.status.provider;
+    // Nothing stored will take its place, and its sender will want its words.
+    if (data.kept === false) turn?.classList.remove("turn");
     turn = reply = null;
     syncing = syncing.then(sync).catch(() => {}); // what is shown stays until the next one
   },

@@ -1,0 +1,74 @@
+"""Keeps what is typed or pasted during a reply, unseen and whole, for the next prompt."""
+
+import asyncio
+import select
+import signal
+import sys
+import termios
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+
+from prompt_toolkit.input import create_input
+from prompt_toolkit.input.typeahead import get_typeahead, store_typeahead
+
+from shepherd_svc.frontends.conversation import TYPING_PAUSE
+from shepherd_svc.frontends.stdio import write
+
+_INPUT_MODES, _LOCAL_MODES = 0, 3
+_MARK_PASTES, _DO_NOT_MARK_PASTES, _SHOW_CURSOR = "\x1b[?2004h", "\x1b[?2004l", "\x1b[?25h"
+
+
+@contextmanager
+def keys_kept() -> Iterator[None]:
+    """Left to itself, a terminal would cut a line at 4 kB and pass a paste off as typed lines."""
+    loop, usual = asyncio.get_running_loop(), termios.tcgetattr(sys.stdin)
+    keeping = usual.copy()
+    keeping[_INPUT_MODES] &= ~termios.ICRNL
+    keeping[_LOCAL_MODES] &= ~(termios.ECHO | termios.ICANON)
+
+    def begin() -> None:
+        termios.tcsetattr(sys.stdin, termios.TCSANOW, keeping)
+        write(sys.stdout, _MARK_PASTES)
+        loop.add_signal_handler(signal.SIGTSTP, suspend)
+
+    def end() -> None:
+        loop.remove_signal_handler(signal.SIGTSTP)
+        write(sys.stdout, _DO_NOT_MARK_PASTES + _SHOW_CURSOR)
+        with suppress(termios.error):  # the terminal may be gone
+            termios.tcsetattr(sys.stdin, termios.TCSANOW, usual)
+
+    def suspend() -> None:
+        end()
+        signal.raise_signal(signal.SIGTSTP)
+        begin()
+
+    begin()
+    try:
+        yield
+    finally:
+        end()
+
+
+@asynccontextmanager
+async def keys_set_aside() -> AsyncIterator[None]:
+    """For a question, which only what is typed after it may answer."""
+    if termios.tcgetattr(sys.stdin)[_LOCAL_MODES] & termios.ICANON:  # no prompt is to follow
+        termios.tcflush(sys.stdin, termios.TCIFLUSH)
+        get_typeahead(create_input())
+        yield
+        return
+    keyboard = create_input()
+    keys = get_typeahead(keyboard)
+    try:
+        while _has_keys() and not keyboard.closed:
+            while _has_keys() and not keyboard.closed:
+                keys += keyboard.read_keys()
+            await asyncio.sleep(TYPING_PAUSE)
+        yield
+    finally:
+        store_typeahead(keyboard, keys + get_typeahead(keyboard))
+        write(sys.stdout, _MARK_PASTES)  # the question's editor has switched that off
+
+
+def _has_keys() -> bool:
+    return bool(select.select([sys.stdin], [], [], 0)[0])
