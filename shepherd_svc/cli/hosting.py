@@ -22,6 +22,7 @@ from shepherd_svc.commands.tools import remember
 from shepherd_svc.frontends.cli_server.hosted import Host
 from shepherd_svc.frontends.cli_server.routes import SessionRoutes
 from shepherd_svc.frontends.cli_server.sessions import Sessions
+from shepherd_svc.lanes.roles import Actor
 from shepherd_svc.sched.scheduler import Scheduler
 from shepherd_svc.system.errors import SetupError
 from shepherd_svc.system.terminal import printable
@@ -82,12 +83,14 @@ class Hosting:
         return printable(f"session '{session.log.name}' on {status.provider}{model}, in {where},")
 
     async def _follow_lanes(self) -> None:
-        while not self._home.lanes_database.exists():
-            await next_tick(_LANES_TICKS)
-        try:
-            await self.setups.foreman.follow()
-        finally:
-            await self.setups.foreman.close()
+        """The foreman is loaded once there are lanes, but the first must already find a daemon."""
+        with self._home.lanes(Actor.PERSON).daemons.shown():
+            while not self._home.lanes_database.exists():
+                await next_tick(_LANES_TICKS)
+            try:
+                await self.setups.foreman.follow()
+            finally:
+                await self.setups.foreman.close()
 
     async def _close(self) -> None:
         for chore in self.chores:

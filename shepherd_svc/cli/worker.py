@@ -1,6 +1,7 @@
 """One of `--workers`. It answers model calls on the shared port, and ends with the main process."""
 
 import asyncio
+import logging
 import signal
 import socket
 import sys
@@ -23,6 +24,8 @@ from shepherd_svc.system.addresses import is_loopback
 from shepherd_svc.system.channel import Channel
 from shepherd_svc.system.errors import SetupError
 
+log = logging.getLogger(__name__)
+
 
 def main() -> None:
     line = socket.socket(fileno=int(sys.argv[1]))
@@ -31,7 +34,8 @@ def main() -> None:
         with suppress(asyncio.CancelledError, StopAsyncIteration):  # stopped as it started
             uvloop.run(_run(line))
     except (SetupError, OSError) as error:
-        sys.exit(f"A worker can't start: {error}")
+        log.error("A worker can't start: %s", error)
+        sys.exit(1)
 
 
 async def _run(line: socket.socket) -> None:

@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 _START = "import sys; sys.path[:] = sys.argv[2:]; from shepherd_svc.cli.worker import main; main()"
 _REPORT_SECONDS, _SILENCE_SECONDS, _LONGEST_REST, _LAST_SECONDS = 2, 30, 10, 8
+_START_SECONDS = 60
 
 
 class Orders(Struct, frozen=True):
@@ -98,21 +99,19 @@ class Workers:
         while not self._is_stopping:
             began = monotonic()
             try:
-                code = await self._run_one(listener, tried)
-                ending = "could not start" if code is None else f"ended with code {code}"
+                ending = await self._run_one(listener, tried)
             except OSError as error:
-                code, ending = None, f"could not start ({error.strerror})"
+                ending = f"could not start ({error.strerror})"
             tried.set()
             if self._is_stopping:
                 return
-            if code is None:  # its share of the clients must not wait for a cause to be mended
-                asyncio.get_running_loop().add_reader(listener, self._server.accept_from, listener)
+            self._stand_in(listener)
             rest = 0 if monotonic() - began > _LONGEST_REST else min(rest * 2 + 0.1, _LONGEST_REST)
             log.error("A worker %s. Another takes its place.", ending)
             await asyncio.sleep(rest)
 
-    async def _run_one(self, listener: socket.socket, tried: asyncio.Event) -> int | None:
-        """Its exit code, or None if it never served."""
+    async def _run_one(self, listener: socket.socket, tried: asyncio.Event) -> str:
+        """Returns how it ended."""
         ours, theirs = socket.socketpair()
         orders, run = structs.replace(self._orders, listener=listener.fileno()), None
         with closing(channel := await Channel.over(ours)):
@@ -125,27 +124,45 @@ class Workers:
                 )
             try:
                 with suppress(EOFError, OSError):
-                    run = await channel.ask(orders)
+                    run = await asyncio.wait_for(channel.ask(orders), _START_SECONDS)
                     self._ready[channel] = process
                     if self._is_stopping:
                         process.terminate()
-                    else:
-                        asyncio.get_running_loop().remove_reader(listener)
                     tried.set()
-                    while not self._is_stopping and await self._ask(channel, "report"):
+                    while not self._is_stopping and await self._answers(channel, listener):
                         await channel.closes_within(_REPORT_SECONDS)
                     if self._is_stopping:
                         await channel.closes_within(None)
+                self._ready.pop(channel, None)
+                with suppress(subprocess.TimeoutExpired):  # it may have a last word for the log
+                    await in_thread(lambda _: process.wait(_REPORT_SECONDS))
+                code = process.returncode
             finally:
                 self._ready.pop(channel, None)
                 self._note_open_calls(channel, 0)
                 process.kill()
                 await in_thread(lambda _: process.wait())
-        if run is None:
-            return None
-        if self._meter.quota and process.returncode:
+        if self._meter.quota and run is not None and process.returncode:
             await self._meter.quota.release(run)
-        return process.returncode
+        if code is None:
+            return "hung, and was killed"
+        return "could not start" if run is None else f"ended with code {code}"
+
+    async def _answers(self, channel: Channel, listener: socket.socket) -> bool:
+        loop = asyncio.get_running_loop()
+        lateness = loop.call_later(_REPORT_SECONDS, self._stand_in, listener)
+        try:
+            is_alive = await self._ask(channel, "report")
+        finally:
+            lateness.cancel()
+        if is_alive and not self._is_stopping:
+            loop.remove_reader(listener)
+        return is_alive
+
+    def _stand_in(self, listener: socket.socket) -> None:
+        """Takes the new clients of a worker that is gone or late, until one answers again."""
+        if not self._is_stopping:
+            asyncio.get_running_loop().add_reader(listener, self._server.accept_from, listener)
 
     async def _ask(self, channel: Channel, question: str) -> bool:
         """False if it has ended, or is stuck."""

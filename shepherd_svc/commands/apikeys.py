@@ -15,11 +15,12 @@ from shepherd_svc.auth.key_store import CppKeys
 from shepherd_svc.auth.keys import ClientKey, new_token, secret_of
 from shepherd_svc.commands.home import Home
 from shepherd_svc.commands.key_changes import note_change
-from shepherd_svc.commands.key_rules import KeyChange, whole
+from shepherd_svc.commands.key_rules import KeyChange
 from shepherd_svc.commands.usage import note_key_change
 from shepherd_svc.config.file import get
 from shepherd_svc.system.errors import SetupError, unknown
 from shepherd_svc.system.spans import moment, seconds_in
+from shepherd_svc.system.words import whole
 
 ACTIONS = ("list", "add", "create", "show", "set", "rotate", "remove", "help")
 _LONGEST_OVERLAP = 3650 * 86400

@@ -1,6 +1,5 @@
 """A key's rules as people type them."""
 
-import re
 import time
 from collections.abc import Sequence
 from datetime import datetime
@@ -13,10 +12,7 @@ from shepherd_svc.auth.keys import ClientKey, Grant
 from shepherd_svc.config.limits import Limits
 from shepherd_svc.system.errors import SetupError, unknown
 from shepherd_svc.system.spans import moment, seconds_in
-from shepherd_svc.system.words import listed
-
-_NUMBER = re.compile(r"((?:[1-9]\d{0,2}(?:[,_]\d{3}){1,4}|\d{1,15})(?:\.\d+)?|\.\d+)([km]?)")
-_MULTIPLES = {"": 1, "k": 10**3, "m": 10**6}
+from shepherd_svc.system.words import listed, number_in
 
 
 class KeyChange(Struct, kw_only=True):
@@ -59,22 +55,10 @@ class KeyChange(Struct, kw_only=True):
         return structs.replace(limits, **changes)
 
 
-def _number(text: str) -> float | None:
-    """As people type it: 5, 2.5k, 1,000,000. A comma that may be a decimal one is refused."""
-    found = _NUMBER.fullmatch(text.strip().lower())
-    if not found:
-        return None
-    return whole(round(float(re.sub("[,_]", "", found[1])) * _MULTIPLES[found[2]], 9))
-
-
-def whole(number: float) -> float:
-    return int(number) if number == int(number) else number
-
-
 def _rate(flag: str, text: str) -> float:
     if text.strip().lower() == "none":
         return inf
-    number = _number(text)
+    number = number_in(text)
     if not isinstance(number, int) or number < 1:
         raise SetupError(f"{flag} takes a whole number above 0, or `none`, not '{text}'.")
     return number
@@ -83,7 +67,7 @@ def _rate(flag: str, text: str) -> float:
 def _budget(flag: str, unit: str, text: str) -> dict[str, float]:
     amount, _, period = (word.strip() for word in text.lower().partition("/"))
     periods = [period] if period or amount != "none" else ["day", "month"]
-    number = _number(amount.removeprefix("$").removesuffix("usd") if unit == "usd" else amount)
+    number = number_in(amount.removeprefix("$").removesuffix("usd") if unit == "usd" else amount)
     if periods[0] not in ("day", "month") or (number is None and amount != "none"):
         raise SetupError(f"{flag} takes AMOUNT/day, AMOUNT/month or `none`, not '{text}'.")
     return {f"{unit}_per_{each}": inf if number is None else number for each in periods}

@@ -21,6 +21,7 @@ from shepherd_svc.config.values import fields_of, plain_key, read_struct, read_v
 from shepherd_svc.system.errors import SetupError, unknown
 from shepherd_svc.system.files import write_json_object
 from shepherd_svc.system.paths import user_path
+from shepherd_svc.system.words import number_in
 
 ACTIONS = ("list", "add", "show", "set", "unset", "price", "use", "next", "remove", "help")
 _SYNONYMS = {
@@ -89,8 +90,7 @@ def find_provider(providers: list[Provider], name: str) -> Provider:
 
 
 def add_provider(home: Home, name: str, given: dict[str, Any]) -> Provider:
-    if name in ACTIONS:
-        raise SetupError(f"'{name}' is one of the command's own words. Choose another name.")
+    _check_name(name)
     provider = read_struct(Provider, {"name": name, **given}, f"Provider '{name}'")
     entry = {field: storable(getattr(provider, field)) for field in ("name", "type", *given)}
     if provider.type in LOCAL_TYPES and provider.model and user_path(provider.model).exists():
@@ -110,9 +110,13 @@ def change_provider(home: Home, name: str, field: str, text: str | None) -> str:
     field = field_name(field)
     section = next((each for each, kind in _SECTIONS.items() if field in fields_of(kind)), None)
     owner = _SECTIONS[section] if section else Provider
+    if text and owner is RateLimits:
+        text = str(number_in(text) or text)
     changed = {field: None if text is None else storable(read_value(owner, field, text))}
-    with editing_providers(home) as (_, entries):
+    with editing_providers(home) as (document, entries):
         entry = _entry(entries, name)
+        if field == "name" and text:
+            _follow_rename(home, document, name, text.strip())
         if section:
             put(_section(entry, section), field, changed[field])
         else:
@@ -198,6 +202,24 @@ def editing_providers(home: Home) -> Iterator[tuple[Document, list[Document]]]:
         write_json_object(path.with_suffix(".json.migrated"), entry)
         path.unlink()
     forget_secrets(home, before - references_in(entries))
+
+
+def _check_name(name: str) -> None:
+    if name in ACTIONS:
+        raise SetupError(f"'{name}' is one of the command's own words. Choose another name.")
+
+
+def _follow_rename(home: Home, document: Document, old: str, new: str) -> None:
+    _check_name(new)
+    aliases = home.config.parse(document).aliases
+    if get(document, "default_provider") == old and old not in aliases:
+        put(document, "default_provider", new)
+    for alias, targets in aliases.items():
+        if any(each.provider == old for each in targets):
+            renamed = [
+                structs.replace(x, provider=new) if x.provider == old else x for x in targets
+            ]
+            put(document, "aliases", get(document, "aliases") | {alias: storable(renamed)})
 
 
 def _store_secrets(home: Home, entry: Document) -> None:

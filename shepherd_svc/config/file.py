@@ -103,6 +103,11 @@ class ConfigFile:
         assistant = read_struct(AssistantSettings, document, where, _NO_SLIPS)
         aliases, mcp_servers = self._aliases(document, names), self._mcp_servers(document)
         default = settings.default_provider
+        if names and default not in ("", *names, *aliases):  # or prompts would go elsewhere
+            raise SetupError(
+                f"{where}: default_provider '{default}' is no provider or alias. Correct it, or "
+                "run `shepherd config unset default_provider`."
+            )
         first = first_provider_of(aliases[default]) if default in aliases else default
         providers.sort(key=lambda each: (each.name != first, each.priority))
         return Config(settings, assistant, shared, providers, aliases, mcp_servers)

@@ -18,6 +18,7 @@ class Http:
     def __init__(self, launch: Launch, ended: asyncio.Event) -> None:
         # The status of the last request, if it was refused.
         self.refusal = 0
+        self.was_forgotten = False
         self._launch = launch
         self._ended = ended
 
@@ -40,6 +41,7 @@ class Http:
             self.refusal = response.status_code if response.status_code >= 300 else 0
             # By this a server says that it has forgotten us, as after a restart.
             if response.status_code == 404 and "mcp-session-id" in response.request.headers:
+                self.was_forgotten = True
                 self._ended.set()
 
 

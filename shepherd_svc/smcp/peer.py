@@ -129,6 +129,8 @@ class Peer:
             words = str(error)
         elif cause := self._stdio.cause_of_end():
             words = cause
+        elif self._http.was_forgotten:
+            words = "It has forgotten this connection, as after a restart. Try the call again."
         elif self._http.refusal:
             words = f"It answered {self._http.refusal}. Check its address and its headers."
         elif isinstance(error, httpx2.TransportError):

@@ -1,5 +1,7 @@
 """What a name that was typed by hand leads to."""
 
+import json
+
 
 def test_a_model_goes_to_the_provider_that_its_name_begins_with(desk, mock, other_mock):
     desk.ok("provider", "add", "west", "openai", "--api-base", f"{other_mock.url}/v1")
@@ -26,3 +28,21 @@ def test_a_saved_cli_provider_finds_the_running_server(desk):
 
 def test_a_capital_m_is_not_taken_for_minutes(home):
     assert "minutes or months" in home.error("session", "remove", "--older-than", "6M")
+
+
+def test_the_default_and_the_aliases_follow_a_rename(desk, other_mock):
+    desk.ok("provider", "add", "two", "--api-base", f"{other_mock.url}/v1", "--model", "m2")
+    desk.ok("provider", "two", "set", "tokens_per_day", "2M")
+    desk.ok("alias", "add", "smart", "main", "two")
+    desk.ok("provider", "use", "two")
+    assert "own words" in desk.home.error("provider", "two", "set", "name", "list")
+    desk.ok("provider", "two", "set", "name", "deux")
+    desk.ok("-e", "Hi")
+    assert other_mock.last.body["model"] == "m2"
+    saved = json.loads(desk.home.config.read_text())
+    assert [each["provider"] for each in saved["aliases"]["smart"]] == ["main", "deux"]
+    assert saved["providers"][1]["rate_limits"] == {"tokens_per_day": 2_000_000}
+    desk.home.configure(default_provider="two")
+    assert "config unset default_provider" in desk.home.error("-e", "Hi")
+    desk.ok("config", "unset", "default_provider")
+    assert desk.ok("-e", "Hi") == "Hello there\n"

@@ -81,10 +81,22 @@ def test_the_main_process_stands_in_for_a_worker_that_cannot_start(home, mock):
     home.config.write_text("{bad")
     workers_of(server)[0].kill()
     until(lambda: "could not start" in server.log)
+    assert "not valid JSON" in server.log.partition("A worker can't start")[2]
     assert {server.get("/health", Connection="close").status_code for _ in range(20)} == {200}
     home.config.write_text(good)
     (worker,) = until(lambda: [each for each in workers_of(server) if each.net_connections("tcp")])
     line_to(worker, server).close()
+
+
+def test_the_main_process_stands_in_for_a_worker_that_is_late(home, mock):
+    server = home.relay(mock, "--workers", 2)
+    (worker,) = workers_of(server)
+    worker.suspend()
+    try:
+        assert {server.get("/health", Connection="close").status_code for _ in range(20)} == {200}
+        assert workers_of(server) == [worker]
+    finally:
+        worker.resume()
 
 
 def test_sighup_has_each_worker_read_a_keys_file_again(home, mock):

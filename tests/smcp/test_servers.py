@@ -191,6 +191,7 @@ def test_streamable_http_with_a_key_and_a_restart(desk):
         process.kill()
         process.wait()
         process = started()
+        assert "Check its address" not in chat.call("web_add", a=1, b=2)
         until(lambda: chat.call("web_add", a=1, b=2) == "3" or time.sleep(0.3), 30)
     finally:
         process.kill()

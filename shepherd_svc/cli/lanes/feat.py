@@ -116,6 +116,9 @@ def list_features(closed_too: bool, as_json: bool) -> None:
     rows = rows if as_json else [row | {"text": brief(row["text"], 40)} for row in rows]
     empty = "No features. Start one: shepherd feat new 'TEXT'"
     show_table(rows, ("id", "name", "repo", "state", "status", "text"), as_json, empty)
+    if any(row["status"] == "working" for row in rows) and not site().daemons.is_shown():
+        advice = "One that no terminal is following waits for: shepherd feat resume NAME"
+        print(f"No daemon runs. {advice}", file=sys.stderr)
 
 
 feat.add_command(lane_commands.show)

@@ -66,7 +66,8 @@ async def keys_set_aside() -> AsyncIterator[None]:
             await asyncio.sleep(TYPING_PAUSE)
         yield
     finally:
-        store_typeahead(keyboard, keys + get_typeahead(keyboard))
+        after_the_answer = get_typeahead(keyboard)  # a second Enter must not send the draft
+        store_typeahead(keyboard, keys or after_the_answer)
         write(sys.stdout, _MARK_PASTES)  # the question's editor has switched that off
 
 

@@ -256,3 +256,13 @@ def test_a_stuck_one_that_a_continued_run_frees_goes_on_with_no_daemon(yard):
     assert yard.json("feat", "new", "a")["state"] == "stuck"
     assert yard.json("run", "continue", "a", "Again")["state"] == "succeeded"
     assert yard.json("feat", "show", "a")["state"] == "ready"
+
+
+def test_the_very_first_feature_finds_the_daemon_and_waits_when_that_stops(yard):
+    yard.settings(agents={"scribe": "sleep 60"})
+    for file in yard.home.data.glob("lanes.db*"):
+        file.unlink()
+    server = yard.desk.host()
+    assert "daemon goes on" in yard.ok("feat", "new", "First")
+    server.stop()
+    assert "feat resume" in yard.run("feat", "list").stderr
