@@ -3,14 +3,18 @@ PYTHON ?= python3
 BIN := .venv/bin
 # The locks are whole. If an older pip resolves them again, it takes the newest release of `name[extra]`.
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps
+ASSISTANT_TESTS := tests/agent tests/sched tests/smcp tests/tools
 
-.PHONY: run test test-lanes test-real test-dist test-vm drills dist reference lint format bench lock
+.PHONY: run test test-assistant test-lanes test-real test-dist test-vm drills dist reference lint format bench lock
 
 run: .venv/.run
 	$(BIN)/shepherd quickstart $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/pytest -n 3 --ignore tests/lanes
+	$(BIN)/pytest -n 3 $(addprefix --ignore ,tests/lanes $(ASSISTANT_TESTS))
+
+test-assistant: .venv/.dev
+	$(BIN)/pytest -n 3 $(ASSISTANT_TESTS)
 
 # Each of these makes git repositories and runs agents in them.
 test-lanes: .venv/.dev
