@@ -104,12 +104,12 @@ def reload(desk, count):
 JOBS = [
     Job("Chat, relayed: {} tool rounds", 1000, partial(history, "openai", "openai")),
     Job(
-        "Anthropic to Responses: the same {}",
+        "Anthropic to Responses: {} tool rounds",
         1000,
         partial(history, "anthropic", "openai-responses"),
     ),
-    Job("Responses to Gemini: the same {}", 1000, partial(history, "openai-responses", "gemini")),
-    Job("Gemini to Ollama: the same {}", 1000, partial(history, "gemini", "ollama")),
+    Job("Responses to Gemini: {} tool rounds", 1000, partial(history, "openai-responses", "gemini")),
+    Job("Gemini to Ollama: {} tool rounds", 1000, partial(history, "gemini", "ollama")),
     Job("Chat: {} lines that end in half an emoji", 500_000, cut_emoji),
     Job("Gemini: a stream of {} deltas", 10_000, long_stream),
     Job("Responses: a stream of {} tool calls", 500, many_calls),
