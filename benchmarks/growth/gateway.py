@@ -108,7 +108,9 @@ JOBS = [
         1000,
         partial(history, "anthropic", "openai-responses"),
     ),
-    Job("Responses to Gemini: {} tool rounds", 1000, partial(history, "openai-responses", "gemini")),
+    Job(
+        "Responses to Gemini: {} tool rounds", 1000, partial(history, "openai-responses", "gemini")
+    ),
     Job("Gemini to Ollama: {} tool rounds", 1000, partial(history, "gemini", "ollama")),
     Job("Chat: {} lines that end in half an emoji", 500_000, cut_emoji),
     Job("Gemini: a stream of {} deltas", 10_000, long_stream),
