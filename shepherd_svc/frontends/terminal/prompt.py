@@ -23,7 +23,8 @@ from shepherd_svc.system.files import private_dir, write_private
 
 # All that changes a setting, since a secret can be typed in the wrong place too.
 _MAY_HOLD_A_SECRET = re.compile(
-    r"\s*/(?!provider use\b)((provider|config|s?mcp)\s|.*(key|secret|webhook|token\b|passw|://))",
+    r"\s*/((?!provider use\b)(provider|config)\s"
+    r"|.*(key|secret|mcp\b|webhook|token\b|header|passw|://))",
     re.IGNORECASE,
 )
 _LARGEST_HISTORY = 1024 * 1024

@@ -236,7 +236,8 @@ def test_a_schedules_history_and_its_webhook(desk, other_mock):
     with schedules_at(desk.home.data / "schedules.db") as db, db:
         for _ in range(2000):
             Book(db, "default").note_run(1, time.time(), "due", "answered")
-    assert "not delivered" in desk.run("sched", "run", "job").stderr
+    done = desk.run("sched", "run", "job")
+    assert (done.returncode, "not delivered" in done.stderr) == (2, True)
     history = desk.home.json("sched", "history", "--last", 9999)
     assert (len(history), history[-1]["delivery"]) == (200, "the webhook answered 500")
     assert len(other_mock.requests) == 3

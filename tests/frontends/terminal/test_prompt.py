@@ -65,6 +65,7 @@ def test_lines_completion_and_a_history_without_secrets(desk, mock):
         screen.answer("> /provider", " main set api_key made-up-typed-key")
         screen.wait_for("Set api_key")
         screen.press("/provider main set base_url http://ada:made-up@127.0.0.1:1", "Enter")
+        screen.press("/memory facts --header made-up-astray", "Enter")
         screen.press("/provider add other openai made-up-misplaced", "Enter", "/cost", "Enter")
         screen.wait_for("tokens in", 2)
     assert "made-up" not in (desk.home.data / "history").read_text()

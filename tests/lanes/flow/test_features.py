@@ -160,8 +160,9 @@ def test_an_agents_question_pauses_it_and_ctrl_c_leaves_it_resumable(yard):
     resumed = yard.start("feat", "resume", "paint")
     until(lambda: yard.json("run", "show", "paint")["state"] == "running")
     resumed.send_signal(signal.SIGINT)
-    assert resumed.communicate()[1].endswith("To go on: shepherd feat resume feat/paint\n")
-    assert resumed.returncode == 130
+    said = resumed.communicate()[1]
+    assert ("Traceback" not in said, resumed.returncode) == (True, 130)
+    assert said.endswith("To go on: shepherd feat resume feat/paint\n")
     yard.ok("run", "continue", "paint", "Teal")
     assert yard.json("feat", "resume", "paint")["state"] == "ready"
 
