@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import traceback
 from collections import deque
 from collections.abc import Awaitable, Callable
 
@@ -12,6 +11,7 @@ from shepherd_svc.agent.asks import Ask
 from shepherd_svc.agent.events import Outcome, Spent, TurnEnded
 from shepherd_svc.agent.session import Session
 from shepherd_svc.system.errors import SetupError
+from shepherd_svc.system.logs import log_fault
 
 log = logging.getLogger(__name__)
 
@@ -98,20 +98,15 @@ class Room:
         except (SetupError, OSError) as error:
             return _ended(Outcome.FAILED, str(error))
         except Exception as error:  # a fault of ours must not stop the prompts behind this one
-            _log_fault("A turn failed.", error)
+            log_fault(log, "A turn failed.", error)
             return _ended(Outcome.FAILED, "Shepherd itself failed. Its log has the details.")
 
     def _end(self, ticket: Ticket, ended: TurnEnded) -> None:
         try:
             self._on_end(ticket, ended)
         except Exception as error:  # nor must one of the frontend's
-            _log_fault("The end of a turn could not be shown.", error)
+            log_fault(log, "The end of a turn could not be shown.", error)
         ticket.done.set_result(ended)
-
-
-def _log_fault(message: str, error: Exception) -> None:
-    trace = "".join(traceback.format_tb(error.__traceback__))
-    log.error(message, extra={"fields": {"error": type(error).__name__, "trace": trace}})
 
 
 def _ended(outcome: Outcome, problem: str = "") -> TurnEnded:

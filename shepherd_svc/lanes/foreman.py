@@ -47,14 +47,11 @@ class Foreman:
         return bool(self._attending)
 
     async def follow(self) -> None:
-        """Makes this process the daemon."""
+        """The work of the daemon, whose caller shows `site.daemons`."""
         seen: tuple[int, ...] | None = None
         self._is_daemon = True
         others = self._site.daemons_with_other_providers
-        with (
-            others.shown() if self._stage.has_other_providers else nullcontext(),
-            self._site.daemons.shown(),
-        ):
+        with others.shown() if self._stage.has_other_providers else nullcontext():
             while True:
                 mark = fingerprint(self._site.database)
                 if mark != seen or time.time() >= self._look_at:

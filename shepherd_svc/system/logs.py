@@ -5,6 +5,7 @@ A record's `fields`, given as `extra={"fields": {...}}`, are written with it.
 
 import json
 import logging
+import traceback
 from datetime import UTC, datetime
 
 from shepherd_svc.system.systemd import logs_to_journal
@@ -31,6 +32,12 @@ class _Json(logging.Formatter):
         moment = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
         head = {"time": moment, "level": record.levelname.lower(), "message": record.getMessage()}
         return json.dumps(head | getattr(record, "fields", {}) | head)
+
+
+def log_fault(log: logging.Logger, message: str, error: Exception, **fields: str) -> None:
+    """For a fault of ours. The error's own text is left out: it could quote a prompt or a key."""
+    trace = "".join(traceback.format_tb(error.__traceback__))
+    log.error(message, extra={"fields": fields | {"error": type(error).__name__, "trace": trace}})
 
 
 def configure(form: str, level: str) -> None:

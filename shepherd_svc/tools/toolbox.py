@@ -4,7 +4,6 @@ import asyncio
 import hashlib
 import logging
 import re
-import traceback
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
@@ -17,6 +16,7 @@ from shepherd_svc.chat.messages import Content, Text, ToolCall, ToolResult
 from shepherd_svc.config.settings import AssistantSettings
 from shepherd_svc.memory.memory import Memory
 from shepherd_svc.system.errors import SetupError, nearest
+from shepherd_svc.system.logs import log_fault
 from shepherd_svc.tools.access import Access, Rights
 from shepherd_svc.tools.errors import RefusedError, ToolError
 from shepherd_svc.tools.output import Ends
@@ -96,9 +96,7 @@ class Toolbox(Struct, frozen=True):
             named = f": {error.filename}" if isinstance(error.filename, str) else ""
             output, outcome = f"{error.strerror or error}{named}", "failed"
         except Exception as error:
-            trace = "".join(traceback.format_tb(error.__traceback__))
-            fields = {"tool": tool.name, "error": type(error).__name__, "trace": trace}
-            log.error("A tool failed.", extra={"fields": fields})
+            log_fault(log, "A tool failed.", error, tool=tool.name)
             output, outcome = "The tool itself failed. Try another way.", "failed"
         finally:
             self.audit(tool.name, outcome)

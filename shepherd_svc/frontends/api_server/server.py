@@ -4,7 +4,6 @@ import asyncio
 import logging
 import socket
 import ssl
-import traceback
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from time import monotonic
@@ -23,6 +22,7 @@ from shepherd_svc.frontends.api_server.guard import Guard
 from shepherd_svc.frontends.api_server.reply import ArrayReply, Reply
 from shepherd_svc.frontends.api_server.request import Request
 from shepherd_svc.frontends.api_server.routes import Endpoint
+from shepherd_svc.system.logs import log_fault
 from shepherd_svc.system.ticks import next_tick
 from shepherd_svc.wire.body import value_at
 from shepherd_svc.wire.dialect import ServedDialect
@@ -152,10 +152,7 @@ class ApiServer:
                 raise  # the client has left
             reply.fail(exchange.interruption, dialect)
         except Exception as error:
-            # The error's own text is left out: it could quote a prompt or a key.
-            trace = "".join(traceback.format_tb(error.__traceback__))
-            fields = {"request_id": reply.request_id, "error": type(error).__name__, "trace": trace}
-            log.error("A request failed.", extra={"fields": fields})
+            log_fault(log, "A request failed.", error, request_id=reply.request_id)
             bug = ChatError(
                 Fault.OUTAGE, "The gateway failed. Its log has the details.", status=500
             )

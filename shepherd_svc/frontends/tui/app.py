@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from itertools import islice
-from typing import Any, ClassVar, TypeVar, assert_never
+from typing import ClassVar, TypeVar, assert_never
 
 from rich.text import Text
 from textual.app import App, ComposeResult
@@ -203,7 +203,7 @@ class Tui(App[SetupError | None]):
         self._thread.anchor()
         return self.show(Notice("What still waits would be dropped. Ctrl-D again leaves."))
 
-    def _leave_with(self, talking: asyncio.Task[Any]) -> None:
+    def _leave_with(self, talking: asyncio.Task[None]) -> None:
         if not talking.cancelled() and (error := talking.exception()):
             self.exit(error if isinstance(error, SetupError) else SetupError(str(error)))
 
